@@ -1,0 +1,68 @@
+// A borrowed description of one array, whatever framework owns it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/dtype.h"
+
+namespace stepkit {
+
+// An integer, because addresses are computed before the call has been checked, and may be on a GPU.
+using Address = uintptr_t;
+
+// A CUDA device's index, or kCpu.
+using Device = int;
+inline constexpr Device kCpu = -1;
+inline constexpr Device kLastDevice = 127;
+
+inline std::string device_name(Device device) {
+  return device == kCpu ? "cpu" : "cuda:" + std::to_string(device);
+}
+
+struct ArrayView {
+  Address data = 0;
+  const int64_t* shape = nullptr;
+  const int64_t* strides = nullptr;  // in `unit`s; null means row-major
+  int64_t unit = 0;                  // bytes
+  int64_t count = 0;
+  int ndim = 0;
+  DType dtype = DType::kNone;
+  Device device = kCpu;
+
+  // Row-major with no gaps. The stride of an axis of size 1 is never used, so it does not matter.
+  bool contiguous() const {
+    int64_t expected = item_size(dtype);
+    if (count <= 1) return true;
+    if (!strides) return unit == expected;
+    for (int axis = ndim - 1; axis >= 0; --axis) {
+      if (shape[axis] != 1 && strides[axis] * unit != expected) return false;
+      expected *= shape[axis];
+    }
+    return true;
+  }
+};
+
+// A one-dimensional array that others are packed into.
+struct Flat {
+  Address data;
+  int64_t stride;  // bytes
+  int64_t count;
+  DType dtype;
+  Device device;
+
+  static Flat of(const ArrayView& array) {
+    const int64_t stride =
+        array.contiguous() ? item_size(array.dtype) : (array.strides ? array.strides[0] : 1) * array.unit;
+    return {array.data, stride, array.count, array.dtype, array.device};
+  }
+
+  Address at(int64_t index) const { return data + static_cast<Address>(index) * static_cast<Address>(stride); }
+
+  // The elements from `offset` on, in the shape of `like`.
+  ArrayView slice(int64_t offset, const ArrayView& like) const {
+    return {at(offset), like.shape, nullptr, stride, like.count, like.ndim, dtype, device};
+  }
+};
+
+}  // namespace stepkit

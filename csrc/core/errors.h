@@ -1,0 +1,34 @@
+// Errors that reach Python as TypeError and ValueError. std::runtime_error becomes RuntimeError.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace stepkit {
+
+struct TypeError : std::logic_error {
+  using std::logic_error::logic_error;
+};
+
+struct ValueError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// An array whose memory the kernels cannot address: sparse, distributed, or on another kind of device.
+struct UnreadableError : TypeError {
+  using TypeError::TypeError;
+};
+
+struct MixedDevicesError : ValueError {
+  using ValueError::ValueError;
+};
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+}  // namespace stepkit

@@ -1,0 +1,15 @@
+// The CPU back end. Each function covers the segments of a batch that are on the CPU.
+#pragma once
+
+#include "core/batch.h"
+#include "core/elements.h"
+
+namespace stepkit::cpu {
+
+void transform(const Batch& batch, const Transform& op);
+double reduce(const Batch& batch, const Reduction& reduction);
+
+// One floating-point element in host memory.
+double read_scalar(const void* data, DType dtype);
+
+}  // namespace stepkit::cpu

@@ -1,0 +1,31 @@
+// What this processor offers, and the choices that follow from it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cpu/loops.h"
+
+namespace stepkit::cpu {
+
+// The loops for the best instruction set that the processor has and STEPKIT_CPU_ISA allows.
+const Loops& loops();
+
+// The instruction sets that this processor can run, best last.
+std::vector<std::string> supported_isas();
+// Replaces the cap from STEPKIT_CPU_ISA.
+void cap_isa(const std::string& name);
+
+// The size of the last-level cache.
+int64_t cache_bytes();
+
+// How to write `bytes` of output that is not read first.
+Stores stores_for(int64_t bytes);
+// Makes every size of output use one kind of store, so that tests reach each on any processor. Null undoes it.
+void force_stores(const Stores* stores);
+
+// Asks for huge pages under new memory that is about to be filled; page faults otherwise cost more than that.
+void prefer_huge_pages(Address data, int64_t bytes);
+
+}  // namespace stepkit::cpu

@@ -1,0 +1,98 @@
+#include "cpu/parallel.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <fstream>
+#include <sstream>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace stepkit::cpu {
+namespace {
+
+constexpr int64_t kBytesForOpenMp = 256 << 10;
+constexpr int64_t kBytesPerNewThread = 4 << 20;
+
+// Linux marks a process that has forked and not yet called exec, in the ninth field of its stat file.
+bool started_by_fork() {
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 3; field < 9; ++field) fields >> skipped;
+  unsigned long flags = 0;
+  fields >> flags;
+  constexpr unsigned long kForkedWithoutExec = 0x40;
+  return flags & kForkedWithoutExec;
+}
+
+// After a fork, libgomp waits forever for threads that exist only in the parent. That holds even if the parent
+// used OpenMP through PyTorch alone and this module is first imported in the child.
+std::atomic<bool> forked = started_by_fork();
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+std::atomic<int> chosen_threads = 0;
+
+// Flush-to-zero is a per-thread setting, so results would otherwise depend on which thread took a tile.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+}  // namespace
+
+int num_threads() {
+  if (const int chosen = chosen_threads) return chosen;
+#ifdef _OPENMP
+  return omp_get_max_threads();
+#else
+  return static_cast<int>(std::max(1u, std::thread::hardware_concurrency()));
+#endif
+}
+
+void set_num_threads(int count) { chosen_threads = count; }
+
+void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    const DefaultFloatEnvironment environment;
+    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
+  };
+  const int threads = bytes < kBytesForOpenMp ? 1 : num_threads();
+#ifdef _OPENMP
+  if (threads > 1 && !forked) {
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(threads)
+    work();
+    return;
+  }
+#endif
+  std::vector<std::thread> helpers;
+  const auto wanted = static_cast<size_t>(std::clamp<int64_t>(bytes / kBytesPerNewThread, 1, threads) - 1);
+  helpers.reserve(wanted);
+  try {
+    while (helpers.size() < wanted) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // The threads that did start share the work.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+}
+
+}  // namespace stepkit::cpu

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace stepkit::cpu {
+
+// Until it is set, this follows OpenMP, and with it OMP_NUM_THREADS and torch.set_num_threads.
+int num_threads();
+void set_num_threads(int count);
+
+// Runs task(0) to task(count - 1), on several threads if `bytes` of memory traffic repay that. Tasks run in the
+// default floating-point environment, and must not throw.
+void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task);
+
+}  // namespace stepkit::cpu
