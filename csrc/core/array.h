@@ -30,13 +30,20 @@ struct ArrayView {
   DType dtype = DType::kNone;
   Device device = kCpu;
 
+  // In bytes; `row_major` is the stride in `unit`s that applies when there are none. The product wraps around,
+  // because CuPy up to 14 exports a negative stride divided as an unsigned number.
+  int64_t stride(int axis, int64_t row_major) const {
+    const auto units = static_cast<uint64_t>(strides ? strides[axis] : row_major);
+    return static_cast<int64_t>(units * static_cast<uint64_t>(unit));
+  }
+
   // Row-major with no gaps. The stride of an axis of size 1 is never used, so it does not matter.
   bool contiguous() const {
     int64_t expected = item_size(dtype);
     if (count <= 1) return true;
     if (!strides) return unit == expected;
     for (int axis = ndim - 1; axis >= 0; --axis) {
-      if (shape[axis] != 1 && strides[axis] * unit != expected) return false;
+      if (shape[axis] != 1 && stride(axis, 0) != expected) return false;
       expected *= shape[axis];
     }
     return true;
@@ -53,7 +60,7 @@ struct Flat {
 
   static Flat of(const ArrayView& array) {
     const int64_t stride =
-        array.contiguous() ? item_size(array.dtype) : (array.strides ? array.strides[0] : 1) * array.unit;
+        array.contiguous() ? item_size(array.dtype) : array.stride(0, 1);
     return {array.data, stride, array.count, array.dtype, array.device};
   }
 

@@ -11,13 +11,13 @@ void Batch::add_dims(const ArrayView& dst, const ArrayView& src) {
   if (segment.count == 0) return;
 
   Dim dims[kMaxDims];
+  dims[0] = {};
   int ndim = 0;
   int64_t inner = 1;
   for (int axis = dst.ndim - 1; axis >= 0; --axis) {
     const int64_t size = dst.shape[axis];
     if (size == 1) continue;
-    Dim dim{size, (dst.strides ? dst.strides[axis] : inner) * dst.unit,
-            (src.strides ? src.strides[axis] : inner) * src.unit};
+    Dim dim{size, dst.stride(axis, inner), src.stride(axis, inner)};
     inner *= size;
     if (dim.dst_stride < 0) {
       segment.dst += static_cast<Address>(dim.dst_stride * (size - 1));
@@ -81,6 +81,11 @@ void Batch::keep_gaps(const Flat& flat) {
     stride_target(segment, flat.stride);
     end = start + count;
   }
+}
+
+bool Batch::has_double() const {
+  return std::any_of(segments_.begin(), segments_.end(),
+                     [](const Segment& s) { return component(s.src_type) == DType::kFloat64; });
 }
 
 bool Batch::in_place(const Segment& segment) const {

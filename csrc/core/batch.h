@@ -57,6 +57,7 @@ class Batch {
   void keep_gaps(const Flat& flat);
 
   const std::vector<Segment>& segments() const { return segments_; }
+  bool has_double() const;
   // Innermost first.
   const Dim* dims(const Segment& segment) const { return dims_.data() + segment.first_dim; }
   // Whether both sides of a segment are the same elements of the same memory.

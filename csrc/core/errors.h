@@ -24,6 +24,10 @@ struct MixedDevicesError : ValueError {
   using ValueError::ValueError;
 };
 
+struct OverlapError : ValueError {
+  using ValueError::ValueError;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream text;

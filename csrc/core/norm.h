@@ -18,6 +18,13 @@ struct Norm {
     return order > DBL_MAX ? Reduction::kLargest : Reduction::kPowers;
   }
 
+  bool may_need_units(bool has_double) const {
+    return kind() == Reduction::kPowers || (order == 2 && !squared && has_double);
+  }
+
+  // Whether a plain sum of float64 squares has lost nothing to overflow or underflow. NaN is final as well.
+  STEPKIT_INLINE static bool in_range(double squares) { return !(squares < 1e-280 || squares > DBL_MAX); }
+
   // For order 2 the unit is a power of two, so that dividing by it changes no digit.
   STEPKIT_INLINE double unit(double largest) const {
     if (!(largest > 0 && largest <= DBL_MAX)) return 1;

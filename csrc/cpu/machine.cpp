@@ -78,7 +78,7 @@ Stores stores_for(int64_t bytes) {
   return streaming_is_slow() ? Stores::kMixed : Stores::kStreaming;
 }
 
-void force_stores(const Stores* stores) { forced_stores = stores ? static_cast<int>(*stores) : -1; }
+void force_stores(int kind) { forced_stores = kind; }
 
 void prefer_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE

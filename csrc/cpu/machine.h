@@ -22,8 +22,8 @@ int64_t cache_bytes();
 
 // How to write `bytes` of output that is not read first.
 Stores stores_for(int64_t bytes);
-// Makes every size of output use one kind of store, so that tests reach each on any processor. Null undoes it.
-void force_stores(const Stores* stores);
+// Makes every size of output use one of Stores, so that tests reach each on any processor. -1 undoes it.
+void force_stores(int kind);
 
 // Asks for huge pages under new memory that is about to be filled; page faults otherwise cost more than that.
 void prefer_huge_pages(Address data, int64_t bytes);

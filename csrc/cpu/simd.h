@@ -124,7 +124,7 @@ STEPKIT_INLINE Vector<float, N> decode_float16(Vector<uint16_t, N> v) {
 
 template <int N>
 STEPKIT_INLINE Vector<uint16_t, N> encode_float16(Vector<float, N> v) {
-  using Halves = Vector<uint16_t, N>;
+  using Halves [[maybe_unused]] = Vector<uint16_t, N>;
   using Bits = Vector<uint32_t, N>;
 #ifdef __AVX512F__
   if constexpr (N == 16) return bit_cast<Halves>(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.24)
+project(stepkit LANGUAGES CXX)
+
+set(STEPKIT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
+set(STEPKIT_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
+option(STEPKIT_WERROR "Treat compiler warnings as errors" OFF)
+option(STEPKIT_EMULATE_CUDA "For tests: run the CUDA back end on the CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+include_directories(csrc)
+
+set(cxx_flags -Wall -Wextra -Wshadow -Wconversion)
+if(STEPKIT_WERROR)
+  list(APPEND cxx_flags -Werror)
+endif()
+if(STEPKIT_SANITIZE)
+  list(APPEND cxx_flags -fsanitize=${STEPKIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${STEPKIT_SANITIZE})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+# NO_EXTRAS: link-time optimisation could move code between instruction sets.
+pybind11_add_module(_core NO_EXTRAS
+  csrc/core/batch.cpp
+  csrc/core/overlap.cpp
+  csrc/cpu/kernels.cpp
+  csrc/cpu/machine.cpp
+  csrc/cpu/parallel.cpp
+  csrc/cpu/strided.cpp
+  csrc/dispatch/dispatch.cpp
+  csrc/timing/timer.cpp
+  csrc/python/call.cpp
+  csrc/python/devices.cpp
+  csrc/python/frameworks.cpp
+  csrc/python/importer.cpp
+  csrc/python/module.cpp
+  csrc/python/norms.cpp
+  csrc/python/packing.cpp
+  csrc/python/parameters.cpp
+  csrc/python/timing.cpp
+  csrc/python/updates.cpp)
+install(TARGETS _core DESTINATION stepkit)
+
+find_package(Threads REQUIRED)
+find_package(OpenMP COMPONENTS CXX)
+target_link_libraries(_core PRIVATE Threads::Threads $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+
+function(add_instruction_set name)
+  add_library(loops_${name} OBJECT csrc/cpu/loops.cpp)
+  target_compile_definitions(loops_${name} PRIVATE STEPKIT_ISA_NAME="${name}" STEPKIT_ISA_LOOPS=${name}_loops)
+  # ISO mode switches fused multiply-add off.
+  target_compile_options(loops_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_link_libraries(_core PRIVATE loops_${name})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12's own AVX-512 header trips these two warnings.
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+endif()
+
+set(cuda_sources
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/conditioning.cu
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/event.cpp
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/reduce.cu
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/transform.cu)
+if(STEPKIT_EMULATE_CUDA)
+  include(tests/emulator/emulator.cmake)
+else()
+  include(cmake/cuda.cmake)
+endif()

@@ -1,0 +1,46 @@
+// Stands in for this whole directory in a build without CUDA.
+#include <stdexcept>
+
+#include "cuda/device.h"
+#include "cuda/event.h"
+#include "cuda/kernels.h"
+
+namespace stepkit::cuda {
+namespace {
+
+constexpr const char* kReason = "stepkit was built without CUDA";
+
+[[noreturn]] void absent() {
+  throw std::runtime_error(std::string(kReason) + ". Install it again with nvcc 12.1 or later on the PATH");
+}
+
+}  // namespace
+
+std::string build() { return ""; }
+Device device_in_use() { return kCpu; }
+void release_cached_memory() {}
+
+const Census& census() {
+  static const Census none{0, 0, kReason};
+  return none;
+}
+
+Card card(Device) { absent(); }
+void synchronize_device(Device) { absent(); }
+void synchronize_stream(Queue) { absent(); }
+void follow(Queue, Stream) { absent(); }
+void copy_to_host(void*, Address, size_t, Queue) { absent(); }
+void flush_cache(Queue) { absent(); }
+void hold(Queue, double) { absent(); }
+
+void transform(const Batch&, const Transform&, Queue) { absent(); }
+void norm(const Batch&, const Norm&, Address, Address, Queue) { absent(); }
+double reduce(const Batch&, const Reduction&, Queue) { absent(); }
+
+Event::~Event() = default;
+void Event::record(Queue) { absent(); }
+bool Event::done() const { absent(); }
+void Event::wait() const { absent(); }
+double Event::ms_since(const Event&) const { absent(); }
+
+}  // namespace stepkit::cuda

@@ -1,0 +1,57 @@
+// CUDA devices and streams, for code that is compiled without CUDA's headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "core/array.h"
+
+namespace stepkit::cuda {
+
+// A cudaStream_t; 0 is the legacy default stream.
+using Stream = uintptr_t;
+
+// Where work is queued.
+struct Queue {
+  Device device;
+  Stream stream;
+};
+
+// The toolkit and architectures that this module was built with; empty in a CPU-only build.
+std::string build();
+
+// This thread's current device, or else the first that the process is using, or else kCpu. It never starts the
+// driver, so a later fork stays safe.
+Device device_in_use();
+
+struct Census {
+  int count;
+  int driver_version;  // 1000 * major + 10 * minor; 0 without a driver
+  std::string reason;  // why there are no devices
+};
+// Starts the driver. Never throws.
+const Census& census();
+
+struct Card {
+  std::string name;
+  int major;
+  int minor;
+  size_t memory_bytes;
+};
+Card card(Device device);
+
+void synchronize_device(Device device);
+void synchronize_stream(Queue queue);
+// Makes later work in `queue` wait for what is now in `other`, a stream of the same device.
+void follow(Queue queue, Stream other);
+// Waits for the queue.
+void copy_to_host(void* dst, Address src, size_t bytes, Queue queue);
+
+// For benchmarks: pushes everything out of the L2 cache, using a buffer that release_cached_memory frees.
+void flush_cache(Queue queue);
+void release_cached_memory();
+// For benchmarks: keeps a queue busy for at least `ms`. It ends by itself, so nothing can deadlock behind it.
+void hold(Queue queue, double ms);
+
+}  // namespace stepkit::cuda

@@ -1,0 +1,66 @@
+#include "cuda/event.h"
+
+#include "cuda/pool.h"
+#include "cuda/runtime.h"
+
+namespace stepkit::cuda {
+namespace {
+
+Pool& idle_events(Device device) {
+  static Pool* const pools = new Pool[kLastDevice + 1];
+  return pools[device];
+}
+
+cudaEvent_t event(void* handle) { return static_cast<cudaEvent_t>(handle); }
+
+}  // namespace
+
+// A graph may go on recording a captured event, so that one is never handed out again.
+Event::~Event() {
+  if (handle_ && !captured_) idle_events(device_).give(handle_);
+}
+
+void Event::record(Queue queue) {
+  const DeviceScope scope(queue.device);
+  if (device_ != queue.device) {
+    Event fresh;
+    fresh.handle_ = idle_events(queue.device).take();
+    if (!fresh.handle_) {
+      cudaEvent_t created;
+      check(cudaEventCreateWithFlags(&created, cudaEventDefault), "create an event");
+      fresh.handle_ = created;
+    }
+    fresh.device_ = queue.device;
+    *this = std::move(fresh);
+  }
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (queue.stream != 0) check(cudaStreamIsCapturing(handle(queue.stream), &status), "query the stream");
+  const bool capturing = status != cudaStreamCaptureStatusNone;
+  captured_ |= capturing;
+  check(cudaEventRecordWithFlags(event(handle_), handle(queue.stream),
+                                 capturing ? cudaEventRecordExternal : cudaEventRecordDefault),
+        "record an event");
+}
+
+bool Event::done() const {
+  const DeviceScope scope(device_);
+  const cudaError_t status = cudaEventQuery(event(handle_));
+  if (status == cudaErrorNotReady) return false;
+  check(status, "query an event");
+  return true;
+}
+
+void Event::wait() const {
+  const DeviceScope scope(device_);
+  check(cudaEventSynchronize(event(handle_)), "wait for an event");
+}
+
+double Event::ms_since(const Event& start) const {
+  const DeviceScope scope(device_);
+  float ms = 0;
+  check(cudaEventElapsedTime(&ms, event(start.handle_), event(handle_)),
+        captured_ ? "read a timer whose graph has not been replayed" : "read a timer");
+  return ms;
+}
+
+}  // namespace stepkit::cuda

@@ -1,0 +1,28 @@
+// The CUDA back end. Each function covers the segments of a batch that are on the queue's device.
+#pragma once
+
+#include "core/batch.h"
+#include "core/norm.h"
+#include "cuda/device.h"
+
+namespace stepkit::cuda {
+
+inline constexpr int kMostPartials = 1024;
+
+// Device memory that one call to norm() works in. It needs no initial value.
+struct Workspace {
+  double clip_factor;
+  double unit;
+  double settled;  // non-zero once the result is final, which makes the remaining passes return at once
+  double partials[kMostPartials];
+};
+
+// These two only queue work, and can be captured in a graph.
+void transform(const Batch& batch, const Transform& op, Queue queue);
+// Writes a float64 to `result`, and the workspace's clip_factor.
+void norm(const Batch& batch, const Norm& norm, Address workspace, Address result, Queue queue);
+
+// Waits for the queue.
+double reduce(const Batch& batch, const Reduction& reduction, Queue queue);
+
+}  // namespace stepkit::cuda

@@ -1,0 +1,42 @@
+// Facts about the CPU and the GPUs, and their settings. A device is a CUDA index, or -1 for the CPU.
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "cpu/machine.h"
+#include "cpu/parallel.h"
+#include "cuda/device.h"
+#include "python/bindings.h"
+
+namespace stepkit::python {
+
+namespace py = pybind11;
+
+void bind_devices(py::module_& module) {
+  using namespace py::literals;
+  const py::call_guard<py::gil_scoped_release> unlocked;
+
+  module.def("cpu_isa", [] { return cpu::loops().isa; });
+  module.def("supported_isas", cpu::supported_isas);
+  module.def("cap_isa", cpu::cap_isa, "name"_a);
+  module.def("force_stores", cpu::force_stores, "kind"_a);
+  module.def("cpu_cache_bytes", cpu::cache_bytes);
+  module.def("num_threads", cpu::num_threads);
+  module.def("set_num_threads", cpu::set_num_threads, "count"_a);
+
+  module.def("cuda_build", cuda::build);
+  module.def("device_in_use", cuda::device_in_use);
+  module.def("census", [] {
+    const cuda::Census& census = cuda::census();
+    return std::tuple(census.count, census.driver_version, census.reason);
+  });
+  const auto card = [](Device device) {
+    const cuda::Card found = cuda::card(device);
+    return std::tuple(found.name, found.major, found.minor, found.memory_bytes);
+  };
+  module.def("card", card, "device"_a);
+  module.def("synchronize", cuda::synchronize_device, "device"_a, unlocked);
+  module.def("release_cached_memory", cuda::release_cached_memory, unlocked);
+}
+
+}  // namespace stepkit::python

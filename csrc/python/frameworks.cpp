@@ -1,0 +1,38 @@
+// What stepkit._frameworks and the native code need from each other, and the errors that Python code reacts to.
+#include <pybind11/stl.h>
+
+#include "core/errors.h"
+#include "python/bindings.h"
+#include "python/importer.h"
+
+namespace stepkit::python {
+namespace {
+
+std::optional<uintptr_t> exchange_stream(const py::object& capsule, Device device) {
+  const dlpack::Exchange* exchange = Importer::exchange_in(capsule);
+  if (!exchange) return std::nullopt;
+  void* stream = nullptr;
+  if (exchange->current_stream(dlpack::kCuda, device, &stream) != 0) throw py::error_already_set();
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
+}  // namespace
+
+void bind_frameworks(py::module_& module) {
+  // Translators are tried from the last one back. A plain ValueError is a std::invalid_argument.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    }
+  });
+  py::register_local_exception<UnreadableError>(module, "UnreadableError", PyExc_TypeError);
+  py::register_local_exception<MixedDevicesError>(module, "MixedDevicesError", PyExc_ValueError);
+  py::register_local_exception<OverlapError>(module, "OverlapError", PyExc_ValueError);
+
+  module.def("set_framework_lookup", Importer::set_lookup, py::arg("lookup"));
+  module.def("exchange_stream", exchange_stream, py::arg("capsule"), py::arg("device"));
+}
+
+}  // namespace stepkit::python

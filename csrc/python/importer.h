@@ -1,0 +1,52 @@
+// Turns Python arrays into ArrayViews.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+#include "core/array.h"
+#include "python/dlpack.h"
+
+namespace stepkit::python {
+
+namespace py = pybind11;
+
+// What the caller will do with an array. A norm needs neither.
+enum Access : unsigned { kMagnitudes = 0, kSigns = 1, kWrite = 2 };
+
+// Reads arrays of one Python type. Its errors are predicates, such as "is read-only", for the caller to put a
+// subject to. A view stays valid while the importer and the array live and the array is left alone.
+class Importer {
+ public:
+  // `lookup` maps a type to its stepkit._frameworks.Framework.
+  static void set_lookup(py::object lookup);
+  // The newest table in a "dlpack_exchange_api" capsule that stepkit can use, or null.
+  static const dlpack::Exchange* exchange_in(py::handle capsule);
+
+  explicit Importer(PyTypeObject* type);
+
+  ArrayView read(py::handle array, unsigned access);
+
+  PyTypeObject* type() const { return type_; }
+  const py::object& framework() const { return framework_; }
+
+ private:
+  ArrayView read_numpy(py::handle array, unsigned access);
+  ArrayView read_capsule(py::handle array, unsigned access);
+  ArrayView view_of(py::handle array, const dlpack::Tensor& tensor) const;
+  void check_signs(py::handle array, DType dtype);
+  [[noreturn]] void explain(py::handle array, py::handle error) const;
+
+  PyTypeObject* type_;
+  py::object framework_;
+  const dlpack::Exchange* exchange_;
+  bool is_numpy_;
+  bool writable_;
+  py::object is_neg_;  // the type's method, if its arrays can hold a pending negation or conjugation
+  py::object last_numpy_dtype_;
+  DType last_dtype_ = DType::kNone;
+  std::vector<py::object> owners_;
+};
+
+}  // namespace stepkit::python

@@ -1,0 +1,13 @@
+#include "python/bindings.h"
+
+PYBIND11_MODULE(_core, module) {
+  using namespace stepkit::python;
+  module.doc() = "stepkit's native code. Nothing here is public.";
+  bind_frameworks(module);
+  bind_norms(module);
+  bind_updates(module);
+  bind_packing(module);
+  bind_parameters(module);
+  bind_devices(module);
+  bind_timing(module);
+}

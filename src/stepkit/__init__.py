@@ -1,0 +1,39 @@
+"""Native kernels for the training step, on PyTorch, NumPy, CuPy and JAX arrays."""
+
+from ._devices import (
+    cuda_available,
+    devices,
+    empty_cache,
+    get_num_threads,
+    info,
+    set_num_threads,
+    synchronize,
+)
+from ._kernels import clamp_, clip_, gather, lerp_, norm, offsets, scale_, scatter, sqnorm, views
+from ._timing.benchmark import BenchmarkResult, benchmark
+from ._timing.timer import Timer
+from ._version import __version__
+
+__all__ = [
+    "BenchmarkResult",
+    "Timer",
+    "__version__",
+    "benchmark",
+    "clamp_",
+    "clip_",
+    "cuda_available",
+    "devices",
+    "empty_cache",
+    "gather",
+    "get_num_threads",
+    "info",
+    "lerp_",
+    "norm",
+    "offsets",
+    "scale_",
+    "scatter",
+    "set_num_threads",
+    "sqnorm",
+    "synchronize",
+    "views",
+]

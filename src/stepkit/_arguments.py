@@ -1,0 +1,29 @@
+"""Checks of numeric arguments, with errors that name the caller and the argument."""
+
+import math
+import operator
+from typing import Any
+
+
+def real_number(caller: str, argument: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{caller}: {argument} is {value!r}; expected a number") from None
+
+
+def at_least_zero(caller: str, argument: str, value: Any) -> float:
+    number = real_number(caller, argument, value)
+    if not number >= 0:
+        raise ValueError(f"{caller}: {argument} is {number:g}; expected a number that is at least 0")
+    return number
+
+
+def whole_number(caller: str, argument: str, value: Any, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{caller}: {argument} is {value!r}; expected an integer")
+    number = operator.index(value)
+    if not 1 <= number <= most:
+        expected = "at least 1" if number < 1 else f"at most {most}"
+        raise ValueError(f"{caller}: {argument} is {number}; expected {expected}")
+    return number

@@ -1,0 +1,97 @@
+"""Naming, listing and describing devices."""
+
+import re
+from typing import Any
+
+from . import _core, _frameworks
+from ._arguments import whole_number
+from ._version import __version__
+
+CPU = -1
+_MOST_THREADS = 1024
+
+
+def _device_text(device: Any) -> object:
+    if isinstance(device, str):
+        return device
+    if isinstance(device, int) and not isinstance(device, bool):
+        return f"cuda:{device}"
+    if hasattr(device, "platform"):  # JAX
+        return f"cuda:{device.local_hardware_id}" if device.platform in ("gpu", "cuda") else device.platform
+    module = type(device).__module__.partition(".")[0]
+    if module == "cupy" and hasattr(device, "id"):
+        return f"cuda:{device.id}"
+    return str(device) if module == "torch" and type(device).__name__ == "device" else None
+
+
+def resolve(caller: str, device: Any) -> int:
+    """A `device` argument as a CUDA index, or CPU."""
+    if device is None:
+        return _core.device_in_use()
+    text = _device_text(device)
+    expected = "expected 'cpu', 'cuda', 'cuda:N' or a framework's CPU or CUDA device"
+    if not isinstance(text, str):
+        raise TypeError(f"{caller}: device is {device!r}; {expected}")
+    if text in ("cpu", "cpu:0"):
+        return CPU
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", text)):
+        raise ValueError(f"{caller}: device is {text!r}; {expected}")
+    count, _, reason = _core.census()
+    if count == 0:
+        raise RuntimeError(f"{caller}: device is {text!r}, but there is no GPU: {reason}")
+    index = int(match[1]) if match[1] else max(_core.device_in_use(), 0)
+    if index >= count:
+        raise ValueError(f"{caller}: device is {text!r}, but this machine has only {', '.join(devices())}")
+    return index
+
+
+def devices() -> list[str]:
+    """`"cpu"`, then `"cuda:0"` and so on. This starts the CUDA driver."""
+    return ["cpu", *(f"cuda:{index}" for index in range(_core.census()[0]))]
+
+
+def cuda_available() -> bool:
+    """Whether stepkit can use a GPU; `info()` says why not. This starts the CUDA driver, and never raises."""
+    return _core.census()[0] > 0
+
+
+def synchronize(device: Any = None) -> None:
+    """Wait for all work on a device: by default the GPU that this process is using, if there is one."""
+    if (index := resolve("synchronize", device)) != CPU:
+        _core.synchronize(index)
+
+
+def empty_cache() -> None:
+    """Give back cached GPU memory: stepkit's, and PyTorch's and CuPy's if they are loaded."""
+    _core.release_cached_memory()
+    for framework in _frameworks.loaded("torch", "cupy"):
+        framework.empty_cache()
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads large CPU work uses. Until then it follows OpenMP, as PyTorch does."""
+    _core.set_num_threads(whole_number("set_num_threads", "n", n, _MOST_THREADS))
+
+
+def get_num_threads() -> int:
+    """How many threads large CPU work uses."""
+    return _core.num_threads()
+
+
+def info() -> str:
+    """The version, the CPU code path, and the CUDA build, driver and cards, or why there is no GPU."""
+    count, driver, reason = _core.census()
+    lines = [
+        f"stepkit {__version__}",
+        f"CPU: {_core.cpu_isa()} (this processor runs {', '.join(_core.supported_isas())}), "
+        f"threads: {get_num_threads()}",
+        f"CUDA build: {_core.cuda_build() or 'none'}",
+    ]
+    if driver:
+        lines.append(f"CUDA driver: {driver // 1000}.{driver % 1000 // 10}")
+    for index in range(count):
+        name, major, minor, memory = _core.card(index)
+        lines.append(f"cuda:{index}: {name}, compute capability {major}.{minor}, {memory / 2**30:.1f} GiB")
+    if count == 0:
+        lines.append(f"No GPU: {reason}")
+    return "\n".join(lines)

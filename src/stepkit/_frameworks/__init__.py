@@ -1,0 +1,68 @@
+"""Finds the framework that an array belongs to. A framework is never imported here before the user has."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _core
+from .base import Framework
+
+_ARRAY_CLASSES = {
+    "torch": ("Tensor",),
+    "numpy": ("ndarray", "generic"),
+    "cupy": ("ndarray",),
+    "jax": ("Array",),
+}
+_OTHER = Framework()
+
+
+@functools.cache
+def named(name: str) -> Framework:
+    framework: Framework = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
+    return framework
+
+
+def loaded(*names: str) -> Iterator[Framework]:
+    return (named(name) for name in names if sys.modules.get(name))
+
+
+@functools.lru_cache(maxsize=64)
+def of_type(kind: type) -> Framework | str:
+    """The framework of an array type, or what is wrong with the type."""
+    for name, classes in _ARRAY_CLASSES.items():
+        module = sys.modules.get(name)
+        if any(issubclass(kind, getattr(module, base, ())) for base in classes):
+            return named(name)
+    # JAX's tracers pass for arrays only in isinstance.
+    if kind.__module__.startswith("jax") and hasattr(kind, "__dlpack__"):
+        return named("jax")
+    if hasattr(kind, "__dlpack__"):
+        return _OTHER
+    found = "None" if kind is type(None) else f"of type {kind.__name__}"
+    return f"is {found}; expected a PyTorch, NumPy, CuPy or JAX array, or another object with __dlpack__"
+
+
+def current_stream(device: int) -> int:
+    """PyTorch's current stream on a GPU, or CuPy's if that one is the default."""
+    for name in ("torch", "cupy"):
+        if sys.modules.get(name) and (stream := named(name).stream(device)):
+            return stream
+    return 0
+
+
+def dtype_name(caller: str, dtype: Any) -> str | None:
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    import numpy as np
+
+    try:
+        return str(np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        raise TypeError(f"{caller}: dtype is {dtype!r}; expected a dtype or its name") from None
+
+
+_core.set_framework_lookup(of_type)

@@ -1,0 +1,90 @@
+"""What the native code asks of a framework. These answers suit any DLPack producer."""
+
+from typing import Any, NamedTuple
+
+_CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for device and managed memory
+_LEGACY_DEFAULT_STREAM = 1
+
+
+class Traits(NamedTuple):
+    """How to read the arrays of one type."""
+
+    exchange: object = None  # a capsule with DLPack's C exchange table; without one, `export` is used
+    is_numpy: bool = False
+    writable: bool = True
+    lazy_signs: bool = False  # arrays have is_neg() and is_conj()
+    refusal: str = ""
+
+
+class Framework:
+    name = "DLPack"
+    # The stream that `export` asks a GPU array to be ready on.
+    export_stream = _LEGACY_DEFAULT_STREAM
+
+    def traits(self, kind: type) -> Traits:
+        return Traits()
+
+    def export(self, array: Any) -> object:
+        stream = self.export_stream if array.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES else None
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:  # a producer from before DLPack 1.0
+            return array.__dlpack__(stream=stream)
+
+    def explain(self, array: Any, error: object) -> str:
+        """Why an array could not be read, as a predicate."""
+        reason = str(error).partition("\n")[0]
+        return f"is a {type(array).__name__} that cannot be read: {reason}"
+
+    def stream(self, device: int) -> int | None:
+        """The current stream on a GPU. None means there is no such thing, and calls wait for their work."""
+        return None
+
+    def mark_written(self, arrays: Any) -> None:
+        pass
+
+    def empty_cache(self) -> None:
+        pass
+
+    def scalar(self, like: Any, value: float) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            return like.__array_namespace__().asarray(value, **_placement(like))
+        import numpy as np
+
+        return np.array(value)
+
+    def empty(self, like: Any, count: int, dtype: str) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            namespace = like.__array_namespace__()
+            if hasattr(namespace, dtype):
+                return namespace.empty((count,), dtype=getattr(namespace, dtype), **_placement(like))
+        if like.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES:
+            raise TypeError(f"gather: cannot allocate a {dtype} {type(like).__name__} on a GPU; pass out=")
+        import numpy as np
+
+        return np.empty(count, numpy_dtype(dtype))
+
+    def result_and_workspace(self, like: Any, count: int) -> tuple[Any, Any]:
+        """A 0-d and a 1-d float64 array for a reduction on the GPU. Only a framework with streams needs it."""
+        return self.empty(like, 1, "float64").reshape(()), self.empty(like, count, "float64")
+
+    def view(self, flat: Any, start: int, stop: int, shape: tuple[int, ...]) -> Any:
+        if hasattr(flat, "__array_namespace__"):
+            return flat.__array_namespace__().reshape(flat[start:stop], shape)
+        if not hasattr(flat, "reshape"):
+            raise TypeError(f"views: flat is a {type(flat).__name__}, which cannot be sliced and reshaped")
+        return flat[start:stop].reshape(shape)
+
+
+def _placement(like: Any) -> dict[str, Any]:
+    return {"device": like.device} if hasattr(like, "device") else {}
+
+
+def numpy_dtype(name: str) -> Any:
+    if name != "bfloat16":
+        return name
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("gather: NumPy has no bfloat16 of its own; pip install ml_dtypes") from None
+    return ml_dtypes.bfloat16

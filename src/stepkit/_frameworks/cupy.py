@@ -1,0 +1,45 @@
+from typing import Any
+
+import cupy
+
+from .. import _core
+from .base import Framework, numpy_dtype
+
+
+class CuPy(Framework):
+    name = "CuPy"
+    export_stream = -1  # no waiting: the work goes to CuPy's own current stream
+
+    def __init__(self) -> None:
+        self._captured: list[Any] = []
+
+    def export(self, array: Any) -> object:
+        with array.device:
+            return super().export(array)
+
+    def stream(self, device: int) -> int:
+        return int(cupy.cuda.get_current_stream(device).ptr)
+
+    def empty_cache(self) -> None:
+        if _core.device_in_use() >= 0:
+            cupy.get_default_memory_pool().free_all_blocks()
+            cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+    def scalar(self, like: Any, value: float) -> Any:
+        with like.device:
+            return cupy.full((), value, "float64")
+
+    def empty(self, like: Any, count: int, dtype: str) -> Any:
+        with like.device:
+            return cupy.empty(count, numpy_dtype(dtype))
+
+    def result_and_workspace(self, like: Any, count: int) -> tuple[Any, Any]:
+        both = super().result_and_workspace(like, count)
+        stream = cupy.cuda.get_current_stream(like.device.id)
+        if stream.ptr and stream.is_capturing():
+            # CuPy's pool knows nothing of graphs, and would hand out memory that every replay writes to.
+            self._captured.append(both)
+        return both
+
+
+FRAMEWORK = CuPy()

@@ -1,0 +1,62 @@
+from typing import Any
+
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from .. import _core
+from .base import Framework, Traits
+
+
+class PyTorch(Framework):
+    name = "PyTorch"
+
+    def __init__(self, exchange: object) -> None:
+        self._traits = Traits(exchange=exchange, lazy_signs=True)
+
+    def traits(self, kind: Any) -> Traits:
+        # A subclass that intercepts operators, as DTensor does, exports a pointer that is not its values.
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return Traits(
+                refusal=f"is a {kind.__name__}, a tensor subclass that wraps other tensors; "
+                "expected a plain tensor, such as a DTensor's to_local()"
+            )
+        return self._traits
+
+    def export(self, array: Any) -> object:
+        # Before 2.10 there is no exchange table. Unlike __dlpack__, this takes parameters and skips streams.
+        return to_dlpack(array)
+
+    def explain(self, array: Any, error: object) -> str:
+        if array.is_meta:
+            return "is a meta tensor, which has no values; expected one on the CPU or a CUDA device"
+        if array.is_nested or array.layout != torch.strided:
+            return f"is a {'nested' if array.is_nested else array.layout} tensor; expected a dense one"
+        return super().explain(array, error)
+
+    def stream(self, device: int) -> int:
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return 0
+        stream = _core.exchange_stream(self._traits.exchange, device)
+        return torch.cuda.current_stream(device).cuda_stream if stream is None else stream
+
+    def mark_written(self, arrays: Any) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def scalar(self, like: Any, value: float) -> Any:
+        return torch.scalar_tensor(value, dtype=torch.float64, device=like.device)
+
+    def empty(self, like: Any, count: int, dtype: str) -> Any:
+        return torch.empty(count, dtype=getattr(torch, dtype), device=like.device)
+
+    def result_and_workspace(self, like: Any, count: int) -> tuple[Any, Any]:
+        result = torch.empty((), dtype=torch.float64, device=like.device)
+        return result, result.new_empty(count)
+
+    def view(self, flat: Any, start: int, stop: int, shape: tuple[int, ...]) -> Any:
+        return flat[start:stop].view(shape)
+
+
+FRAMEWORK = PyTorch(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))

@@ -1,0 +1,1 @@
+"""Timing of GPU and CPU work."""

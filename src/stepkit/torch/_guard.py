@@ -1,0 +1,69 @@
+"""An optimizer step that a non-finite gradient cannot spoil."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
+
+from .._arguments import at_least_zero
+from ._clipping import measure
+from ._parameters import distinct
+
+# Their fused kernels do nothing when `optimizer.found_inf` is 1. A subclass's step might do more.
+_SKIP_ON_DEVICE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+
+
+def guarded_step(
+    optimizer: torch.optim.Optimizer, max_norm: float | None = None, *, scaler: GradScaler | None = None
+) -> Tensor:
+    """Unscale, clip to `max_norm`, and step unless a gradient is NaN or infinite. Returns the unclipped norm.
+
+    A skipped step leaves the weights and the optimizer's state as they were. With a fused optimizer whose
+    state exists, nothing waits for the GPU. Call `scaler.update()` afterwards, as usual.
+    """
+    caller = "guarded_step"
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"{caller}: optimizer is of type {type(optimizer).__name__}; expected an optimizer")
+    if scaler is not None and not isinstance(scaler, GradScaler):
+        raise TypeError(f"{caller}: scaler is of type {type(scaler).__name__}; expected a GradScaler")
+    limit = None if max_norm is None else at_least_zero(caller, "max_norm", max_norm)
+    parameters = distinct(caller, [p for group in optimizer.param_groups for p in group["params"]])
+    if scaler is not None and scaler.is_enabled():
+        _unscale_once(scaler, optimizer)
+
+    exact, reported = measure(caller, parameters, 2.0, limit)
+    if type(exact) is Tensor and _can_skip_on_device(optimizer, exact):
+        _step_unless(optimizer, exact.mul(0).isnan().float())
+    elif getattr(exact, "full_tensor", lambda: exact)().isfinite():  # a DTensor's ranks decide together
+        optimizer.step()
+    return reported
+
+
+def _unscale_once(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> None:
+    # GradScaler has no public way to ask whether the caller has unscaled, or to say that a step was taken.
+    record = scaler._per_optimizer_states[id(optimizer)]
+    if record["stage"] is not OptState.UNSCALED:
+        scaler.unscale_(optimizer)
+    record["stage"] = OptState.STEPPED
+
+
+def _can_skip_on_device(optimizer: torch.optim.Optimizer, norm: Tensor) -> bool:
+    if type(optimizer) not in _SKIP_ON_DEVICE or not all(group.get("fused") for group in optimizer.param_groups):
+        return False
+    is_sgd, on_gpu, state = type(optimizer) is torch.optim.SGD, norm.is_cuda, optimizer.state
+    for group in optimizer.param_groups:
+        # A step creates missing state even when it skips, and SGD then leaves its momentum uninitialised.
+        needed = "step" if not is_sgd else "momentum_buffer" if group["momentum"] else None
+        for p in group["params"]:
+            if p.grad is not None and (p.is_cuda != on_gpu or (needed and state.get(p, {}).get(needed) is None)):
+                return False
+    return True
+
+
+def _step_unless(optimizer: Any, found_inf: Tensor) -> None:
+    optimizer.found_inf = found_inf
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.found_inf

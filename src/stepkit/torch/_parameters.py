@@ -1,0 +1,51 @@
+"""From a `parameters` argument to tensors that the kernels can take."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import _core
+
+Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
+
+
+def distinct(caller: str, parameters: Parameters, *, trainable: bool = False) -> list[Tensor]:
+    if isinstance(parameters, torch.nn.Module):
+        parameters = list(parameters.parameters())
+    return _core.distinct(caller, parameters, Tensor, trainable)
+
+
+def is_sparse(tensor: Tensor | None) -> bool:
+    return tensor is not None and str(tensor.layout).startswith("torch.sparse")
+
+
+def gradient_values(parameters: list[Tensor], *, writable: bool) -> list[Tensor | None]:
+    """Each gradient as a dense tensor with one element per stored entry. If `writable`, they are views."""
+    values: list[Tensor | None] = []
+    for parameter in parameters:
+        grad = parameter.grad
+        if grad is not None and grad.is_sparse:
+            # Repeated indices stand for their sum.
+            grad = grad.coalesce()
+            if writable:
+                parameter.grad = grad
+        values.append(grad.detach().values() if grad is not None and is_sparse(grad) else grad)
+    return values
+
+
+def unshare_gradients(parameters: list[Tensor]) -> None:
+    """Gives every gradient its own memory. Autograd can hand two parameters views of one tensor."""
+    spans = []
+    for index, values in enumerate(gradient_values(parameters, writable=True)):
+        if type(values) is Tensor and values.numel() > 0:
+            last = sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
+            end = values.data_ptr() + (last + 1) * values.element_size()
+            spans.append((values.data_ptr(), end, index, last + 1 < values.numel()))
+    reach = 0
+    for begin, end, index, is_expanded in sorted(spans):
+        grad = parameters[index].grad
+        if grad is not None and (begin < reach or is_expanded):
+            parameters[index].grad = grad.clone()
+        else:
+            reach = end

@@ -1,0 +1,109 @@
+"""One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
+
+import ctypes
+
+import pytest
+
+import stepkit
+from stepkit import _core, _frameworks
+
+EMULATED = "emulator" in _core.cuda_build()
+BACKENDS = [*_core.supported_isas(), pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-cuda", action="store_true", help="fail CUDA tests that would be skipped")
+
+
+def pytest_runtest_setup(item):
+    needs_gpu = item.get_closest_marker("gpu")
+    if (needs_gpu or item.get_closest_marker("cuda")) and not stepkit.cuda_available():
+        pytest.skip(f"no GPU: {_core.census()[2]}")
+    if EMULATED and (needs_gpu or (item.get_closest_marker("cuda") and item.get_closest_marker("large"))):
+        pytest.skip("beyond the emulator")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    on_cuda = item.get_closest_marker("cuda") or item.get_closest_marker("gpu")
+    if report.skipped and on_cuda and item.config.getoption("--require-cuda"):
+        report.outcome = "failed"
+        report.longrepr = f"--require-cuda, but this test was skipped: {report.longrepr[-1]}"
+    return report
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out, and does not skip, what is for another build or a larger machine."""
+    cards = len(stepkit.devices()) - 1
+
+    def applies(item):
+        if item.get_closest_marker("emulator"):
+            return EMULATED
+        return cards != 1 or not item.get_closest_marker("two_gpus")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def relabel(capsule, index):
+    """Makes an unversioned DLPack capsule claim to be on cuda:index."""
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    (ctypes.c_int32 * 2).from_address(get_pointer(capsule, b"dltensor") + 8)[:] = [2, index]
+    return capsule
+
+
+@pytest.fixture
+def emulated_torch(monkeypatch):
+    """Presents PyTorch's CPU tensors as being on the emulator's cuda:0, or on the GPU in their `gpu` attribute."""
+    framework = _frameworks.named("torch")
+    export, allocate = framework.export, framework.result_and_workspace
+
+    def poisoned(like, count):
+        both = [tensor.fill_(float("nan")) for tensor in allocate(like, count)]
+        for tensor in both:
+            tensor.gpu = getattr(like, "gpu", 0)
+        return tuple(both)
+
+    monkeypatch.setattr(framework, "_traits", framework._traits._replace(exchange=None))
+    monkeypatch.setattr(framework, "export", lambda x: relabel(export(x), getattr(x, "gpu", 0)))
+    monkeypatch.setattr(framework, "result_and_workspace", poisoned)
+    return framework
+
+
+@pytest.fixture
+def cap_isa():
+    before = _core.cpu_isa()
+    yield _core.cap_isa
+    _core.cap_isa(before)
+
+
+@pytest.fixture(params=_core.supported_isas())
+def isa(request, cap_isa):
+    cap_isa(request.param)
+
+
+@pytest.fixture
+def cuda(request):
+    """The torch device that puts tensors on the CUDA back end."""
+    if not EMULATED:
+        return "cuda"
+    request.getfixturevalue("emulated_torch")
+    return "cpu"
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, cap_isa):
+    if request.param == "cuda":
+        return request.getfixturevalue("cuda")
+    cap_isa(request.param)
+    return "cpu"
+
+
+@pytest.fixture
+def threads():
+    before = stepkit.get_num_threads()
+    yield stepkit.set_num_threads
+    stepkit.set_num_threads(before)

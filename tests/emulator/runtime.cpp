@@ -1,0 +1,147 @@
+// The emulator's runtime and driver: two devices whose memory is the host's.
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "core/errors.h"
+#include "cuda/device.h"
+#include "cuda/driver.h"
+
+struct EmulatedEvent {
+  long long time = -1;  // nanoseconds
+  cudaStream_t stream = nullptr;
+};
+
+namespace {
+
+constexpr int kDevices = 2;
+constexpr unsigned kMostThreads = 1024;
+
+int contexts[kDevices];
+thread_local int* context = nullptr;
+std::atomic<int> first_used = stepkit::kCpu;
+thread_local std::vector<double> shuffled[kMostThreads];  // what each thread has offered, in order
+
+thread_local bool journal_open = false;
+thread_local std::string journal;
+
+// Like a real call, this fails without a current device.
+template <class... Details>
+cudaError_t note(const char* what, const Details&... streams) {
+  if (!context) return cudaErrorInvalidValue;
+  if (journal_open) {
+    journal += stepkit::concat(what, " ", context - contexts);
+    ((journal += stepkit::concat(" ", reinterpret_cast<uintptr_t>(streams))), ...);
+    journal += '\n';
+  }
+  return cudaSuccess;
+}
+
+template <class T>
+cudaError_t answer(T* out, T value) {
+  *out = value;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+// What this thread has asked of the GPU since the last call: a line each, with the device and the streams.
+extern "C" __attribute__((visibility("default"))) const char* stepkit_emulator_journal() {
+  static thread_local std::string taken;
+  journal_open = true;
+  taken = std::exchange(journal, "");
+  return taken.c_str();
+}
+
+namespace stepkit::cuda {
+
+void* current_context() { return context; }
+void set_current_context(void* next) { context = static_cast<int*>(next); }
+Device context_device() { return context ? static_cast<Device>(context - contexts) : kCpu; }
+Device device_in_use() { return context ? context_device() : first_used.load(); }
+
+}  // namespace stepkit::cuda
+
+cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& thread) {
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads) return cudaErrorInvalidValue;
+  gridDim = grid;
+  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+    for (threadIdx.x = block.x; threadIdx.x-- > 0;) {
+      shuffled[threadIdx.x].clear();
+      thread();
+    }
+  }
+  return note("launch", stream);
+}
+
+double __shfl_down_sync(unsigned, double value, unsigned apart) {
+  std::vector<double>& own = shuffled[threadIdx.x];
+  own.push_back(value);
+  return threadIdx.x % 32 + apart < 32 ? shuffled[threadIdx.x + apart].at(own.size() - 1) : value;
+}
+
+long long clock64() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+const char* cudaGetErrorName(cudaError_t) { return "cudaErrorInvalidValue"; }
+const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int) { return answer(out, {"Emulator", 7, 5, 1 << 30}); }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  return answer(value, which == cudaDevAttrMultiProcessorCount ? 3 : 1'000'000);
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= kDevices) return cudaErrorInvalidValue;
+  int none = stepkit::kCpu;
+  first_used.compare_exchange_strong(none, device);
+  return answer(&context, contexts + device);
+}
+
+cudaError_t cudaDeviceSynchronize() { return note("wait"); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return note("wait", stream); }
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* out) { return answer(out, {}); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return note("follow", stream, event->stream);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, new EmulatedEvent); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return answer(event, {clock64(), stream}); }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  cudaEventRecord(event, stream);
+  return note("record", stream);
+}
+cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return note("wait", event->stream); }
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t stop) {
+  if (start->time < 0 || stop->time < 0) return cudaErrorInvalidValue;
+  return answer(ms, static_cast<float>(stop->time - start->time) / 1e6f);
+}
+
+// New memory holds NaN, so that a kernel which counts on zeros is found out.
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  *memory = std::memset(std::malloc(bytes), 0xff, bytes);
+  return note("allocate");
+}
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) { return cudaMalloc(memory, bytes); }
+cudaError_t cudaFree(void* memory) {
+  std::free(memory);
+  return note("free");
+}
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+  std::memset(memory, value, bytes);
+  return note("fill", stream);
+}
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+  std::memcpy(dst, src, bytes);
+  return note("copy", stream);
+}
