@@ -1,8 +1,7 @@
 """One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
 
-import ctypes
-
 import pytest
+from capsules import edited
 
 import stepkit
 from stepkit import _core, _frameworks
@@ -46,15 +45,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(applies, items)
 
 
-def relabel(capsule, index):
-    """Makes an unversioned DLPack capsule claim to be on cuda:index."""
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    (ctypes.c_int32 * 2).from_address(get_pointer(capsule, b"dltensor") + 8)[:] = [2, index]
-    return capsule
-
-
 @pytest.fixture
 def emulated_torch(monkeypatch):
     """Presents PyTorch's CPU tensors as being on the emulator's cuda:0, or on the GPU in their `gpu` attribute."""
@@ -68,7 +58,7 @@ def emulated_torch(monkeypatch):
         return tuple(both)
 
     monkeypatch.setattr(framework, "_traits", framework._traits._replace(exchange=None))
-    monkeypatch.setattr(framework, "export", lambda x: relabel(export(x), getattr(x, "gpu", 0)))
+    monkeypatch.setattr(framework, "export", lambda x: edited(export(x), device_type=2, device_id=getattr(x, "gpu", 0)))
     monkeypatch.setattr(framework, "result_and_workspace", poisoned)
     return framework
 

@@ -7,6 +7,17 @@ namespace {
 
 const char* type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
 
+// Python shows a warning once for each line that it points at, so that has to be the user's.
+void warn(const std::string& text) {
+  Py_ssize_t level = 1;
+  py::object frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back"), ++level) {
+    const std::string module = py::str(frame.attr("f_globals").attr("get")("__name__"));
+    if (module.rfind("stepkit.", 0) != 0) break;
+  }
+  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), level) != 0) throw py::error_already_set();
+}
+
 }  // namespace
 
 Arrays Call::list(py::handle arrays, const char* argument) const {
@@ -25,7 +36,7 @@ Arrays Call::list(py::handle arrays, const char* argument) const {
   if (entries.empty() && PyIter_Check(object)) {
     const std::string text = concat(name_, ": ", argument, " is an empty iterator. A generator, such as ",
                                     "model.parameters(), can be read only once; keep a list instead");
-    if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), 2) != 0) throw py::error_already_set();
+    warn(text);
   }
   return {argument, entries};
 }

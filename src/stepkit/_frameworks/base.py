@@ -18,14 +18,12 @@ class Traits(NamedTuple):
 
 class Framework:
     name = "DLPack"
-    # The stream that `export` asks a GPU array to be ready on.
-    export_stream = _LEGACY_DEFAULT_STREAM
 
     def traits(self, kind: type) -> Traits:
         return Traits()
 
     def export(self, array: Any) -> object:
-        stream = self.export_stream if array.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES else None
+        stream = _LEGACY_DEFAULT_STREAM if array.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES else None
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0

@@ -8,14 +8,12 @@ from .base import Framework, numpy_dtype
 
 class CuPy(Framework):
     name = "CuPy"
-    export_stream = -1  # no waiting: the work goes to CuPy's own current stream
 
     def __init__(self) -> None:
         self._captured: list[Any] = []
 
     def export(self, array: Any) -> object:
-        with array.device:
-            return super().export(array)
+        return array.__dlpack__(stream=-1)  # no waiting: the work goes to CuPy's own current stream
 
     def stream(self, device: int) -> int:
         return int(cupy.cuda.get_current_stream(device).ptr)

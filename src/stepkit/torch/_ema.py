@@ -46,7 +46,7 @@ class EMA:
         try:
             _core.lerp(caller, self._averages, self._parameters, weight)
         except _LEFT_TO_PYTORCH:
-            _require_same_shapes(caller, "parameters", self._parameters, self._averages)
+            _require_matching(caller, "parameters", self._parameters, self._averages)
             for average, parameter in zip(self._averages, self._parameters, strict=True):
                 average.lerp_(parameter.detach().to(average), weight)
 
@@ -59,7 +59,7 @@ class EMA:
             targets = [p for p, averaged in zip(targets, self._is_averaged, strict=True) if averaged]
         elif len(targets) != len(self._averages):
             targets = [p for p in targets if p.requires_grad]
-        _require_same_shapes(caller, "parameters", targets, self._averages)
+        _require_matching(caller, "parameters", targets, self._averages)
         _copy(caller, targets, self._averages)
 
     @contextmanager
@@ -96,7 +96,7 @@ class EMA:
         decay, averages = _checked_decay(caller, state["decay"]), state["averages"]
         if not isinstance(averages, list | tuple) or not all(isinstance(a, Tensor) for a in averages):
             raise TypeError(f"{caller}: the state's averages are not a list of tensors")
-        _require_same_shapes(caller, "averages", averages, self._averages)
+        _require_matching(caller, "averages", averages, self._averages)
         _copy(caller, self._averages, averages)
         self.decay = decay
 
@@ -108,7 +108,7 @@ def _checked_decay(caller: str, value: object) -> float:
     return decay
 
 
-def _require_same_shapes(caller: str, argument: str, tensors: Sequence[Tensor], averages: list[Tensor]) -> None:
+def _require_matching(caller: str, argument: str, tensors: Sequence[Tensor], averages: list[Tensor]) -> None:
     if len(tensors) != len(averages):
         raise ValueError(f"{caller}: got {len(tensors)} {argument}, but this EMA averages {len(averages)}")
     for index, (tensor, average) in enumerate(zip(tensors, averages, strict=True)):
@@ -119,6 +119,8 @@ def _require_same_shapes(caller: str, argument: str, tensors: Sequence[Tensor], 
             )
         if tensor.is_meta and not average.is_meta:
             raise TypeError(f"{caller}: {argument}[{index}] is a meta tensor, which has no values")
+        if tensor.layout != average.layout:
+            raise TypeError(f"{caller}: {argument}[{index}] is {tensor.layout}; expected {average.layout}")
 
 
 def _copy(caller: str, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,0 +1,112 @@
+"""Which CUDA calls each operation makes, read from the emulator's journal."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import stepkit
+from stepkit import _core
+from stepkit.torch import EMA
+
+pytestmark = [pytest.mark.emulator, pytest.mark.cuda]
+
+
+@pytest.fixture
+def journal(emulated_torch, monkeypatch):
+    """Returns the calls since it was last called, as "what device streams". Device d's stream is 70 + d."""
+    monkeypatch.setattr(emulated_torch, "stream", lambda device: 70 + device)
+    take = ctypes.CDLL(_core.__file__).stepkit_emulator_journal
+    take.restype = ctypes.c_char_p
+    take()
+    return lambda: [line for line in take().decode().splitlines() if not line.startswith("allocate")]
+
+
+def on_gpu(index, tensor):
+    tensor.gpu = index
+    return tensor
+
+
+@pytest.mark.parametrize(("count", "tables"), [(1, 1), (1024, 1), (2000, 2)])
+def test_a_list_takes_few_launches_on_the_current_stream_and_no_wait(journal, count, tables):
+    tensors, sources = ([torch.ones(3) for _ in range(count)] for _ in range(2))
+    flat = torch.empty(3 * count)
+    for call, launches in [
+        (lambda: stepkit.norm(tensors), tables + 1),
+        (lambda: stepkit.clip_(tensors, 1), 2 * tables + 1),
+        (lambda: stepkit.scale_(tensors, torch.tensor(2.0)), tables),
+        (lambda: stepkit.lerp_(tensors, sources, 0.5), tables),
+        (lambda: stepkit.gather(tensors, flat), tables),
+        (lambda: stepkit.scatter(flat, tensors), tables),
+        (lambda: stepkit.gather(stepkit.views(flat, tensors), flat), 0),
+    ]:
+        call()
+        assert journal() == ["launch 0 70"] * launches
+
+
+def test_a_list_over_two_gpus_leaves_the_current_device_alone(journal):
+    a, b = on_gpu(1, torch.tensor([3.0])), on_gpu(0, torch.tensor([4.0]))
+    stepkit.synchronize("cuda:0")
+    before = _core.device_in_use()
+    journal()
+    assert stepkit.clip_([a, b], 2.5).item() == 5
+    assert journal() == ["launch 1 71", "wait 1 71", "launch 0 70", "wait 0 70", "launch 1 71", "launch 0 70"]
+    assert [a.item(), b.item()] == pytest.approx([1.5, 2])
+    assert stepkit.norm(a).item() == pytest.approx(1.5)
+    assert journal() == ["launch 1 71"] * 2
+    assert _core.device_in_use() == before
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        (9, ["follow 0 70 9", "launch 0 70", "follow 0 9 70"]),
+        (None, ["follow 0 70 0", "launch 0 70", "wait 0 70"]),
+    ],
+    ids=["another current stream", "no current stream"],
+)
+def test_frameworks_on_different_streams_are_joined(journal, emulated_torch, monkeypatch, other, expected):
+    # Each array type is asked once.
+    streams = iter([70, other])
+    monkeypatch.setattr(emulated_torch, "stream", lambda device: next(streams))
+    stepkit.scale_([torch.ones(2), torch.nn.Parameter(torch.ones(2))], 2)
+    assert journal() == expected
+
+
+def test_ema_of_a_model_on_two_gpus(journal):
+    parameters = [on_gpu(index, torch.nn.Parameter(torch.zeros(2))) for index in (0, 1)]
+    ema = EMA(parameters, 0.75)
+    stepkit.scatter(torch.full((2,), 4.0), parameters[0])
+    parameters[1].data.fill_(8)
+    ema.update()
+    with ema.applied():
+        assert [p.tolist() for p in parameters] == [[1, 1], [2, 2]]
+    assert [p.tolist() for p in parameters] == [[4, 4], [8, 8]]
+
+
+def test_a_timer_stops_where_it_started_and_waits_only_when_read(journal, emulated_torch, monkeypatch):
+    with stepkit.Timer("cuda:1") as timer:
+        monkeypatch.setattr(emulated_torch, "stream", lambda device: 5)
+    assert timer.ready
+    assert journal() == ["record 1 71"] * 2
+    assert timer.ms >= 0
+    assert journal() == ["wait 1 71"]
+
+
+def test_a_timer_takes_its_device_from_its_stream(journal):
+    stream = SimpleNamespace(cuda_stream=8, device=torch.device("cuda:1"))
+    for device in (None, "cuda", "cuda:1"):
+        with stepkit.Timer(device, stream):
+            pass
+        assert journal() == ["record 1 8"] * 2
+    with pytest.raises(ValueError, match="stream is on cuda:1, but device is cuda:0"):
+        stepkit.Timer("cuda:0", stream)
+
+
+def test_empty_cache_frees_the_buffer_that_benchmark_flushes_with(journal):
+    stepkit.empty_cache()
+    stepkit.benchmark(lambda: None, device="cuda:1", max_runs=1)
+    assert "fill 1 71" in journal()
+    stepkit.empty_cache()
+    assert journal() == ["free 1"]
