@@ -1,0 +1,52 @@
+"""Collects each benchmark's figures, and prints them last beside their targets."""
+
+import pytest
+
+from stepkit._bench import report
+
+KERNEL_LINES = pytest.StashKey[list]()
+OTHER_LINES = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="cpu or cuda (default: a GPU if there is one)")
+    parser.addoption("--rounds", type=int, help="timed calls of each way (default: 21 on the CPU, 40 on a GPU)")
+
+
+def pytest_configure(config):
+    config.option.device = config.option.device or report.default_device()
+    config.option.rounds = config.option.rounds or (21 if config.option.device == "cpu" else 40)
+    config.option.benchmark_quiet = True
+    config.stash[KERNEL_LINES], config.stash[OTHER_LINES] = [], []
+
+
+@pytest.fixture
+def device(pytestconfig):
+    return pytestconfig.option.device
+
+
+@pytest.fixture
+def rounds(pytestconfig):
+    return pytestconfig.option.rounds
+
+
+@pytest.fixture
+def show(pytestconfig):
+    """Takes a line, and a dict from each target's description to whether it was met."""
+
+    def add(line, targets, *, kernel=False):
+        verdicts = "".join(f"  {target} {'ok' if met else 'MISS'}" for target, met in targets.items())
+        pytestconfig.stash[KERNEL_LINES if kernel else OTHER_LINES].append(line + verdicts)
+
+    return add
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    kernels, others = config.stash[KERNEL_LINES], config.stash[OTHER_LINES]
+    terminalreporter.section(f"stepkit on {config.option.device}")
+    for line in [report.LEGEND, "", f"{report.HEADER}  targets", *kernels, ""] if kernels else []:
+        terminalreporter.write_line(line)
+    for line in others:
+        terminalreporter.write_line(line)
+    terminalreporter.write_line(f"Targets missed: {sum(line.count('MISS') for line in kernels + others)}")

@@ -1,0 +1,1 @@
+"""The comparisons behind `stepkit bench` and the benchmark suite."""
