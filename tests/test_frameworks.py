@@ -165,17 +165,33 @@ def test_negative_and_conjugate_bits_give_the_right_value_or_an_error(device):
     for tensor, message in [(negated, "negative bit"), (conjugated, "conjugate bit")]:
         plain = torch.ones(tensor.shape, dtype=tensor.dtype, device=device)
         for call, arguments in [
-            (stepkit.gather, (tensor,)),
             (stepkit.gather, (plain, tensor)),
-            (stepkit.scatter, (plain, tensor)),
             (stepkit.scatter, (tensor, plain)),
             (stepkit.lerp_, (plain, tensor, 0.5)),
             (stepkit.lerp_, (tensor, plain, 0.5)),
         ]:
             with pytest.raises(TypeError, match=message):
                 call(*arguments)
+    for tensor in (conjugated, conjugated.conj()._neg_view(), torch.arange(2, device=device)._neg_view()):
+        with pytest.raises(TypeError, match="bit set"):
+            stepkit.gather(tensor)
+        with pytest.raises(TypeError, match="bit set"):
+            stepkit.scatter(tensor.clone(), tensor)
     with pytest.raises(TypeError, match="factor has the negative bit"):
         stepkit.scale_(conjugated, negated[0])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_negated_views_gather_and_scatter_their_values(device, seed):
+    sampler = Sampler(seed, device)
+    tensors = [t._neg_view() if i % 3 else t for i, t in enumerate(sampler.tensors(FLOATS))]
+    tensors.append(torch.full((70000,), 1 + 2j, device=device).conj().imag)
+    values = [t.clone() for t in tensors]
+    flat = sampler.tensor(torch.float64, (stepkit.offsets(tensors, align=4)[-1],))
+    assert same_bits(stepkit.gather(tensors, flat, align=4), stepkit.gather(values, dtype="float64", align=4))
+    stepkit.scatter(flat, tensors, scale=2, align=4)
+    assert all(torch.equal(t, 2 * v) for t, v in zip(tensors, values, strict=True))
+    sampler.assert_guards_intact()
 
 
 def test_results_ignore_pytorchs_default_device():

@@ -71,6 +71,17 @@ void Batch::place_targets(const Flat& flat) {
   }
 }
 
+Batch Batch::targets_in_place(const std::vector<size_t>& indices) const {
+  Batch chosen(indices.size());
+  for (const size_t index : indices) {
+    Segment& segment = chosen.segments_.emplace_back(segments_[index]);
+    segment.src = segment.dst;
+    segment.src_type = segment.dst_type;
+  }
+  for (const Dim& dim : dims_) chosen.dims_.push_back({dim.size, dim.dst_stride, dim.dst_stride});
+  return chosen;
+}
+
 void Batch::keep_gaps(const Flat& flat) {
   dims_.clear();
   int64_t end = 0;

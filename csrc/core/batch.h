@@ -53,6 +53,9 @@ class Batch {
   static Flat unplaced(Device device) { return {0, 1, 0, DType::kUInt8, device}; }
   void place_targets(const Flat& flat);
 
+  // The targets of some segments, each as its own source.
+  Batch targets_in_place(const std::vector<size_t>& indices) const;
+
   // Turns a gather into the job of zeroing the gaps between its targets.
   void keep_gaps(const Flat& flat);
 

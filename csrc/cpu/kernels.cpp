@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "cpu/machine.h"
-#include "cpu/parallel.h"
 #include "cpu/strided.h"
 #include "cpu/tiles.h"
 
@@ -133,25 +132,26 @@ double reduce_piece(const Loops& table, const Segment& s, const Dim* dims, int64
 
 }  // namespace
 
-void transform(const Batch& batch, const Transform& op) {
+void transform(const Batch& batch, const Transform& op, const Chore& meanwhile) {
   const Tiles tiles(batch);
   const Transformer transformer(batch, op, stores_for(tiles.bytes()));
   // Last tile first: after a norm, as in clipping, the end of the list is still in the cache.
-  parallel_for(tiles.size(), tiles.bytes(),
-               [&](size_t i) { tiles.for_each_piece(tiles.size() - 1 - i, std::cref(transformer)); });
+  const auto transform_tile = [&](size_t i) { tiles.for_each_piece(tiles.size() - 1 - i, std::cref(transformer)); };
+  parallel_for(tiles.size(), tiles.bytes(), transform_tile, meanwhile);
 }
 
 double reduce(const Batch& batch, const Reduction& reduction) {
   const Loops& table = loops();
   const Tiles tiles(batch);
   std::vector<double> partials(tiles.size());
-  parallel_for(tiles.size(), tiles.bytes(), [&](size_t i) {
+  const auto reduce_tile = [&](size_t i) {
     double total = 0;
     tiles.for_each_piece(i, [&](const Segment& s, int64_t begin, int64_t count) {
       total = combine(reduction.kind, total, reduce_piece(table, s, batch.dims(s), begin, count, reduction));
     });
     partials[i] = total;
-  });
+  };
+  parallel_for(tiles.size(), tiles.bytes(), reduce_tile, {});
   double total = 0;
   for (const double partial : partials) total = combine(reduction.kind, total, partial);
   return total;

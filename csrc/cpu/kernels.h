@@ -3,10 +3,11 @@
 
 #include "core/batch.h"
 #include "core/elements.h"
+#include "cpu/parallel.h"
 
 namespace stepkit::cpu {
 
-void transform(const Batch& batch, const Transform& op);
+void transform(const Batch& batch, const Transform& op, const Chore& meanwhile);
 double reduce(const Batch& batch, const Reduction& reduction);
 
 // One floating-point element in host memory.

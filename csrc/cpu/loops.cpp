@@ -13,10 +13,7 @@ constexpr int64_t kLine = 64;
 // stream a page and stop at its end, so long runs are walked as four strands with software prefetch.
 constexpr int kStrands = 4;
 constexpr int64_t kShortestStrand = 4096;  // bytes
-#ifndef PF
-#define PF 1024
-#endif
-constexpr int64_t kPrefetchDistance = PF;
+constexpr int64_t kPrefetchDistance = 1024;
 
 template <int64_t kBytes>
 STEPKIT_INLINE void prefetch(const char* p) {

@@ -21,6 +21,7 @@ namespace {
 
 constexpr int64_t kBytesForOpenMp = 256 << 10;
 constexpr int64_t kBytesPerNewThread = 4 << 20;
+constexpr size_t kLongestRun = 16;
 
 // Linux marks a process that has forked and not yet called exec, in the ninth field of its stat file.
 bool started_by_fork() {
@@ -68,18 +69,24 @@ int num_threads() {
 
 void set_num_threads(int count) { chosen_threads = count; }
 
-void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    const DefaultFloatEnvironment environment;
-    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(i);
-  };
+void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task, const Chore& meanwhile) {
   const int threads = bytes < kBytesForOpenMp ? 1 : num_threads();
+  std::atomic<size_t> next = 0;
+  const auto work = [&](bool is_caller) {
+    if (is_caller && meanwhile) meanwhile();
+    const DefaultFloatEnvironment environment;
+    // Runs of neighbouring tasks stream better. They shorten towards the end, so that threads finish together.
+    for (size_t seen; (seen = next.load(std::memory_order_relaxed)) < count;) {
+      const size_t run = std::clamp<size_t>((count - seen) / (4 * static_cast<size_t>(threads)), 1, kLongestRun);
+      const size_t first = next.fetch_add(run, std::memory_order_relaxed);
+      for (size_t i = first; i < std::min(first + run, count); ++i) task(i);
+    }
+  };
 #ifdef _OPENMP
   if (threads > 1 && !forked) {
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(threads)
-    work();
+    work(omp_get_thread_num() == 0);
     return;
   }
 #endif
@@ -87,11 +94,11 @@ void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>
   const auto wanted = static_cast<size_t>(std::clamp<int64_t>(bytes / kBytesPerNewThread, 1, threads) - 1);
   helpers.reserve(wanted);
   try {
-    while (helpers.size() < wanted) helpers.emplace_back(work);
+    while (helpers.size() < wanted) helpers.emplace_back(work, false);
   } catch (const std::system_error&) {
     // The threads that did start share the work.
   }
-  work();
+  work(true);
   for (std::thread& helper : helpers) helper.join();
 }
 

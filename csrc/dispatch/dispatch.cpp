@@ -6,9 +6,9 @@
 namespace stepkit::dispatch {
 
 // GPUs first, so that they work while the CPU does.
-void transform(const Batch& batch, const Transform& op, const Queues& queues) {
+void transform(const Batch& batch, const Transform& op, const Queues& queues, const cpu::Chore& meanwhile) {
   for (const cuda::Queue& queue : queues) cuda::transform(batch, op, queue);
-  cpu::transform(batch, op);
+  cpu::transform(batch, op, meanwhile);
 }
 
 double norm(const Batch& batch, const Norm& norm, const Queues& queues) {

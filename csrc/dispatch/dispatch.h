@@ -5,6 +5,7 @@
 
 #include "core/batch.h"
 #include "core/norm.h"
+#include "cpu/parallel.h"
 #include "cuda/device.h"
 
 namespace stepkit::dispatch {
@@ -12,7 +13,7 @@ namespace stepkit::dispatch {
 // One for each GPU that has some of the batch.
 using Queues = std::vector<cuda::Queue>;
 
-void transform(const Batch& batch, const Transform& op, const Queues& queues);
+void transform(const Batch& batch, const Transform& op, const Queues& queues, const cpu::Chore& meanwhile = {});
 
 // Combines the devices' totals on the host, and so waits for the queues.
 double norm(const Batch& batch, const Norm& norm, const Queues& queues);

@@ -60,10 +60,10 @@ Call::Source& Call::source_of(py::handle array) {
   return *last_source_;
 }
 
-ArrayView Call::read(py::handle array, const Place& place, unsigned access) {
+void Call::read(py::handle array, const Place& place, unsigned access, ArrayView& view) {
   try {
     Source& source = source_of(array);
-    const ArrayView view = source.importer.read(array, access);
+    source.importer.read(array, access, view);
     if (first_array_.is_none()) first_array_ = array;
     source.written |= (access & kWrite) != 0;
     if (view.device == kCpu) {
@@ -71,7 +71,6 @@ ArrayView Call::read(py::handle array, const Place& place, unsigned access) {
     } else if (!source.gpus[static_cast<size_t>(view.device)]) {
       note_gpu(source, view.device);
     }
-    return view;
   } catch (const UnreadableError& error) {
     fail<UnreadableError>(place, " ", error.what());
   } catch (const TypeError& error) {
@@ -95,12 +94,6 @@ void Call::note_gpu(Source& source, Device device) {
   if (stream == 1) stream = 0;
   const auto same = [&](const cuda::Queue& queue) { return queue.device == device && queue.stream == stream; };
   if (std::none_of(streams_.begin(), streams_.end(), same)) streams_.push_back({device, stream});
-}
-
-void Call::require_device(Device found, const Place& place, Device device, const Place& other) const {
-  if (found == device) return;
-  fail<MixedDevicesError>(place, " is on ", device_name(found), ", but ", other, " is on ",
-                          device_name(device), "; expected one device");
 }
 
 TargetIndex Call::check_targets(const Batch& batch, const Arrays& targets) const {
@@ -163,8 +156,19 @@ void Call::leave_streams(const dispatch::Queues& queues) const {
   }
 }
 
-void Call::transform(const Batch& batch, const Transform& op) {
-  run(batch, [&](const dispatch::Queues& queues) { dispatch::transform(batch, op, queues); });
+void Call::transform(const Batch& batch, const Transform& op, const cpu::Chore& meanwhile) {
+  std::exception_ptr failure;
+  const auto guarded = [&] {
+    if (!meanwhile) return;
+    const py::gil_scoped_acquire locked;
+    try {
+      meanwhile();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  run(batch, [&](const dispatch::Queues& queues) { dispatch::transform(batch, op, queues, std::cref(guarded)); });
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Call::mark_written(const py::tuple& arrays) const {

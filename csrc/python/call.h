@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bitset>
+#include <cstring>
 #include <deque>
 #include <optional>
 #include <ostream>
@@ -17,11 +18,11 @@ namespace stepkit::python {
 // How an error names an argument or one of its entries.
 struct Place {
   const char* argument;
-  std::optional<size_t> index = std::nullopt;
+  size_t index = SIZE_MAX;  // for the argument as a whole
 
   friend std::ostream& operator<<(std::ostream& out, const Place& place) {
     out << place.argument;
-    return place.index ? out << '[' << *place.index << ']' : out;
+    return place.index == SIZE_MAX ? out : out << '[' << place.index << ']';
   }
 };
 
@@ -30,9 +31,21 @@ struct Arrays {
   const char* argument;
   py::tuple entries;
 
-  size_t size() const { return entries.size(); }
+  size_t size() const { return static_cast<size_t>(PyTuple_GET_SIZE(entries.ptr())); }
   py::handle operator[](size_t i) const { return PyTuple_GET_ITEM(entries.ptr(), static_cast<Py_ssize_t>(i)); }
   Place place(size_t i) const { return {argument, i}; }
+
+  // After a backward pass, little about the arrays is in the cache. This fetches a later entry's object, and
+  // for a nearer one whatever its first field points to: a tensor's C++ half. A wrong guess is harmless.
+  void prefetch_after(size_t i) const {
+    if (i + 8 >= size()) return;
+    __builtin_prefetch((*this)[i + 8].ptr());
+    PyObject* nearer = (*this)[i + 4].ptr();
+    if (static_cast<size_t>(Py_TYPE(nearer)->tp_basicsize) < sizeof(PyObject) + sizeof(Address)) return;
+    Address payload;
+    std::memcpy(&payload, nearer + 1, sizeof payload);
+    for (Address line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(payload + 64 * line));
+  }
 };
 
 class Call {
@@ -47,8 +60,23 @@ class Call {
   Arrays list(py::handle arrays, const char* argument) const;
   // A Python or NumPy number, or anything else with __float__.
   double number(py::handle value, const char* argument) const;
-  ArrayView read(py::handle array, const Place& place, unsigned access);
-  void require_device(Device found, const Place& place, Device device, const Place& other) const;
+  ArrayView read(py::handle array, const Place& place, unsigned access) {
+    ArrayView view;
+    read(array, place, access, view);
+    return view;
+  }
+  // For a walk in list order.
+  ArrayView read(const Arrays& arrays, size_t i, unsigned access) {
+    arrays.prefetch_after(i);
+    return read(arrays[i], arrays.place(i), access);
+  }
+  bool is_negated(py::handle array) { return source_of(array).importer.is_negated(array); }
+
+  void require_device(Device found, const Place& place, Device device, const Place& other) const {
+    if (found == device) return;
+    fail<MixedDevicesError>(place, " is on ", device_name(found), ", but ", other, " is on ", device_name(device),
+                            "; expected one device");
+  }
   // The targets of `batch` are `targets`, entry for entry.
   TargetIndex check_targets(const Batch& batch, const Arrays& targets) const;
 
@@ -71,7 +99,12 @@ class Call {
     work(queues);
     leave_streams(queues);
   }
-  void transform(const Batch& batch, const Transform& op);
+  // `meanwhile` runs with the GIL while a GPU or other threads work, which hides its cost.
+  void transform(const Batch& batch, const Transform& op, const cpu::Chore& meanwhile = {});
+  // A transform whose targets are `targets`.
+  void write(const Batch& batch, const Transform& op, const Arrays& targets) {
+    transform(batch, op, [&] { mark_written(targets.entries); });
+  }
   // Tells each framework which of its arrays were written.
   void mark_written(const py::tuple& arrays) const;
 
@@ -82,6 +115,7 @@ class Call {
     std::bitset<kLastDevice + 1> gpus{};
   };
 
+  void read(py::handle array, const Place& place, unsigned access, ArrayView& view);
   Source& source_of(py::handle array);
   void note_gpu(Source& source, Device device);
   bool is_slow(const Batch& batch) const;

@@ -91,25 +91,27 @@ Importer::Importer(PyTypeObject* type) : type_(type) {
   if (lazy_signs) is_neg_ = type_object.attr("is_neg");
 }
 
-ArrayView Importer::read(py::handle array, unsigned access) {
+void Importer::read(py::handle array, unsigned access, ArrayView& view) {
   if ((access & kWrite) && !writable_) {
     throw TypeError(concat("is a ", framework_.attr("name").cast<std::string>(),
                            " array, which is immutable; expected an array that can be written"));
   }
-  if (is_numpy_) return read_numpy(array, access);
-  ArrayView view;
+  if (is_numpy_) return read_numpy(array, access, view);
   if (exchange_) {
     dlpack::Tensor tensor;
     if (exchange_->borrow(array.ptr(), &tensor) != 0) explain(array, py::error_already_set().value());
-    view = view_of(array, tensor);
+    read_tensor(array, tensor, view);
   } else {
-    view = read_capsule(array, access);
+    read_tensor(array, export_tensor(array, access), view);
   }
-  if ((access & kSigns) && is_neg_) check_signs(array, view.dtype);
-  return view;
+  if (access & (is_float(view.dtype) ? kSigns : kSigns | kSignsLater)) check_signs(array, view.dtype);
 }
 
-ArrayView Importer::read_numpy(py::handle object, unsigned access) {
+bool Importer::is_negated(py::handle array) const {
+  return is_neg_ && is_true(PyObject_CallOneArg(is_neg_.ptr(), array.ptr()));
+}
+
+void Importer::read_numpy(py::handle object, unsigned access, ArrayView& view) {
   if (!py::isinstance<py::array>(object)) {  // a NumPy scalar
     if (access & kWrite) refuse_read_only();
     object = owners_.emplace_back(object.attr("__array__")());
@@ -122,14 +124,13 @@ ArrayView Importer::read_numpy(py::handle object, unsigned access) {
     last_numpy_dtype_ = dtype;
   }
   if ((access & kWrite) && !array.writeable()) refuse_read_only();
-  ArrayView view{reinterpret_cast<Address>(array.data()), array.shape(), array.strides(), 1, 0,
+  view = {reinterpret_cast<Address>(array.data()), array.shape(), array.strides(), 1, 0,
                  static_cast<int>(array.ndim()),          last_dtype_,   kCpu};
   view.count = count_elements(view);
-  return view;
 }
 
 // The capsule is left unconsumed, so its own destructor releases the array.
-ArrayView Importer::read_capsule(py::handle array, unsigned access) {
+const dlpack::Tensor& Importer::export_tensor(py::handle array, unsigned access) {
   try {
     owners_.push_back(framework_.attr("export")(array));
   } catch (const py::error_already_set& error) {
@@ -138,7 +139,7 @@ ArrayView Importer::read_capsule(py::handle array, unsigned access) {
   }
   PyObject* capsule = owners_.back().ptr();
   if (PyCapsule_IsValid(capsule, "dltensor")) {
-    return view_of(array, *static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
+    return *static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
   }
   constexpr const char* kVersioned = "dltensor_versioned";
   if (!PyCapsule_IsValid(capsule, kVersioned)) throw TypeError("has a __dlpack__ that returns no DLPack capsule");
@@ -150,13 +151,13 @@ ArrayView Importer::read_capsule(py::handle array, unsigned access) {
     if (versioned.flags & dlpack::kReadOnly) refuse_read_only();
     if (versioned.flags & dlpack::kIsCopy) throw ValueError("exports only a copy of itself, so it cannot be written");
   }
-  return view_of(array, versioned.tensor);
+  return versioned.tensor;
 }
 
-ArrayView Importer::view_of(py::handle array, const dlpack::Tensor& tensor) const {
+void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, ArrayView& view) const {
   const DType dtype = dtype_of(tensor);
   if (dtype == DType::kNone) refuse_dtype(array);
-  ArrayView view{reinterpret_cast<Address>(tensor.data) + tensor.byte_offset,
+  view = {reinterpret_cast<Address>(tensor.data) + tensor.byte_offset,
                  tensor.shape,
                  tensor.strides,
                  item_size(dtype),
@@ -175,14 +176,13 @@ ArrayView Importer::view_of(py::handle array, const dlpack::Tensor& tensor) cons
   // A view of freed storage points at its offset from null. No memory is mapped that low.
   constexpr Address kLowestAddress = 4096;
   if (view.count > 0 && view.data < kLowestAddress) explain(array, py::str("it has no memory behind it"));
-  return view;
 }
 
-void Importer::check_signs(py::handle array, DType dtype) {
-  if (is_true(PyObject_CallOneArg(is_neg_.ptr(), array.ptr()))) {
+void Importer::check_signs(py::handle array, DType dtype) const {
+  if (is_negated(array)) {
     throw TypeError("has the negative bit set, so its memory holds the opposite values; use its resolve_neg()");
   }
-  if (is_complex(dtype) && is_true(PyObject_CallMethod(array.ptr(), "is_conj", nullptr))) {
+  if (is_neg_ && is_complex(dtype) && is_true(PyObject_CallMethod(array.ptr(), "is_conj", nullptr))) {
     throw TypeError("has the conjugate bit set, so its memory holds other values; use its resolve_conj()");
   }
 }

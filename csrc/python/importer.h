@@ -12,8 +12,14 @@ namespace stepkit::python {
 
 namespace py = pybind11;
 
-// What the caller will do with an array. A norm needs neither.
-enum Access : unsigned { kMagnitudes = 0, kSigns = 1, kWrite = 2 };
+// What the caller will do with an array. A PyTorch view can stand for the negation or the conjugate of its
+// memory, and asking about that costs as much as all the rest.
+enum Access : unsigned {
+  kMagnitudes = 0,
+  kSigns = 1,       // refuse such a view
+  kSignsLater = 2,  // the same, except that for real floating-point arrays the caller will ask is_negated
+  kWrite = 4,
+};
 
 // Reads arrays of one Python type. Its errors are predicates, such as "is read-only", for the caller to put a
 // subject to. A view stays valid while the importer and the array live and the array is left alone.
@@ -26,16 +32,18 @@ class Importer {
 
   explicit Importer(PyTypeObject* type);
 
-  ArrayView read(py::handle array, unsigned access);
+  // Fills `view` in place: copying one that was just built field by field stalls the processor.
+  void read(py::handle array, unsigned access, ArrayView& view);
+  bool is_negated(py::handle array) const;
 
   PyTypeObject* type() const { return type_; }
   const py::object& framework() const { return framework_; }
 
  private:
-  ArrayView read_numpy(py::handle array, unsigned access);
-  ArrayView read_capsule(py::handle array, unsigned access);
-  ArrayView view_of(py::handle array, const dlpack::Tensor& tensor) const;
-  void check_signs(py::handle array, DType dtype);
+  void read_numpy(py::handle array, unsigned access, ArrayView& view);
+  const dlpack::Tensor& export_tensor(py::handle array, unsigned access);
+  void read_tensor(py::handle array, const dlpack::Tensor& tensor, ArrayView& view) const;
+  void check_signs(py::handle array, DType dtype) const;
   [[noreturn]] void explain(py::handle array, py::handle error) const;
 
   PyTypeObject* type_;

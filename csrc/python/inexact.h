@@ -20,7 +20,7 @@ inline Batch read_in_place(Call& call, const Arrays& arrays, unsigned access, bo
       batch.add_nothing();
       continue;
     }
-    const ArrayView view = call.read(arrays[i], arrays.place(i), access);
+    const ArrayView view = call.read(arrays, i, access);
     require_float(call, view, arrays.place(i), complex_too);
     batch.add(view);
   }

@@ -106,15 +106,24 @@ DType named_dtype(const Call& call, const std::string& text) {
                        "integer or bool type");
 }
 
-// An array of the list. Where that is None, its stand-in gives the size, type and device of what is missing.
-struct Entry {
-  ArrayView view;
-  bool missing;
-};
+// Where the list has None, a stand-in gives the size, type and device of what is missing.
+ArrayView read_entry(Call& call, const Arrays& arrays, const py::object& stand_ins, size_t i, unsigned access) {
+  if (!arrays[i].is_none() || stand_ins.is_none()) return call.read(arrays, i, access | kSignsLater);
+  return call.read(py::object(stand_ins[py::int_(i)]), {"parameters", i}, kMagnitudes);
+}
 
-Entry read_entry(Call& call, const Arrays& arrays, const py::object& stand_ins, size_t i, unsigned access) {
-  if (!arrays[i].is_none() || stand_ins.is_none()) return {call.read(arrays[i], arrays.place(i), access), false};
-  return {call.read(py::object(stand_ins[py::int_(i)]), {"parameters", i}, kMagnitudes), true};
+// Negated views are rare and slow to detect, so the copy starts without knowing, and is corrected afterwards.
+void copy_with_signs(Call& call, const Batch& batch, const Transform& op, const Arrays& arrays,
+                     const py::tuple& targets) {
+  std::vector<size_t> negated;
+  call.transform(batch, op, [&] {
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      arrays.prefetch_after(i);
+      if (!arrays[i].is_none() && call.is_negated(arrays[i])) negated.push_back(i);
+    }
+    call.mark_written(targets);
+  });
+  if (!negated.empty()) call.transform(batch.targets_in_place(negated), {Transform::kScale, -1});
 }
 
 // Returns None if there is neither an array nor `out` to take the framework from.
@@ -128,13 +137,13 @@ py::object gather(const char* caller, const char* argument, const py::object& li
   DType dtype = DType::kFloat64;
   Device device = kCpu;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    const auto [view, missing] = read_entry(call, arrays, stand_ins, i, kSigns);
+    const ArrayView view = read_entry(call, arrays, stand_ins, i, kMagnitudes);
     if (i == 0) dtype = view.dtype, device = view.device;
     call.require_device(view.device, arrays.place(i), device, arrays.place(0));
     require_conversion(call, view.dtype, arrays.place(i), dtype, {"what comes before it"});
     dtype = promote(dtype, view.dtype);
     const int64_t start = layout.place(view.count);
-    if (missing) {
+    if (arrays[i].is_none()) {
       batch.add_zeros({static_cast<Address>(start), &view.count, nullptr, 1, view.count, 1, DType::kUInt8, device});
     } else {
       batch.add(Batch::unplaced(device).slice(start, view), view);
@@ -163,12 +172,11 @@ py::object gather(const char* caller, const char* argument, const py::object& li
   target.require_apart(batch, arrays, Region::source);
 
   if (allocates && device == kCpu) cpu::prefer_huge_pages(flat.data, flat.count * flat.stride);
-  call.transform(batch, op);
+  copy_with_signs(call, batch, op, arrays, py::make_tuple(out));
   if (layout.has_gaps()) {
     batch.keep_gaps(flat);
     call.transform(batch, {Transform::kScale, 1});
   }
-  if (!allocates) call.mark_written(py::make_tuple(out));
   return out;
 }
 
@@ -182,9 +190,9 @@ void scatter(const char* caller, const char* argument, const py::object& flat_ar
   const Arrays arrays = call.list(list, argument);
   Batch batch(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    const auto [view, missing] = read_entry(call, arrays, stand_ins, i, kWrite | kSigns);
+    const ArrayView view = read_entry(call, arrays, stand_ins, i, kWrite);
     const int64_t start = layout.place(view.count);
-    if (missing) {
+    if (arrays[i].is_none()) {
       batch.add_nothing();
       continue;
     }
@@ -195,15 +203,14 @@ void scatter(const char* caller, const char* argument, const py::object& flat_ar
   layout.require_length(flat, "flat");
   call.check_targets(batch, arrays);
   source.require_apart(batch, arrays, Region::target);
-  call.transform(batch, op);
-  call.mark_written(arrays.entries);
+  copy_with_signs(call, batch, op, arrays, arrays.entries);
 }
 
 std::vector<int64_t> find_starts(Call& call, Layout& layout, const Arrays& arrays) {
   std::vector<int64_t> starts;
   starts.reserve(arrays.size() + 1);
   for (size_t i = 0; i < arrays.size(); ++i) {
-    starts.push_back(layout.place(call.read(arrays[i], arrays.place(i), kMagnitudes).count));
+    starts.push_back(layout.place(call.read(arrays, i, kMagnitudes).count));
   }
   starts.push_back(layout.length());
   return starts;
@@ -225,7 +232,7 @@ py::list views(const py::object& flat_array, const py::object& list, const py::o
   layout.require_length(flat, "flat");
   py::list result;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    const ArrayView view = call.read(arrays[i], arrays.place(i), kMagnitudes);
+    const ArrayView view = call.read(arrays, i, kMagnitudes);
     const py::tuple shape(py::cast(std::vector<int64_t>(view.shape, view.shape + view.ndim)));
     result.append(call.like_first("view", starts[i], starts[i] + view.count, shape));
   }

@@ -42,10 +42,14 @@ py::list distinct(const char* caller, const py::object& list, const py::type& te
   return result;
 }
 
-py::tuple gradients(const py::list& parameters) {
+py::tuple gradients(const py::list& list) {
+  const Arrays parameters{"parameters", py::tuple(list)};
   static const py::handle grad = PyUnicode_InternFromString("grad");
   py::tuple result(parameters.size());
-  for (size_t i = 0; i < result.size(); ++i) result[i] = py::getattr(py::object(parameters[i]), grad);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters.prefetch_after(i);
+    result[i] = py::getattr(parameters[i], grad);
+  }
   return result;
 }
 

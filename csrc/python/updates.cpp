@@ -28,6 +28,7 @@ void scale_by_array(Call& call, const Batch& batch, const Arrays& arrays, py::ha
                                       : Transform{Transform::kScale, dispatch::read_scalar(view, queues)};
     dispatch::transform(batch, op, queues);
   });
+  call.mark_written(arrays.entries);
 }
 
 void scale(const py::object& list, const py::object& factor) {
@@ -38,9 +39,8 @@ void scale(const py::object& list, const py::object& factor) {
     scale_by_array(call, batch, arrays, factor);
   } else {
     call.check_targets(batch, arrays);
-    call.transform(batch, {Transform::kScale, call.number(factor, "factor")});
+    call.write(batch, {Transform::kScale, call.number(factor, "factor")}, arrays);
   }
-  call.mark_written(arrays.entries);
 }
 
 void clamp(const char* caller, const char* argument, const py::object& list, const py::object& limit) {
@@ -49,8 +49,7 @@ void clamp(const char* caller, const char* argument, const py::object& list, con
   const Arrays arrays = call.list(list, argument);
   const Batch batch = read_in_place(call, arrays, kWrite, false);
   call.check_targets(batch, arrays);
-  call.transform(batch, op);
-  call.mark_written(arrays.entries);
+  call.write(batch, op, arrays);
 }
 
 Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
@@ -60,8 +59,8 @@ Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
   }
   Batch batch(targets.size());
   for (size_t i = 0; i < targets.size(); ++i) {
-    const ArrayView target = call.read(targets[i], targets.place(i), kWrite | kSigns);
-    const ArrayView source = call.read(sources[i], sources.place(i), kSigns);
+    const ArrayView target = call.read(targets, i, kWrite | kSigns);
+    const ArrayView source = call.read(sources, i, kSigns);
     require_float(call, target, targets.place(i), true);
     if (!convertible(target.dtype, source.dtype)) {
       call.fail<TypeError>(sources.place(i), " is ", name(source.dtype), ", but ", targets.place(i), " is ",
@@ -89,8 +88,8 @@ Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
 
 void update_pairs(Call& call, const py::object& target_list, const py::object& source_list, const Transform& op) {
   const Arrays targets = call.list(target_list, "targets");
-  call.transform(read_pairs(call, targets, call.list(source_list, "sources")), op);
-  call.mark_written(targets.entries);
+  const Arrays sources = call.list(source_list, "sources");
+  call.write(read_pairs(call, targets, sources), op, targets);
 }
 
 void lerp(const char* caller, const py::object& targets, const py::object& sources, const py::object& weight) {

@@ -118,7 +118,8 @@ def _packing(operation: str, tensors: list[Tensor], flat: Tensor) -> Case:
 def _ema(weights: list[Tensor], flat: Tensor) -> Case:
     ema = EMA([torch.nn.Parameter(weight) for weight in weights], EMA_DECAY)
     averages = ema.state_dict()["averages"]
-    flat_average = flat.to(torch.float32, copy=True)
+    nbytes = flat.nbytes + 2 * 4 * len(flat)
+    source, target = torch.ones(2, nbytes // 8, device=flat.device)
 
     def in_two_passes() -> None:
         torch._foreach_mul_(averages, EMA_DECAY)
@@ -128,5 +129,4 @@ def _ema(weights: list[Tensor], flat: Tensor) -> Case:
         same_type = weights if flat.dtype == torch.float32 else [weight.float() for weight in weights]
         torch._foreach_lerp_(averages, same_type, 1 - EMA_DECAY)
 
-    nbytes = flat.nbytes + 2 * flat_average.nbytes
-    return Case(nbytes, ema.update, lambda: flat_average.add_(flat), stock=[by_lerp, in_two_passes])
+    return Case(nbytes, ema.update, lambda: target.copy_(source), stock=[by_lerp, in_two_passes])
