@@ -10,7 +10,9 @@ OTHER_LINES = pytest.StashKey[list]()
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="cpu or cuda (default: a GPU if there is one)")
-    parser.addoption("--rounds", type=int, help="timed calls of each way (default: 21 on the CPU, 40 on a GPU)")
+    parser.addoption(
+        "--rounds", type=int, help="timed calls of each way (default: 21 on the CPU, 40 on a GPU)"
+    )
 
 
 def pytest_configure(config):

@@ -31,11 +31,14 @@ def test_cost_is_linear(benchmark, show, device, rounds, operation):
         stepkit.synchronize(device)
 
     short, long = tiny_tensors(LONGEST // 10, device), tiny_tensors(LONGEST, device)
-    each_short = statistics.median(timeit.repeat(lambda: call(short), number=1, repeat=rounds)) / (LONGEST // 10)
+    each_short = statistics.median(timeit.repeat(lambda: call(short), number=1, repeat=rounds)) / (
+        LONGEST // 10
+    )
     benchmark.pedantic(call, (long,), rounds=rounds, warmup_rounds=1)
     each_long = benchmark.stats["median"] / LONGEST
     show(
-        f"{operation}: {each_short * 1e9:.0f} ns an array at {LONGEST // 10:,}, {each_long * 1e9:.0f} at {LONGEST:,}",
+        f"{operation}: {each_short * 1e9:.0f} ns an array at {LONGEST // 10:,}, "
+        f"{each_long * 1e9:.0f} at {LONGEST:,}",
         {"within 1.5x": each_long <= 1.5 * each_short},
     )
 
@@ -52,7 +55,7 @@ def extra_bytes(operation, device):
     tensors, flat = tiny_tensors(LONGEST, device)
     CALLS[operation](tensors, flat)
     libc = ctypes.CDLL(None)
-    # Without these, memory that the first call freed would serve the second unseen, or leave before it is seen.
+    # Otherwise what the first call freed would serve the second unseen, and what that frees would leave.
     libc.malloc_trim(0)
     libc.mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
     libc.mallopt(-4, 0)  # M_MMAP_MAX
@@ -69,7 +72,10 @@ def extra_bytes(operation, device):
 @pytest.mark.parametrize("operation", CALLS)
 def test_extra_memory(show, device, operation):
     extra = int(subprocess.check_output([sys.executable, __file__, operation, device]))
-    show(f"{operation}: {extra / 1e6:.2f} MB of extra memory at {LONGEST:,} arrays", {"under 1 MB": extra < 1e6})
+    show(
+        f"{operation}: {extra / 1e6:.2f} MB of extra memory at {LONGEST:,} arrays",
+        {"under 1 MB": extra < 1e6},
+    )
 
 
 def test_timer(benchmark, show, device):

@@ -6,8 +6,8 @@ from stepkit._bench import report
 from stepkit._bench.case import OPERATIONS, VARIANTS
 from stepkit._bench.race import Race
 
-# How many times faster than PyTorch's usual call: norm, clip, and gather or scatter. Everything else has to be
-# no slower than PyTorch's fastest way. The GPU's are set for an H100.
+# How many times faster than PyTorch's usual call: norm, clip, and gather or scatter. Everything else has to
+# be no slower than PyTorch's fastest way. The GPU's are set for an H100.
 TARGETS = {
     "cpu": {
         "resnet50": (1.8, 1.3, 1.4),

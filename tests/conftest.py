@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def emulated_torch(monkeypatch):
-    """Presents PyTorch's CPU tensors as being on the emulator's cuda:0, or on the GPU in their `gpu` attribute."""
+    """Presents CPU tensors as being on the emulator's cuda:0, or on the GPU in their `gpu` attribute."""
     framework = _frameworks.named("torch")
     export, allocate = framework.export, framework.result_and_workspace
 
@@ -58,7 +58,9 @@ def emulated_torch(monkeypatch):
         return tuple(both)
 
     monkeypatch.setattr(framework, "_traits", framework._traits._replace(exchange=None))
-    monkeypatch.setattr(framework, "export", lambda x: edited(export(x), device_type=2, device_id=getattr(x, "gpu", 0)))
+    monkeypatch.setattr(
+        framework, "export", lambda x: edited(export(x), device_type=2, device_id=getattr(x, "gpu", 0))
+    )
     monkeypatch.setattr(framework, "result_and_workspace", poisoned)
     return framework
 

@@ -88,4 +88,8 @@ def assert_rounded(actual, exact, size=None):
 
 def same_bits(a, b):
     a, b = (t.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format) for t in (a, b))
-    return a.dtype == b.dtype and a.shape == b.shape and (a.numel() == 0 or torch.equal(*(t.view(torch.uint8) for t in (a, b))))
+    return (
+        a.dtype == b.dtype
+        and a.shape == b.shape
+        and (a.numel() == 0 or torch.equal(*(t.view(torch.uint8) for t in (a, b))))
+    )

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 
 
 class Reinterpreted:
-    """A tensor's bytes as float32 elements, from any byte and with any step, which no framework here makes."""
+    """A tensor's bytes as float32 elements, from any byte and with any step."""
 
     def __init__(self, raw, offset, count, step):
         self.floats, self.offset, self.step = raw.view(torch.float32)[:count], offset, ctypes.c_int64(step)
@@ -30,7 +30,9 @@ class Reinterpreted:
 
 
 @pytest.mark.parametrize("offset", [4000, 4001, 4002])
-@pytest.mark.parametrize("step", [1, -1, 3, 2**62 - 1], ids=["dense", "reversed", "stepped", "cupy's reversed"])
+@pytest.mark.parametrize(
+    "step", [1, -1, 3, 2**62 - 1], ids=["dense", "reversed", "stepped", "cupy's reversed"]
+)
 def test_unaligned_and_reversed_arrays_from_another_producer(cuda, offset, step):
     raw = torch.zeros(20000, dtype=torch.uint8, device=cuda)
     array = Reinterpreted(raw, offset, 1000, step)

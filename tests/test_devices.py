@@ -28,7 +28,9 @@ def test_an_unknown_device_raises(device):
 
 
 def test_an_absent_device_raises_with_the_reason():
-    error, reason = (ValueError, "has only cpu, cuda:0") if stepkit.cuda_available() else (RuntimeError, "no GPU: .")
+    error, reason = (
+        (ValueError, "has only cpu, cuda:0") if stepkit.cuda_available() else (RuntimeError, "no GPU: .")
+    )
     with pytest.raises(error, match=reason):
         stepkit.synchronize("cuda:99")
     with pytest.raises(TypeError, match=r"device is 1\.5"):

@@ -203,14 +203,21 @@ def test_results_ignore_pytorchs_default_device():
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def jax_device(request):
-    device = jax.devices(request.param)[0]
+    try:
+        device = jax.devices(request.param)[0]
+    except RuntimeError:
+        pytest.skip("this JAX has no GPU support")
     with jax.default_device(device):
         yield device
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
 def test_jax_arrays(jax_device, dtype):
-    tree = {"w": jnp.arange(6, dtype=dtype).reshape(2, 3).T, "b": jnp.asarray(3, dtype), "e": jnp.ones(0, dtype)}
+    tree = {
+        "w": jnp.arange(6, dtype=dtype).reshape(2, 3).T,
+        "b": jnp.asarray(3, dtype),
+        "e": jnp.ones(0, dtype),
+    }
     leaves = jax.tree.leaves(tree)
     norm = stepkit.norm(leaves)
     assert (norm.shape, norm.dtype, norm.devices(), float(norm)) == ((), jnp.float32, {jax_device}, 8)

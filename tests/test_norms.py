@@ -37,7 +37,12 @@ def test_long_lists(device, count, step):
 def test_result_is_a_float64_scalar_beside_the_first_array(device):
     x = torch.ones(3, dtype=torch.float16, device=device, requires_grad=True)
     result = stepkit.norm(x)
-    assert (result.shape, result.dtype, result.device, result.requires_grad) == ((), torch.float64, x.device, False)
+    assert (result.shape, result.dtype, result.device, result.requires_grad) == (
+        (),
+        torch.float64,
+        x.device,
+        False,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=name)
@@ -54,7 +59,9 @@ def test_squares_neither_overflow_nor_underflow(device, dtype, value, size):
 @pytest.mark.parametrize("value", [1e200, 1e-200, 1e-160, 3e307, 1e-310, 0.0])
 def test_float64_norm_is_right_wherever_it_fits(device, value):
     x = torch.tensor([3 * value, -4 * value], dtype=torch.float64, device=device)
-    assert stepkit.norm([x, torch.zeros(3, device=device)]).item() == pytest.approx(5 * value, rel=1e-9, abs=0)
+    assert stepkit.norm([x, torch.zeros(3, device=device)]).item() == pytest.approx(
+        5 * value, rel=1e-9, abs=0
+    )
 
 
 @pytest.mark.large

@@ -65,7 +65,10 @@ def test_the_error_names_both_targets():
         (lambda x: stepkit.scatter(x, [x[5:], x[:5]]), r"arrays\[0\] shares memory with flat"),
         (lambda x: stepkit.scatter(np.ones(20), [x, x]), r"arrays\[1\] shares memory with arrays\[0\]"),
         (lambda x: stepkit.lerp_(x[1:], x[:-1], 0.5), r"sources\[0\] shares memory with targets\[0\]"),
-        (lambda x: stepkit.lerp_([x[:5], x[5:]], [x[5:], x[:5]], 0.5), r"sources\[0\] shares .* targets\[1\]"),
+        (
+            lambda x: stepkit.lerp_([x[:5], x[5:]], [x[5:], x[:5]], 0.5),
+            r"sources\[0\] shares .* targets\[1\]",
+        ),
         (lambda x: stepkit.scale_(x, x[3:4].reshape(())), r"factor is part of arrays\[0\]"),
     ],
 )

@@ -62,7 +62,9 @@ def test_every_half_value_converts_and_rounds_to_nearest_even(device, half):
     beyond = finite[-1] + (finite[-1] - finite[-2]) / 2
     ties = torch.cat([(finite[1:] + finite[:-1]) / 2, torch.stack([beyond, -beyond])]).float()
     extremes = torch.tensor([math.inf, -math.inf, 3.4e38, 1e-45, -0.0])
-    probes = torch.cat([ties, ties.nextafter(extremes[0]), ties.nextafter(extremes[1]), finite.float(), extremes])
+    probes = torch.cat(
+        [ties, ties.nextafter(extremes[0]), ties.nextafter(extremes[1]), finite.float(), extremes]
+    )
     assert same_bits(stepkit.gather(probes.to(device), dtype=half), probes.to(half))
     nans = torch.tensor([0x7FFFFFFF, 0x7F800001, -1], dtype=torch.int32).view(torch.float32)
     assert stepkit.gather(nans.to(device), dtype=half).isnan().all()

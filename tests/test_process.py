@@ -31,7 +31,8 @@ def test_import_loads_no_framework_and_cpu_work_loads_no_driver():
             stepkit.clip_(stepkit.gather([numpy.ones(9)]), 1)
         stepkit.benchmark(stepkit.synchronize, max_runs=1)
         stepkit.empty_cache()
-        print(sorted({"torch", "cupy", "jax"} & set(sys.modules)), "libcuda" in open("/proc/self/maps").read())
+        has_driver = "libcuda" in open("/proc/self/maps").read()
+        print(sorted({"torch", "cupy", "jax"} & set(sys.modules)), has_driver)
     """
     assert run(script) == "[]\n[] False"
 
@@ -79,8 +80,12 @@ def test_calls_work_after_a_fork_from_a_parent_that_has_used_threads(first):
 @pytest.mark.gpu
 @pytest.mark.subprocess
 def test_a_child_can_start_cuda_after_cpu_work_in_the_parent():
-    before = "import stepkit, torch; stepkit.norm(torch.ones(2)); stepkit.Timer().start(); stepkit.synchronize()"
-    assert run(FORK.format(before=before, check="stepkit.norm(torch.ones(4, device='cuda')).item() == 2")) == "0"
+    before = (
+        "import stepkit, torch; stepkit.norm(torch.ones(2)); stepkit.Timer().start(); stepkit.synchronize()"
+    )
+    assert (
+        run(FORK.format(before=before, check="stepkit.norm(torch.ones(4, device='cuda')).item() == 2")) == "0"
+    )
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Timer and benchmark on the CPU. Durations are checked against the clock around them, never against a limit."""
+"""Timer and benchmark on the CPU. Durations are checked against the clock around them, not a limit."""
 
 import math
 import statistics
@@ -81,7 +81,10 @@ def test_setup_and_warm_up_are_not_timed():
         log.append((kind, time.perf_counter()))
 
     result = stepkit.benchmark(
-        lambda: step("fn", 0.05 if len(log) == 1 else 0), setup=lambda: step("setup", 0.01), device="cpu", max_runs=3
+        lambda: step("fn", 0.05 if len(log) == 1 else 0),
+        setup=lambda: step("setup", 0.01),
+        device="cpu",
+        max_runs=3,
     )
     ended = time.perf_counter()
     assert [kind for kind, _ in log] == ["setup", "fn"] * (len(log) // 2)

@@ -19,7 +19,9 @@ def with_grads(*grads):
 def trained_pair(device):
     """Two equal models with equal gradients; the last layer has none."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(32, 5), nn.Linear(5, 5))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(32, 5), nn.Linear(5, 5)
+    )
     model.to(device, memory_format=torch.channels_last)
     model[:-1](torch.randn(4, 3, 4, 4, device=device)).square().sum().backward()
     twin = copy.deepcopy(model)
@@ -38,7 +40,9 @@ def test_clip_grad_norm_replaces_pytorchs(device, norm_type, max_norm):
     model, twin = trained_pair(device)
     measured = grad_norm(model, norm_type)
     expected = nn.utils.clip_grad_norm_(twin.parameters(), max_norm, norm_type)
-    torch.testing.assert_close(clip_grad_norm_(model.parameters(), max_norm, norm_type, foreach=None), expected)
+    torch.testing.assert_close(
+        clip_grad_norm_(model.parameters(), max_norm, norm_type, foreach=None), expected
+    )
     torch.testing.assert_close(measured, expected)
     assert_same_grads(model, twin)
 

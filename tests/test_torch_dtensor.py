@@ -1,4 +1,4 @@
-"""DTensors are refused by the kernels and left to PyTorch by stepkit.torch. Two real ranks hold the shards."""
+"""DTensors are refused by the kernels and left to PyTorch by stepkit.torch. Two ranks hold the shards."""
 
 import math
 

@@ -12,7 +12,9 @@ from stepkit.torch import EMA
 
 def make_model(device, dtype=torch.float32):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Linear(3, 2)).to(device, dtype, memory_format=torch.channels_last)
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Linear(3, 2)).to(
+        device, dtype, memory_format=torch.channels_last
+    )
     model[0].bias.requires_grad_(False)
     return model
 
@@ -39,7 +41,9 @@ def test_averages_follow_the_float64_recurrence(device, dtype):
         drift(model)
         ema.update(decay)
         kept = 0.9 if decay is None else decay
-        expected = [kept * old + (1 - kept) * wide(p) for old, p in zip(expected, trainable(model), strict=True)]
+        expected = [
+            kept * old + (1 - kept) * wide(p) for old, p in zip(expected, trainable(model), strict=True)
+        ]
     assert {a.dtype for a in averages(ema)} == {torch.promote_types(dtype, torch.float32)}
     torch.testing.assert_close([wide(a) for a in averages(ema)], expected, rtol=0, atol=2e-6)
 
@@ -120,7 +124,11 @@ def test_state_format_1_loads():
         (lambda s: {"decay": 0.5, "shadow_params": []}, ValueError, "has no 'version'"),
         (lambda s: {**s, "decay": 2}, ValueError, "decay is 2"),
         (lambda s: {**s, "averages": s["averages"][:2]}, ValueError, "got 2 averages"),
-        (lambda s: {**s, "averages": [*s["averages"][:2], torch.ones(1)]}, ValueError, r"\[2\] has shape \(1,\)"),
+        (
+            lambda s: {**s, "averages": [*s["averages"][:2], torch.ones(1)]},
+            ValueError,
+            r"\[2\] has shape \(1,\)",
+        ),
         (lambda s: {**s, "averages": [*s["averages"][:2], None]}, TypeError, "not a list of tensors"),
         (lambda s: {**s, "averages": [*s["averages"][:2], torch.ones(2, device="meta")]}, TypeError, "meta"),
         (lambda s: {**s, "averages": [*s["averages"][:2], torch.ones(2).to_sparse()]}, TypeError, "sparse"),

@@ -21,7 +21,9 @@ def model(device):
 
 def test_gather_grads_zeroes_the_missing_and_leaves_out_the_frozen_and_tied(model):
     conv, linear, _ = model
-    expected = torch.cat([conv.weight.grad.reshape(-1), torch.zeros_like(conv.bias), linear.weight.grad.view(-1)])
+    expected = torch.cat(
+        [conv.weight.grad.reshape(-1), torch.zeros_like(conv.bias), linear.weight.grad.view(-1)]
+    )
     assert same_bits(gather_grads(model), expected)
     out = torch.full_like(expected, 9, dtype=torch.bfloat16)
     assert gather_grads([*model.parameters(), linear.weight], out, scale=0.5) is out

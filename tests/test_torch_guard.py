@@ -90,7 +90,9 @@ def test_a_scaler_is_applied_before_clipping_and_learns_of_overflow(device, kind
         scaler.update()
         if not overflows:
             loss(twin, step).backward()
-            torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(twin.parameters(), 0.5), rtol=1e-4, atol=0)
+            torch.testing.assert_close(
+                norm, nn.utils.clip_grad_norm_(twin.parameters(), 0.5), rtol=1e-4, atol=0
+            )
             stock.step()
     assert scaler.get_scale() == (256 if enabled else 1)
     torch.testing.assert_close(snapshot(model, optimizer), snapshot(twin, stock), rtol=1e-4, atol=1e-5)

@@ -30,8 +30,8 @@ struct ArrayView {
   DType dtype = DType::kNone;
   Device device = kCpu;
 
-  // In bytes; `row_major` is the stride in `unit`s that applies when there are none. The product wraps around,
-  // because CuPy up to 14 exports a negative stride divided as an unsigned number.
+  // In bytes; `row_major` is the stride in `unit`s that applies when there are none. The product wraps
+  // around, because CuPy up to 14 exports a negative stride divided as an unsigned number.
   int64_t stride(int axis, int64_t row_major) const {
     const auto units = static_cast<uint64_t>(strides ? strides[axis] : row_major);
     return static_cast<int64_t>(units * static_cast<uint64_t>(unit));
@@ -59,12 +59,13 @@ struct Flat {
   Device device;
 
   static Flat of(const ArrayView& array) {
-    const int64_t stride =
-        array.contiguous() ? item_size(array.dtype) : array.stride(0, 1);
+    const int64_t stride = array.contiguous() ? item_size(array.dtype) : array.stride(0, 1);
     return {array.data, stride, array.count, array.dtype, array.device};
   }
 
-  Address at(int64_t index) const { return data + static_cast<Address>(index) * static_cast<Address>(stride); }
+  Address at(int64_t index) const {
+    return data + static_cast<Address>(index) * static_cast<Address>(stride);
+  }
 
   // The elements from `offset` on, in the shape of `like`.
   ArrayView slice(int64_t offset, const ArrayView& like) const {

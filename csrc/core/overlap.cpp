@@ -94,7 +94,8 @@ TargetIndex::TargetIndex(const Batch& batch) : batch_(batch) {
   // Batch::add makes target strides positive, so dst is a target's lowest address. Allocators hand out long
   // rising runs, which suit a merge sort.
   const auto lower = [segments](uint32_t a, uint32_t b) { return segments[a].dst < segments[b].dst; };
-  if (!std::is_sorted(order_.begin(), order_.end(), lower)) std::stable_sort(order_.begin(), order_.end(), lower);
+  if (!std::is_sorted(order_.begin(), order_.end(), lower))
+    std::stable_sort(order_.begin(), order_.end(), lower);
 }
 
 std::optional<std::pair<size_t, size_t>> TargetIndex::find_clash() const {
@@ -108,8 +109,9 @@ std::optional<std::pair<size_t, size_t>> TargetIndex::find_clash() const {
       if (current.overlaps(region(other))) return {{std::min(index, other), std::max(index, other)}};
     }
     if (open.size() == kNeighbours) {
-      open.erase(std::min_element(open.begin(), open.end(),
-                                  [this](uint32_t a, uint32_t b) { return region(a).end() < region(b).end(); }));
+      open.erase(std::min_element(open.begin(), open.end(), [this](uint32_t a, uint32_t b) {
+        return region(a).end() < region(b).end();
+      }));
     }
     open.push_back(index);
     reach = std::max(reach, current.end());
@@ -118,8 +120,9 @@ std::optional<std::pair<size_t, size_t>> TargetIndex::find_clash() const {
 }
 
 std::optional<size_t> TargetIndex::find(const Region& other) const {
-  auto next = std::partition_point(order_.begin(), order_.end(),
-                                   [&](uint32_t index) { return batch_.segments()[index].dst < other.end(); });
+  auto next = std::partition_point(order_.begin(), order_.end(), [&](uint32_t index) {
+    return batch_.segments()[index].dst < other.end();
+  });
   for (size_t seen = 0; next != order_.begin() && seen < kNeighbours; ++seen) {
     if (region(*--next).overlaps(other)) return *next;
   }

@@ -24,7 +24,9 @@ class Region {
 
   Address begin() const { return begin_; }
   Address end() const { return end_; }
-  bool overlaps(const Region& other) const { return begin_ < other.end_ && other.begin_ < end_ && meets(other); }
+  bool overlaps(const Region& other) const {
+    return begin_ < other.end_ && other.begin_ < end_ && meets(other);
+  }
   bool overlaps_itself() const;
 
  private:

@@ -34,26 +34,28 @@ bool has_dense_target(const Segment& s, const Dim* dims) {
 
 template <class Visit>
 void for_each_row(const Segment& s, const Dim* dims, int64_t begin, int64_t count, Visit visit) {
-  for_each_block(s, dims, begin, count, [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; ++row) {
-      visit(dst.data + row * dst.row_stride, s.src ? src.data + row * src.row_stride : nullptr, columns);
-    }
-  });
+  for_each_block(
+      s, dims, begin, count, [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
+        for (int64_t row = 0; row < rows; ++row) {
+          visit(dst.data + row * dst.row_stride, s.src ? src.data + row * src.row_stride : nullptr, columns);
+        }
+      });
 }
 
 enum class Move { kFromSource, kFromTarget, kToTarget };
 
 void stage(Move move, char* buffer, const Segment& s, const Dim* dims, int64_t begin, int64_t count) {
   const int size = item_size(move == Move::kFromSource ? s.src_type : s.dst_type);
-  for_each_block(s, dims, begin, count, [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
-    const Block packed{buffer, columns * size, size};
-    if (move == Move::kToTarget) {
-      copy_block(dst, packed, rows, columns, size);
-    } else {
-      copy_block(packed, move == Move::kFromSource ? src : dst, rows, columns, size);
-    }
-    buffer += rows * columns * size;
-  });
+  for_each_block(s, dims, begin, count,
+                 [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
+                   const Block packed{buffer, columns * size, size};
+                   if (move == Move::kToTarget) {
+                     copy_block(dst, packed, rows, columns, size);
+                   } else {
+                     copy_block(packed, move == Move::kFromSource ? src : dst, rows, columns, size);
+                   }
+                   buffer += rows * columns * size;
+                 });
 }
 
 class Transformer {
@@ -69,9 +71,10 @@ class Transformer {
     } else if (has_long_rows(s, dims)) {
       for_each_row(s, dims, begin, count, [&](char* dst, char* src, int64_t n) { run(s, dst, src, n); });
     } else if (moves_bits(s)) {
-      for_each_block(s, dims, begin, count, [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
-        copy_block(dst, src, rows, columns, item_size(s.dst_type));
-      });
+      for_each_block(s, dims, begin, count,
+                     [&](const Block& dst, const Block& src, int64_t rows, int64_t columns) {
+                       copy_block(dst, src, rows, columns, item_size(s.dst_type));
+                     });
     } else {
       run_staged(s, dims, begin, count);
     }
@@ -80,7 +83,8 @@ class Transformer {
  private:
   bool moves_bits(const Segment& s) const { return op_.copies() && s.dst_type == s.src_type; }
 
-  void run(const Segment& s, char* dst, const char* src, int64_t count, Stores stores = Stores::kCached) const {
+  void run(const Segment& s, char* dst, const char* src, int64_t count,
+           Stores stores = Stores::kCached) const {
     if (s.src_type == DType::kNone) {
       std::memset(dst, 0, static_cast<size_t>(count * item_size(s.dst_type)));
     } else if (moves_bits(s)) {
@@ -113,10 +117,13 @@ class Transformer {
 
 double reduce_piece(const Loops& table, const Segment& s, const Dim* dims, int64_t begin, int64_t count,
                     const Reduction& reduction) {
-  const ReduceLoop loop = table.reduce[reduction.kind][ordinal(component(s.src_type))][is_complex(s.src_type)];
+  const ReduceLoop loop =
+      table.reduce[reduction.kind][ordinal(component(s.src_type))][is_complex(s.src_type)];
   if (s.dense()) return loop(element(s.src, begin, s.src_type), count, reduction);
   double total = 0;
-  const auto add = [&](char*, char* src, int64_t n) { total = combine(reduction.kind, total, loop(src, n, reduction)); };
+  const auto add = [&](char*, char* src, int64_t n) {
+    total = combine(reduction.kind, total, loop(src, n, reduction));
+  };
   if (has_long_rows(s, dims)) {
     for_each_row(s, dims, begin, count, add);
     return total;
@@ -136,7 +143,9 @@ void transform(const Batch& batch, const Transform& op, const Chore& meanwhile) 
   const Tiles tiles(batch);
   const Transformer transformer(batch, op, stores_for(tiles.bytes()));
   // Last tile first: after a norm, as in clipping, the end of the list is still in the cache.
-  const auto transform_tile = [&](size_t i) { tiles.for_each_piece(tiles.size() - 1 - i, std::cref(transformer)); };
+  const auto transform_tile = [&](size_t i) {
+    tiles.for_each_piece(tiles.size() - 1 - i, std::cref(transformer));
+  };
   parallel_for(tiles.size(), tiles.bytes(), transform_tile, meanwhile);
 }
 

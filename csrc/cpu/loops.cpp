@@ -56,7 +56,8 @@ STEPKIT_INLINE void map_step(const K& kernel, char* dst, const char* src, int64_
   }
 }
 
-// Less than a step. The last elements pass through a whole vector on the stack, so they round like the others.
+// Less than a step. The last elements pass through a whole vector on the stack, so they round like the
+// others.
 template <class K>
 void map_short(const K& kernel, char* dst, const char* src, int64_t count) {
   if constexpr (std::is_same_v<K, Copying>) {
@@ -77,7 +78,7 @@ void map_short(const K& kernel, char* dst, const char* src, int64_t count) {
 // Returns how many elements it has done.
 template <bool kStreamOdd, class K>
 STEPKIT_INLINE int64_t map_strands(const K& kernel, char* dst, const char* src, int64_t count) {
-  const int64_t strand = count / (kStrands * kStep<K>) * kStep<K>;
+  const int64_t strand = count / (kStrands * kStep<K>)*kStep<K>;
   if (strand * K::kSrc < kShortestStrand) return 0;
   for (int64_t i = 0; i < strand; i += kStep<K>) {
     for (int s = 0; s < kStrands; s += 2) {
@@ -166,7 +167,8 @@ template <Reduction::Kind kKind, class S, int kParts>
 double reduce_by_lane(const char* src, int64_t count, const Reduction& reduction) {
   constexpr int64_t kBytes = kLanesOf<double> * sizeof(S);
   double total = 0;
-  for (int64_t left = count * kParts * static_cast<int64_t>(sizeof(S)); left > 0; left -= kBytes, src += kBytes) {
+  for (int64_t left = count * kParts * static_cast<int64_t>(sizeof(S)); left > 0;
+       left -= kBytes, src += kBytes) {
     char padded[kBytes] = {};
     if (left < kBytes) std::memcpy(padded, src, static_cast<size_t>(left));
     const Native<double> x = load<double, S>(left < kBytes ? padded : src);

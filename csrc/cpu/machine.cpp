@@ -32,7 +32,8 @@ std::vector<const Loops*> supported_loops() {
 // On these Xeons a streaming store holds one of a core's few fill buffers all the way to memory.
 bool streaming_is_slow() {
 #ifdef __x86_64__
-  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512vbmi");
+  return __builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f") &&
+         !__builtin_cpu_supports("avx512vbmi");
 #else
   return false;
 #endif

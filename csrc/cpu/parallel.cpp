@@ -36,8 +36,8 @@ bool started_by_fork() {
   return flags & kForkedWithoutExec;
 }
 
-// After a fork, libgomp waits forever for threads that exist only in the parent. That holds even if the parent
-// used OpenMP through PyTorch alone and this module is first imported in the child.
+// After a fork, libgomp waits forever for threads that exist only in the parent. That holds even if the
+// parent used OpenMP through PyTorch alone and this module is first imported in the child.
 std::atomic<bool> forked = started_by_fork();
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
@@ -69,15 +69,18 @@ int num_threads() {
 
 void set_num_threads(int count) { chosen_threads = count; }
 
-void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task, const Chore& meanwhile) {
+void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task,
+                  const Chore& meanwhile) {
   const int threads = bytes < kBytesForOpenMp ? 1 : num_threads();
   std::atomic<size_t> next = 0;
   const auto work = [&](bool is_caller) {
     if (is_caller && meanwhile) meanwhile();
     const DefaultFloatEnvironment environment;
-    // Runs of neighbouring tasks stream better. They shorten towards the end, so that threads finish together.
+    // Runs of neighbouring tasks stream better. They shorten towards the end, so that threads finish
+    // together.
     for (size_t seen; (seen = next.load(std::memory_order_relaxed)) < count;) {
-      const size_t run = std::clamp<size_t>((count - seen) / (4 * static_cast<size_t>(threads)), 1, kLongestRun);
+      const size_t run =
+          std::clamp<size_t>((count - seen) / (4 * static_cast<size_t>(threads)), 1, kLongestRun);
       const size_t first = next.fetch_add(run, std::memory_order_relaxed);
       for (size_t i = first; i < std::min(first + run, count); ++i) task(i);
     }

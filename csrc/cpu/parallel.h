@@ -13,8 +13,10 @@ using Chore = std::function<void()>;
 int num_threads();
 void set_num_threads(int count);
 
-// Runs task(0) to task(count - 1), on several threads if `bytes` of memory traffic repay that. Tasks run in the
-// default floating-point environment. The calling thread does `meanwhile` before it joins in. Neither may throw.
-void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task, const Chore& meanwhile);
+// Runs task(0) to task(count - 1), on several threads if `bytes` of memory traffic repay that. Tasks run in
+// the default floating-point environment. The calling thread does `meanwhile` before it joins in. Neither may
+// throw.
+void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>& task,
+                  const Chore& meanwhile);
 
 }  // namespace stepkit::cpu

@@ -79,7 +79,8 @@ STEPKIT_INLINE Vector<uint16_t, N> upper_halves(Vector<uint32_t, N> v) {
 #ifdef __AVX2__
   if constexpr (N == 8) {
     const auto both = bit_cast<__m256i>(v >> 16);
-    return bit_cast<Narrow>(_mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+    return bit_cast<Narrow>(
+        _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
   }
 #endif
 #ifdef __SSE2__
@@ -131,7 +132,8 @@ STEPKIT_INLINE Vector<uint16_t, N> encode_float16(Vector<float, N> v) {
 #endif
 #ifdef __F16C__
   if constexpr (N == 8) return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
-  if constexpr (N == 4) return bit_cast<Halves>(_mm_cvtsi128_si64(_mm_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)));
+  if constexpr (N == 4)
+    return bit_cast<Halves>(_mm_cvtsi128_si64(_mm_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)));
 #endif
   const Bits bits = bit_cast<Bits>(v) & 0x7fffffff;
   const auto size = bit_cast<Vector<float, N>>(bits);

@@ -16,7 +16,8 @@ void copy_elements(Block dst, Block src, int64_t rows, int64_t columns) {
     char* to = dst.data + row * dst.row_stride;
     const char* from = src.data + row * src.row_stride;
 #pragma GCC unroll 4
-    for (int64_t i = 0; i < columns; ++i) std::memcpy(to + i * dst.column_stride, from + i * src.column_stride, kSize);
+    for (int64_t i = 0; i < columns; ++i)
+      std::memcpy(to + i * dst.column_stride, from + i * src.column_stride, kSize);
   }
 }
 
@@ -33,7 +34,8 @@ template <int kSize>
 inline void transpose_square(char* dst, int64_t dst_stride, const char* src, int64_t src_stride) {
   constexpr int N = 16 / kSize;
   __m128i rows[N], next[N];
-  for (int i = 0; i < N; ++i) rows[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i * src_stride));
+  for (int i = 0; i < N; ++i)
+    rows[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i * src_stride));
 #pragma GCC unroll 3
   for (int round = 1; round < N; round *= 2) {
     for (int i = 0; i < N / 2; ++i) {
@@ -71,7 +73,8 @@ void transpose(const Block& dst, const Block& src, int64_t rows, int64_t columns
 
 template <int kSize>
 void copy_sized(const Block& dst, const Block& src, int64_t rows, int64_t columns) {
-  if (dst.column_stride != kSize || src.row_stride != kSize) return copy_elements<kSize>(dst, src, rows, columns);
+  if (dst.column_stride != kSize || src.row_stride != kSize)
+    return copy_elements<kSize>(dst, src, rows, columns);
   // Patches of about 4 KB, so that each cache line is used up while it is in the first-level cache.
   constexpr int64_t kSide = 32;
   const int64_t height = columns < kSide ? 4 * kSide : kSide;

@@ -18,8 +18,8 @@ Census take_census() {
   } else if (found.driver_version == 0) {
     found.reason = "no NVIDIA driver is installed";
   } else {
-    found.reason = concat("the driver supports CUDA ", version_text(found.driver_version), ", but this build needs ",
-                          CUDART_VERSION / 1000, ".0 or later");
+    found.reason = concat("the driver supports CUDA ", version_text(found.driver_version),
+                          ", but this build needs ", CUDART_VERSION / 1000, ".0 or later");
   }
   found.reason += concat(" (", cudaGetErrorName(status), ")");
   return found;
@@ -62,7 +62,8 @@ void follow(Queue queue, Stream other) {
 
 void copy_to_host(void* dst, Address src, size_t bytes, Queue queue) {
   const DeviceScope scope(queue.device);
-  check(cudaMemcpyAsync(dst, reinterpret_cast<const void*>(src), bytes, cudaMemcpyDefault, handle(queue.stream)),
+  check(cudaMemcpyAsync(dst, reinterpret_cast<const void*>(src), bytes, cudaMemcpyDefault,
+                        handle(queue.stream)),
         "copy to the host");
   synchronize_stream(queue);
 }

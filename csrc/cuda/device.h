@@ -21,8 +21,8 @@ struct Queue {
 // The toolkit and architectures that this module was built with; empty in a CPU-only build.
 std::string build();
 
-// This thread's current device, or else the first that the process is using, or else kCpu. It never starts the
-// driver, so a later fork stays safe.
+// This thread's current device, or else the first that the process is using, or else kCpu. It never starts
+// the driver, so a later fork stays safe.
 Device device_in_use();
 
 struct Census {

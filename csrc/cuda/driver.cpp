@@ -14,7 +14,8 @@ namespace {
 struct Driver {
   void* library;
 
-#define STEPKIT_DRIVER_CALL(call) decltype(&::call) call = reinterpret_cast<decltype(&::call)>(dlsym(library, #call))
+#define STEPKIT_DRIVER_CALL(call) \
+  decltype(&::call) call = reinterpret_cast<decltype(&::call)>(dlsym(library, #call))
   STEPKIT_DRIVER_CALL(cuCtxGetCurrent);
   STEPKIT_DRIVER_CALL(cuCtxSetCurrent);
   STEPKIT_DRIVER_CALL(cuCtxGetDevice);

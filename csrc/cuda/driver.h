@@ -1,4 +1,5 @@
-// The few driver calls that the runtime has no harmless equivalent of. None of them loads or starts the driver.
+// The few driver calls that the runtime has no harmless equivalent of. None of them loads or starts the
+// driver.
 #pragma once
 
 #include "core/array.h"

@@ -40,7 +40,8 @@ struct alignas(N * sizeof(T)) Pack {
   T lanes[N];
 };
 
-// A Pack as it is loaded. Held as 16-bit lanes it would be taken apart on arrival, and the next load would wait.
+// A Pack as it is loaded. Held as 16-bit lanes it would be taken apart on arrival, and the next load would
+// wait.
 template <class T, int N>
 using Words = std::conditional_t<(N * sizeof(T) < 4), Pack<T, N>, Pack<uint32_t, (N * sizeof(T) + 3) / 4>>;
 
@@ -82,7 +83,8 @@ __device__ __forceinline__ void store(Address address, T value) {
 __device__ __forceinline__ double load_float(Address address, DType dtype) {
   if (dtype == DType::kFloat64) return load<double>(address);
   if (dtype == DType::kFloat32) return load<float>(address);
-  return dtype == DType::kFloat16 ? decode<float>(load<Float16>(address)) : decode<float>(load<BFloat16>(address));
+  return dtype == DType::kFloat16 ? decode<float>(load<Float16>(address))
+                                  : decode<float>(load<BFloat16>(address));
 }
 
 // Calls visit with a value of the type that stores a real floating-point dtype.

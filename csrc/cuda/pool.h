@@ -5,7 +5,8 @@
 
 namespace stepkit::cuda {
 
-// Idle CUDA resources. Pools are leaked on purpose: at exit the driver may be gone before any destructor runs.
+// Idle CUDA resources. Pools are leaked on purpose: at exit the driver may be gone before any destructor
+// runs.
 class Pool {
  public:
   // Null if there is none.

@@ -1,5 +1,5 @@
-// Reductions. Each block walks a run of tiles and leaves one float64 partial; the partials are then combined in a
-// fixed order. There are no atomics, so results repeat bit for bit.
+// Reductions. Each block walks a run of tiles and leaves one float64 partial; the partials are then combined
+// in a fixed order. There are no atomics, so results repeat bit for bit.
 #include "cuda/elements.cuh"
 #include "cuda/kernels.h"
 #include "cuda/pool.h"
@@ -24,7 +24,7 @@ constexpr int kTile = kThreads * kLoads * kLanes<S>;
 struct Pass {
   Reduction reduction;
   Workspace* workspace;
-  bool resumes;       // an earlier pass has set the workspace's `settled`, and its `unit` if this one needs it
+  bool resumes;  // an earlier pass has set the workspace's `settled`, and its `unit` if this one needs it
   unsigned partials;  // how many earlier launches have written
 
   // Returns false if the pass is not needed after all.
@@ -52,7 +52,8 @@ __device__ __forceinline__ double combine_block(Kind kind, double value) {
 
 // Calls add(total, tile) over this block's share of the tiles, and adds the outcome to the block's partial.
 template <class T, class Add>
-__device__ __forceinline__ void reduce_tiles(const T& table, int tile_size, const Pass& pass, Kind kind, Add add) {
+__device__ __forceinline__ void reduce_tiles(const T& table, int tile_size, const Pass& pass, Kind kind,
+                                             Add add) {
   const auto share = [&](uint64_t block) { return static_cast<uint32_t>(block * table.tiles() / gridDim.x); };
   const uint32_t first = share(blockIdx.x), end = share(blockIdx.x + 1);
   double total = 0;
@@ -67,8 +68,8 @@ __device__ __forceinline__ void reduce_tiles(const T& table, int tile_size, cons
   partial = blockIdx.x < pass.partials ? combine(kind, partial, total) : total;
 }
 
-// Most GPUs are slow at float64, so up to eight terms are summed in float32, which is within 5e-7. A group whose
-// sum has overflowed, or is so small that its terms may have underflowed, is done again in float64.
+// Most GPUs are slow at float64, so up to eight terms are summed in float32, which is within 5e-7. A group
+// whose sum has overflowed, or is so small that its terms may have underflowed, is done again in float64.
 template <Kind kKind, class S, int N>
 __device__ __forceinline__ double add_group(double total, const S (&group)[N], const Reduction& reduction) {
   static_assert(N <= 8);
@@ -76,7 +77,8 @@ __device__ __forceinline__ double add_group(double total, const S (&group)[N], c
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < N; ++i) sum = accumulate<kKind>(sum, decode<float>(group[i]), reduction);
-    if (kKind == Reduction::kLargest || (sum >= 0x1p-100f && sum <= FLT_MAX)) return combine(kKind, total, sum);
+    if (kKind == Reduction::kLargest || (sum >= 0x1p-100f && sum <= FLT_MAX))
+      return combine(kKind, total, sum);
     bool zeros = true;
 #pragma unroll
     for (int i = 0; i < N; ++i) zeros &= decode<float>(group[i]) == 0;
@@ -88,7 +90,8 @@ __device__ __forceinline__ double add_group(double total, const S (&group)[N], c
 }
 
 template <Kind kKind, class S>
-__device__ __forceinline__ double add_tile(double total, const S* src, int count, const Reduction& reduction) {
+__device__ __forceinline__ double add_tile(double total, const S* src, int count,
+                                           const Reduction& reduction) {
   constexpr int N = kLanes<S>;
   const int thread = static_cast<int>(threadIdx.x);
   const int to_alignment = elements_to_alignment<N>(src);
@@ -106,7 +109,8 @@ __device__ __forceinline__ double add_tile(double total, const S* src, int count
   if (i < count) edge[0] = src[i];
 #pragma unroll
   for (int k = 0; k < kLoads; ++k) {
-    if (k * kThreads + thread < packs) total = add_group<kKind>(total, unpack<S, N>(loaded[k]).lanes, reduction);
+    if (k * kThreads + thread < packs)
+      total = add_group<kKind>(total, unpack<S, N>(loaded[k]).lanes, reduction);
   }
   return i < count ? add_group<kKind>(total, edge, reduction) : total;
 }
@@ -134,7 +138,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = static_cast<int>(threadIdx.x); i < tile.count; i += kThreads) {
       const Address src = table.src[tile.entry] + table.offsets(tile.entry, tile.begin + i).src;
       const double x = load_float(src, dtype);
-      total = accumulate<kKind>(total, imaginary ? modulus(x, load_float(src + imaginary, dtype)) : x, reduction);
+      total =
+          accumulate<kKind>(total, imaginary ? modulus(x, load_float(src + imaginary, dtype)) : x, reduction);
     }
     return total;
   });
@@ -160,8 +165,8 @@ __global__ void __launch_bounds__(kThreads) finish(const Pass pass, const Norm n
 
 template <Kind kKind>
 void sweep(const Batch& batch, Pass& pass, Queue queue) {
-  const auto most_blocks = static_cast<unsigned>(
-      std::min(kMostPartials, kBlocksPerMultiprocessor * attribute(cudaDevAttrMultiProcessorCount, queue.device)));
+  const auto most_blocks = static_cast<unsigned>(std::min(
+      kMostPartials, kBlocksPerMultiprocessor * attribute(cudaDevAttrMultiProcessorCount, queue.device)));
   const auto start = [&](auto kernel, const auto& table, const auto&... rest) {
     const unsigned blocks = std::min(most_blocks, table.tiles());
     launch(kernel, blocks, kThreads, queue.stream, table, pass, rest...);
@@ -192,7 +197,8 @@ void sweep(const Batch& batch, Pass& pass, Queue queue) {
   });
 }
 
-Pass run_pass(const Batch& batch, const Reduction& reduction, Workspace* workspace, bool resumes, Queue queue) {
+Pass run_pass(const Batch& batch, const Reduction& reduction, Workspace* workspace, bool resumes,
+              Queue queue) {
   constexpr void (*kSweeps[])(const Batch&, Pass&, Queue) = {
       sweep<Reduction::kSquares>, sweep<Reduction::kMagnitudes>, sweep<Reduction::kLargest>,
       sweep<Reduction::kPowers>};
@@ -206,7 +212,8 @@ Pass run_pass(const Batch& batch, const Reduction& reduction, Workspace* workspa
 void norm(const Batch& batch, const Norm& norm, Address workspace, Address result, Queue queue) {
   const DeviceScope scope(queue.device);
   const auto run = [&](Kind kind, bool resumes, Address out) {
-    const Pass pass = run_pass(batch, {kind, norm.order}, reinterpret_cast<Workspace*>(workspace), resumes, queue);
+    const Pass pass =
+        run_pass(batch, {kind, norm.order}, reinterpret_cast<Workspace*>(workspace), resumes, queue);
     launch(finish, 1, kThreads, queue.stream, pass, norm, reinterpret_cast<double*>(out));
   };
   const bool direct = norm.kind() != Reduction::kPowers;
@@ -223,13 +230,15 @@ double reduce(const Batch& batch, const Reduction& reduction, Queue queue) {
   const DeviceScope scope(queue.device);
   void* memory = idle->take();
   if (!memory) {
-    check(cudaHostAlloc(&memory, sizeof(Workspace), cudaHostAllocPortable | cudaHostAllocMapped), "pin memory");
+    check(cudaHostAlloc(&memory, sizeof(Workspace), cudaHostAllocPortable | cudaHostAllocMapped),
+          "pin memory");
   }
   // After a failure, kernels may still be writing to it, so it is not given back.
   const Pass pass = run_pass(batch, reduction, static_cast<Workspace*>(memory), false, queue);
   synchronize_stream(queue);
   double total = 0;
-  for (unsigned i = 0; i < pass.partials; ++i) total = combine(reduction.kind, total, pass.workspace->partials[i]);
+  for (unsigned i = 0; i < pass.partials; ++i)
+    total = combine(reduction.kind, total, pass.workspace->partials[i]);
   idle->give(memory);
   return total;
 }

@@ -53,7 +53,8 @@ template <class... Parameters>
 void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, Stream stream,
             const Parameters&... arguments) {
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
-  check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), pointers, 0, handle(stream)), "launch a kernel");
+  check(cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), pointers, 0, handle(stream)),
+        "launch a kernel");
 }
 
 }  // namespace stepkit::cuda

@@ -158,8 +158,8 @@ struct Members {
     launch(table);
   }
 
-  // The driver copies a whole table on every launch, so a short list takes a small one. Rare kernels come with
-  // the smallest only, which shortens the build.
+  // The driver copies a whole table on every launch, so a short list takes a small one. Rare kernels come
+  // with the smallest only, which shortens the build.
   template <bool kHasTargets, bool kCommon, class Launch>
   void fill_dense(int tile_size, Launch launch) const {
     if constexpr (kCommon) {
@@ -181,7 +181,8 @@ void for_each_group(const Batch& batch, GroupOf group_of, Visit visit) {
   for (const Segment& s : batch.segments()) {
     const Group group = group_of(s);
     if (group == kNoGroup) continue;
-    const auto known = std::find_if(groups.begin(), groups.end(), [&](const auto& m) { return m.group == group; });
+    const auto known =
+        std::find_if(groups.begin(), groups.end(), [&](const auto& m) { return m.group == group; });
     if (known == groups.end()) {
       groups.push_back({batch, group_of, group, 1});
     } else {

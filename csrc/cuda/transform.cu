@@ -33,8 +33,9 @@ struct Copying {
 };
 
 template <class Map>
-constexpr int kWidest = sizeof(typename Map::Target) > sizeof(typename Map::Source) ? sizeof(typename Map::Target)
-                                                                                    : sizeof(typename Map::Source);
+constexpr int kWidest = sizeof(typename Map::Target) > sizeof(typename Map::Source)
+                            ? sizeof(typename Map::Target)
+                            : sizeof(typename Map::Source);
 template <class Map>
 constexpr int kLanes = kPackBytes / kWidest<Map>;
 template <class Map>
@@ -105,7 +106,8 @@ __global__ void __launch_bounds__(kThreads) map_dense(const __grid_constant__ T 
 }
 
 template <class Map>
-__global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ StridedTable table, const Transform op) {
+__global__ void __launch_bounds__(kThreads)
+    map_strided(const __grid_constant__ StridedTable table, const Transform op) {
   using D = typename Map::Target;
   using S = typename Map::Source;
   double value;

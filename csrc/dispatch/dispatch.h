@@ -13,7 +13,8 @@ namespace stepkit::dispatch {
 // One for each GPU that has some of the batch.
 using Queues = std::vector<cuda::Queue>;
 
-void transform(const Batch& batch, const Transform& op, const Queues& queues, const cpu::Chore& meanwhile = {});
+void transform(const Batch& batch, const Transform& op, const Queues& queues,
+               const cpu::Chore& meanwhile = {});
 
 // Combines the devices' totals on the host, and so waits for the queues.
 double norm(const Batch& batch, const Norm& norm, const Queues& queues);

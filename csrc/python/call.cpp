@@ -29,7 +29,8 @@ Arrays Call::list(py::handle arrays, const char* argument) const {
       return {argument, py::make_tuple(arrays)};
     }
     if (!Py_TYPE(object)->tp_iter && !PySequence_Check(object)) {
-      fail<TypeError>(argument, " is of type ", type_name(arrays), "; expected an array or an iterable of arrays");
+      fail<TypeError>(argument, " is of type ", type_name(arrays),
+                      "; expected an array or an iterable of arrays");
     }
   }
   const py::tuple entries(py::reinterpret_borrow<py::object>(arrays));
@@ -92,7 +93,9 @@ void Call::note_gpu(Source& source, Device device) {
   must_wait_ |= current.is_none();
   cuda::Stream stream = current.is_none() ? 0 : current.cast<cuda::Stream>();
   if (stream == 1) stream = 0;
-  const auto same = [&](const cuda::Queue& queue) { return queue.device == device && queue.stream == stream; };
+  const auto same = [&](const cuda::Queue& queue) {
+    return queue.device == device && queue.stream == stream;
+  };
   if (std::none_of(streams_.begin(), streams_.end(), same)) streams_.push_back({device, stream});
 }
 
@@ -118,8 +121,8 @@ std::optional<Device> Call::sole_queued_device() const {
   return device;
 }
 
-// Getting the GIL back can take 5 ms if another thread is busy, so small CPU work keeps it. A launch can block
-// when the GPU's queue is full.
+// Getting the GIL back can take 5 ms if another thread is busy, so small CPU work keeps it. A launch can
+// block when the GPU's queue is full.
 bool Call::is_slow(const Batch& batch) const {
   constexpr int64_t kSlowElements = 1 << 16;
   int64_t elements = 0;
@@ -167,7 +170,8 @@ void Call::transform(const Batch& batch, const Transform& op, const cpu::Chore& 
       failure = std::current_exception();
     }
   };
-  run(batch, [&](const dispatch::Queues& queues) { dispatch::transform(batch, op, queues, std::cref(guarded)); });
+  run(batch,
+      [&](const dispatch::Queues& queues) { dispatch::transform(batch, op, queues, std::cref(guarded)); });
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -32,15 +32,18 @@ struct Arrays {
   py::tuple entries;
 
   size_t size() const { return static_cast<size_t>(PyTuple_GET_SIZE(entries.ptr())); }
-  py::handle operator[](size_t i) const { return PyTuple_GET_ITEM(entries.ptr(), static_cast<Py_ssize_t>(i)); }
+  py::handle operator[](size_t i) const {
+    return PyTuple_GET_ITEM(entries.ptr(), static_cast<Py_ssize_t>(i));
+  }
   Place place(size_t i) const { return {argument, i}; }
 
   // After a backward pass, little about the arrays is in the cache. This fetches a later entry's object, and
   // for a nearer one whatever its first field points to: a tensor's C++ half. A wrong guess is harmless.
-  void prefetch_after(size_t i) const {
-    if (i + 8 >= size()) return;
-    __builtin_prefetch((*this)[i + 8].ptr());
-    PyObject* nearer = (*this)[i + 4].ptr();
+  // It must be inlined, or GCC finds a function with no effect and drops the call.
+  STEPKIT_INLINE void prefetch_after(size_t i) const {
+    if (i + 16 >= size()) return;
+    __builtin_prefetch((*this)[i + 16].ptr());
+    PyObject* nearer = (*this)[i + 8].ptr();
     if (static_cast<size_t>(Py_TYPE(nearer)->tp_basicsize) < sizeof(PyObject) + sizeof(Address)) return;
     Address payload;
     std::memcpy(&payload, nearer + 1, sizeof payload);
@@ -74,8 +77,8 @@ class Call {
 
   void require_device(Device found, const Place& place, Device device, const Place& other) const {
     if (found == device) return;
-    fail<MixedDevicesError>(place, " is on ", device_name(found), ", but ", other, " is on ", device_name(device),
-                            "; expected one device");
+    fail<MixedDevicesError>(place, " is on ", device_name(found), ", but ", other, " is on ",
+                            device_name(device), "; expected one device");
   }
   // The targets of `batch` are `targets`, entry for entry.
   TargetIndex check_targets(const Batch& batch, const Arrays& targets) const;

@@ -1,4 +1,5 @@
-// What stepkit._frameworks and the native code need from each other, and the errors that Python code reacts to.
+// What stepkit._frameworks and the native code need from each other, and the errors that Python code reacts
+// to.
 #include <pybind11/stl.h>
 
 #include "core/errors.h"

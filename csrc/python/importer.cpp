@@ -42,11 +42,14 @@ DType dtype_of(const dlpack::Tensor& tensor) {
 
 [[noreturn]] void refuse_dtype(py::handle array) {
   const std::string dtype = py::str(py::getattr(array, "dtype", py::str("unknown")));
-  throw UnreadableError(concat("has dtype ", dtype, "; expected float16, bfloat16, float32, float64, or a complex, ",
+  throw UnreadableError(concat("has dtype ", dtype,
+                               "; expected float16, bfloat16, float32, float64, or a complex, ",
                                "integer or bool type, in this machine's byte order"));
 }
 
-[[noreturn]] void refuse_read_only() { throw ValueError("is read-only; expected an array that can be written"); }
+[[noreturn]] void refuse_read_only() {
+  throw ValueError("is read-only; expected an array that can be written");
+}
 
 int64_t count_elements(const ArrayView& view) {
   int64_t count = 1;
@@ -124,8 +127,14 @@ void Importer::read_numpy(py::handle object, unsigned access, ArrayView& view) {
     last_numpy_dtype_ = dtype;
   }
   if ((access & kWrite) && !array.writeable()) refuse_read_only();
-  view = {reinterpret_cast<Address>(array.data()), array.shape(), array.strides(), 1, 0,
-                 static_cast<int>(array.ndim()),          last_dtype_,   kCpu};
+  view = {reinterpret_cast<Address>(array.data()),
+          array.shape(),
+          array.strides(),
+          1,
+          0,
+          static_cast<int>(array.ndim()),
+          last_dtype_,
+          kCpu};
   view.count = count_elements(view);
 }
 
@@ -142,14 +151,17 @@ const dlpack::Tensor& Importer::export_tensor(py::handle array, unsigned access)
     return *static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
   }
   constexpr const char* kVersioned = "dltensor_versioned";
-  if (!PyCapsule_IsValid(capsule, kVersioned)) throw TypeError("has a __dlpack__ that returns no DLPack capsule");
-  const auto& versioned = *static_cast<const dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule, kVersioned));
+  if (!PyCapsule_IsValid(capsule, kVersioned))
+    throw TypeError("has a __dlpack__ that returns no DLPack capsule");
+  const auto& versioned =
+      *static_cast<const dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule, kVersioned));
   if (versioned.major != dlpack::kMajorVersion) {
     throw TypeError(concat("uses DLPack ", versioned.major, "; expected version ", dlpack::kMajorVersion));
   }
   if (access & kWrite) {
     if (versioned.flags & dlpack::kReadOnly) refuse_read_only();
-    if (versioned.flags & dlpack::kIsCopy) throw ValueError("exports only a copy of itself, so it cannot be written");
+    if (versioned.flags & dlpack::kIsCopy)
+      throw ValueError("exports only a copy of itself, so it cannot be written");
   }
   return versioned.tensor;
 }
@@ -158,13 +170,13 @@ void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, Array
   const DType dtype = dtype_of(tensor);
   if (dtype == DType::kNone) refuse_dtype(array);
   view = {reinterpret_cast<Address>(tensor.data) + tensor.byte_offset,
-                 tensor.shape,
-                 tensor.strides,
-                 item_size(dtype),
-                 0,
-                 tensor.ndim,
-                 dtype,
-                 kCpu};
+          tensor.shape,
+          tensor.strides,
+          item_size(dtype),
+          0,
+          tensor.ndim,
+          dtype,
+          kCpu};
   view.count = count_elements(view);
   const bool on_gpu = tensor.device_type == dlpack::kCuda || tensor.device_type == dlpack::kCudaManaged;
   if (on_gpu && tensor.device_id >= 0 && tensor.device_id <= kLastDevice) {
@@ -180,7 +192,8 @@ void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, Array
 
 void Importer::check_signs(py::handle array, DType dtype) const {
   if (is_negated(array)) {
-    throw TypeError("has the negative bit set, so its memory holds the opposite values; use its resolve_neg()");
+    throw TypeError(
+        "has the negative bit set, so its memory holds the opposite values; use its resolve_neg()");
   }
   if (is_neg_ && is_complex(dtype) && is_true(PyObject_CallMethod(array.ptr(), "is_conj", nullptr))) {
     throw TypeError("has the conjugate bit set, so its memory holds other values; use its resolve_conj()");

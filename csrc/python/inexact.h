@@ -11,8 +11,8 @@ inline void require_float(const Call& call, const ArrayView& view, const Place& 
                        complex_too ? "or complex array" : "array");
 }
 
-// Each array as its own target, skipping None. These operations commute with negation and conjugation, so they
-// can ignore a pending one.
+// Each array as its own target, skipping None. These operations commute with negation and conjugation, so
+// they can ignore a pending one.
 inline Batch read_in_place(Call& call, const Arrays& arrays, unsigned access, bool complex_too) {
   Batch batch(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {

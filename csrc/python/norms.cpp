@@ -6,38 +6,34 @@
 namespace stepkit::python {
 namespace {
 
-py::object norm_on_gpu(Call& call, const Batch& batch, const Norm& norm, bool clips) {
-  const py::tuple both = call.like_first("result_and_workspace", sizeof(cuda::Workspace) / sizeof(double));
-  const Address result = call.read(both[0], {"the result"}, kMagnitudes).data;
-  const Address workspace = call.read(both[1], {"the workspace"}, kMagnitudes).data;
-  call.run(batch, [&](const dispatch::Queues& queues) {
-    cuda::norm(batch, norm, workspace, result, queues[0]);
-    const Address factor = workspace + offsetof(cuda::Workspace, clip_factor);
-    if (clips) cuda::transform(batch, {Transform::kScale, 1, factor, DType::kFloat64}, queues[0]);
-  });
-  return both[0];
-}
-
 // Returns the result, which is None without arrays, and whether any array is float64.
 py::tuple reduce(Call& call, const Arrays& arrays, const Norm& norm, bool clips) {
   const Batch batch = read_in_place(call, arrays, clips ? kWrite : kMagnitudes, true);
   if (call.first_array().is_none()) return py::make_tuple(py::none(), false);
-  if (clips) call.check_targets(batch, arrays);
 
-  py::object result;
+  py::object result, workspace;
+  Transform clipping{Transform::kScale, 1};
   if (call.sole_queued_device()) {
-    result = norm_on_gpu(call, batch, norm, clips);
+    const py::tuple both = call.like_first("result_and_workspace", sizeof(cuda::Workspace) / sizeof(double));
+    result = both[0], workspace = both[1];
+    const Address out = call.read(result, {"the result"}, kMagnitudes).data;
+    const Address scratch = call.read(workspace, {"the workspace"}, kMagnitudes).data;
+    call.run(batch,
+             [&](const dispatch::Queues& queues) { cuda::norm(batch, norm, scratch, out, queues[0]); });
+    clipping.device_value = scratch + offsetof(cuda::Workspace, clip_factor);
+    clipping.device_value_type = DType::kFloat64;
   } else {
     double value = 0;
-    call.run(batch, [&](const dispatch::Queues& queues) {
-      value = dispatch::norm(batch, norm, queues);
-      const double factor = norm.clip_factor(value);
-      if (clips && factor != 1) dispatch::transform(batch, {Transform::kScale, factor}, queues);
-    });
+    call.run(batch, [&](const dispatch::Queues& queues) { value = dispatch::norm(batch, norm, queues); });
     result = call.like_first("scalar", value);
+    clipping.value = norm.clip_factor(value);
   }
-  // Whether or not anything changed: on a GPU the host cannot know, and the CPU behaves the same.
-  if (clips) call.mark_written(arrays.entries);
+
+  if (clips) {
+    call.check_targets(batch, arrays);
+    // Versions rise even if nothing changes: on a GPU the host cannot know, and the CPU behaves the same.
+    clipping.copies() ? call.mark_written(arrays.entries) : call.write(batch, clipping, arrays);
+  }
   return py::make_tuple(result, batch.has_double());
 }
 

@@ -14,7 +14,8 @@ namespace {
 class Layout {
  public:
   Layout(const Call& call, py::handle align) : call_(call) {
-    if (!PyIndex_Check(align.ptr())) call.fail<TypeError>("align is ", py::repr(align), "; expected an integer");
+    if (!PyIndex_Check(align.ptr()))
+      call.fail<TypeError>("align is ", py::repr(align), "; expected an integer");
     align_ = PyNumber_AsSsize_t(align.ptr(), nullptr);
     if (align_ == -1 && PyErr_Occurred()) throw py::error_already_set();
     if (align_ < 1 || align_ > kLongest) {
@@ -64,7 +65,8 @@ class FlatArgument {
   }
 
   // `side` is the side of each segment that is not in the flat array.
-  void require_apart(const Batch& batch, const Arrays& arrays, Region (*side)(const Batch&, const Segment&)) const {
+  void require_apart(const Batch& batch, const Arrays& arrays,
+                     Region (*side)(const Batch&, const Segment&)) const {
     const Region whole = region();
     for (size_t i = 0; i < arrays.size(); ++i) {
       const Segment& segment = batch.segments()[i];
@@ -84,7 +86,8 @@ class FlatArgument {
   Batch own_;
 };
 
-void require_conversion(const Call& call, DType dtype, const Place& place, DType other, const Place& other_place) {
+void require_conversion(const Call& call, DType dtype, const Place& place, DType other,
+                        const Place& other_place) {
   if (convertible(dtype, other)) return;
   call.fail<TypeError>(place, " is ", name(dtype), ", but ", other_place, " is ", name(other),
                        "; only floating-point types convert to each other, and complex types to each other");
@@ -93,7 +96,8 @@ void require_conversion(const Call& call, DType dtype, const Place& place, DType
 Transform read_scale(const Call& call, py::handle scale, DType dtype) {
   const Transform op{Transform::kScale, call.number(scale, "scale")};
   if (!op.copies() && !is_inexact(dtype)) {
-    call.fail<TypeError>("scale is ", op.value, ", but ", name(dtype), " arrays move unconverted; expected 1");
+    call.fail<TypeError>("scale is ", op.value, ", but ", name(dtype),
+                         " arrays move unconverted; expected 1");
   }
   return op;
 }
@@ -107,7 +111,8 @@ DType named_dtype(const Call& call, const std::string& text) {
 }
 
 // Where the list has None, a stand-in gives the size, type and device of what is missing.
-ArrayView read_entry(Call& call, const Arrays& arrays, const py::object& stand_ins, size_t i, unsigned access) {
+ArrayView read_entry(Call& call, const Arrays& arrays, const py::object& stand_ins, size_t i,
+                     unsigned access) {
   if (!arrays[i].is_none() || stand_ins.is_none()) return call.read(arrays, i, access | kSignsLater);
   return call.read(py::object(stand_ins[py::int_(i)]), {"parameters", i}, kMagnitudes);
 }
@@ -128,8 +133,8 @@ void copy_with_signs(Call& call, const Batch& batch, const Transform& op, const 
 
 // Returns None if there is neither an array nor `out` to take the framework from.
 py::object gather(const char* caller, const char* argument, const py::object& list, py::object out,
-                  const std::optional<std::string>& dtype_name, const py::object& scale, const py::object& align,
-                  const py::object& stand_ins) {
+                  const std::optional<std::string>& dtype_name, const py::object& scale,
+                  const py::object& align, const py::object& stand_ins) {
   Call call(caller);
   Layout layout(call, align);
   const Arrays arrays = call.list(list, argument);
@@ -144,7 +149,8 @@ py::object gather(const char* caller, const char* argument, const py::object& li
     dtype = promote(dtype, view.dtype);
     const int64_t start = layout.place(view.count);
     if (arrays[i].is_none()) {
-      batch.add_zeros({static_cast<Address>(start), &view.count, nullptr, 1, view.count, 1, DType::kUInt8, device});
+      batch.add_zeros(
+          {static_cast<Address>(start), &view.count, nullptr, 1, view.count, 1, DType::kUInt8, device});
     } else {
       batch.add(Batch::unplaced(device).slice(start, view), view);
     }
@@ -226,7 +232,8 @@ py::list views(const py::object& flat_array, const py::object& list, const py::o
   Call call("views");
   Layout layout(call, align);
   const Flat flat = FlatArgument(call, flat_array, "flat", kMagnitudes).flat;
-  if (flat.stride != item_size(flat.dtype)) call.fail<ValueError>("flat is strided; expected a contiguous array");
+  if (flat.stride != item_size(flat.dtype))
+    call.fail<ValueError>("flat is strided; expected a contiguous array");
   const Arrays arrays = call.list(list, "arrays");
   const std::vector<int64_t> starts = find_starts(call, layout, arrays);
   layout.require_length(flat, "flat");

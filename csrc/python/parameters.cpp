@@ -34,9 +34,11 @@ py::list distinct(const char* caller, const py::object& list, const py::type& te
   for (size_t i = 0; i < parameters.size(); ++i) {
     PyObject* parameter = parameters[i].ptr();
     if (!PyObject_TypeCheck(parameter, reinterpret_cast<PyTypeObject*>(tensor_type.ptr()))) {
-      call.fail<TypeError>(parameters.place(i), " is of type ", Py_TYPE(parameter)->tp_name, "; expected a tensor");
+      call.fail<TypeError>(parameters.place(i), " is of type ", Py_TYPE(parameter)->tp_name,
+                           "; expected a tensor");
     }
-    if (!seen.add(parameter) || (trainable && py::getattr(parameter, requires_grad).ptr() != Py_True)) continue;
+    if (!seen.add(parameter) || (trainable && py::getattr(parameter, requires_grad).ptr() != Py_True))
+      continue;
     result.append(parameters[i]);
   }
   return result;

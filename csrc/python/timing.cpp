@@ -42,7 +42,8 @@ void bind_timing(py::module_& module) {
       .def(py::init<std::optional<Device>, py::object>(), "device"_a, "find_stream"_a)
       .def("start", &PlacedTimer::start, "Begin an interval, without waiting for the GPU.")
       .def(
-          "stop", [](PlacedTimer& self) { self.timer.stop(); }, "End the interval, without waiting for the GPU.")
+          "stop", [](PlacedTimer& self) { self.timer.stop(); },
+          "End the interval, without waiting for the GPU.")
       .def("__enter__", enter)
       .def("__exit__", leave, "kind"_a, "error"_a, "traceback"_a)
       .def_property_readonly("ms", &PlacedTimer::ms, "The last interval's length. Waits for its end.")

@@ -54,8 +54,8 @@ void clamp(const char* caller, const char* argument, const py::object& list, con
 
 Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
   if (targets.size() != sources.size()) {
-    call.fail<ValueError>(targets.argument, " has ", targets.size(), " arrays, but ", sources.argument, " has ",
-                          sources.size());
+    call.fail<ValueError>(targets.argument, " has ", targets.size(), " arrays, but ", sources.argument,
+                          " has ", sources.size());
   }
   Batch batch(targets.size());
   for (size_t i = 0; i < targets.size(); ++i) {
@@ -70,7 +70,8 @@ Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
       call.fail<ValueError>(sources.place(i), " has shape ", shape_text(source), ", but ", targets.place(i),
                             " has ", shape_text(target));
     }
-    if (i > 0) call.require_device(target.device, targets.place(i), batch.segments()[0].device, targets.place(0));
+    if (i > 0)
+      call.require_device(target.device, targets.place(i), batch.segments()[0].device, targets.place(0));
     call.require_device(source.device, sources.place(i), target.device, targets.place(i));
     batch.add(target, source);
   }
@@ -86,13 +87,15 @@ Batch read_pairs(Call& call, const Arrays& targets, const Arrays& sources) {
   return batch;
 }
 
-void update_pairs(Call& call, const py::object& target_list, const py::object& source_list, const Transform& op) {
+void update_pairs(Call& call, const py::object& target_list, const py::object& source_list,
+                  const Transform& op) {
   const Arrays targets = call.list(target_list, "targets");
   const Arrays sources = call.list(source_list, "sources");
   call.write(read_pairs(call, targets, sources), op, targets);
 }
 
-void lerp(const char* caller, const py::object& targets, const py::object& sources, const py::object& weight) {
+void lerp(const char* caller, const py::object& targets, const py::object& sources,
+          const py::object& weight) {
   Call call(caller);
   update_pairs(call, targets, sources, {Transform::kLerp, call.number(weight, "weight")});
 }

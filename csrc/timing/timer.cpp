@@ -18,7 +18,8 @@ void Timer::stop() {
 }
 
 double Timer::ms() const {
-  if (!complete_) throw std::runtime_error("Timer.ms: nothing has been timed yet; call start() and stop() first");
+  if (!complete_)
+    throw std::runtime_error("Timer.ms: nothing has been timed yet; call start() and stop() first");
   return stop_.ms_since(start_);
 }
 

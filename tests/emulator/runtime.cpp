@@ -67,7 +67,8 @@ Device device_in_use() { return context ? context_device() : first_used.load(); 
 }  // namespace stepkit::cuda
 
 cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& thread) {
-  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads) return cudaErrorInvalidValue;
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > kMostThreads)
+    return cudaErrorInvalidValue;
   gridDim = grid;
   for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
     for (threadIdx.x = block.x; threadIdx.x-- > 0;) {
@@ -84,13 +85,17 @@ double __shfl_down_sync(unsigned, double value, unsigned apart) {
   return threadIdx.x % 32 + apart < 32 ? shuffled[threadIdx.x + apart].at(own.size() - 1) : value;
 }
 
-long long clock64() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+long long clock64() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 const char* cudaGetErrorName(cudaError_t) { return "cudaErrorInvalidValue"; }
 const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int) { return answer(out, {"Emulator", 7, 5, 1 << 30}); }
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int) {
+  return answer(out, {"Emulator", 7, 5, 1 << 30});
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   return answer(value, which == cudaDevAttrMultiProcessorCount ? 3 : 1'000'000);
@@ -110,12 +115,16 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return note("follow", stream, event->stream);
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return answer(event, new EmulatedEvent); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return answer(event, new EmulatedEvent);
+}
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
   return cudaSuccess;
 }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return answer(event, {clock64(), stream}); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return answer(event, {clock64(), stream});
+}
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   cudaEventRecord(event, stream);
   return note("record", stream);

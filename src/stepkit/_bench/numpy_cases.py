@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _kernels
 from .._frameworks.base import numpy_dtype
-from .case import EMA_DECAY, Case, shrinking_limits
+from .case import EMA_DECAY, Case, Way, shrinking_limits
 from .workloads import Workload
 
 
@@ -18,7 +18,9 @@ def make(operation: str, workload: Workload) -> Case | None:
     except TypeError:
         return None
     random = np.random.default_rng(0)
-    return on_arrays(operation, [random.standard_normal(s, np.float32).astype(dtype) for s in workload.shapes])
+    return on_arrays(
+        operation, [random.standard_normal(s, np.float32).astype(dtype) for s in workload.shapes]
+    )
 
 
 def on_arrays(operation: str, arrays: list[Any], flat: Any = None, limits: Any = None) -> Case:
@@ -34,7 +36,9 @@ def on_arrays(operation: str, arrays: list[Any], flat: Any = None, limits: Any =
         return math.sqrt(sum(float(row @ row) for row in rows))
 
     if operation == "norm":
-        return Case(flat.nbytes, lambda: _kernels.norm(arrays), lambda: norm([flat]), numpy=[lambda: norm(arrays)])
+        return Case(
+            flat.nbytes, lambda: _kernels.norm(arrays), lambda: norm([flat]), numpy=[lambda: norm(arrays)]
+        )
     limits = limits or shrinking_limits(float(_kernels.norm(arrays)))
 
     def clip(parts: list[Any], limit: float) -> None:
@@ -63,7 +67,7 @@ def _packing(operation: str, arrays: list[Any], flat: Any) -> Case:
         np.concatenate(arrays, axis=None, out=flat, casting="unsafe")
 
     if operation.startswith("gather"):
-        ways = [concatenate, lambda: copy(views, arrays)]
+        ways: list[Way] = [concatenate, lambda: copy(views, arrays)]
         return Case(nbytes, lambda: _kernels.gather(arrays, flat), lambda: copy([spare], [flat]), numpy=ways)
     ways = [lambda: copy(arrays, views)]
     return Case(nbytes, lambda: _kernels.scatter(flat, arrays), lambda: copy([spare], [flat]), numpy=ways)

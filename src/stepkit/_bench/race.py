@@ -68,7 +68,10 @@ class Race:
         if self._flush:
             ours, flat = (benchmark(way, device=self._device, max_runs=10) for way in (case.ours, case.flat))
             of_flat = flat.median_ms / ours.median_ms
-        ratios = (self._best(ways) / ms if ways else None for ways in (case.stock, case.stock + case.tuned, case.numpy))
+        ratios = (
+            self._best(ways) / ms if ways else None
+            for ways in (case.stock, case.stock + case.tuned, case.numpy)
+        )
         return Row(workload, operation, ms, case.nbytes / ms / 1e6, of_flat, *ratios)
 
     def _prepare(self, way: Way) -> None:

@@ -47,7 +47,9 @@ def _as_numpy(tensors: list[Tensor]) -> list[Any]:
     """The same memory; empty if NumPy lacks a dtype."""
     try:
         return [
-            t.view(torch.int16).numpy().view(numpy_dtype("bfloat16")) if t.dtype == torch.bfloat16 else t.numpy()
+            t.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+            if t.dtype == torch.bfloat16
+            else t.numpy()
             for t in tensors
         ]
     except TypeError:

@@ -63,7 +63,7 @@ class Framework:
         return np.empty(count, numpy_dtype(dtype))
 
     def result_and_workspace(self, like: Any, count: int) -> tuple[Any, Any]:
-        """A 0-d and a 1-d float64 array for a reduction on the GPU. Only a framework with streams needs it."""
+        """A 0-d and a 1-d float64 array for a reduction on the GPU, in a framework that has streams."""
         return self.empty(like, 1, "float64").reshape(()), self.empty(like, count, "float64")
 
     def view(self, flat: Any, start: int, stop: int, shape: tuple[int, ...]) -> Any:

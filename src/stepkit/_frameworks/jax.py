@@ -12,7 +12,9 @@ class Jax(Framework):
 
     def traits(self, kind: type) -> Traits:
         if issubclass(kind, jax.core.Tracer):
-            return Traits(refusal="is a JAX tracer, which has no values; call stepkit outside jit, grad and vmap")
+            return Traits(
+                refusal="is a JAX tracer, which has no values; call stepkit outside jit, grad and vmap"
+            )
         return Traits(writable=False)
 
     def explain(self, array: Any, error: object) -> str:
@@ -29,7 +31,7 @@ class Jax(Framework):
     def empty(self, like: Any, count: int, dtype: str) -> Any:
         if jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)).name != dtype:
             raise TypeError(f"gather: dtype is {dtype}, which JAX makes only with jax_enable_x64")
-        with jax.ensure_compile_time_eval():  # type: ignore[no-untyped-call]
+        with jax.ensure_compile_time_eval():
             return jnp.empty(count, dtype, device=_device(like)).block_until_ready()
 
 

@@ -11,7 +11,9 @@ class NumPy(Framework):
     _TRAITS = Traits(is_numpy=True)
 
     def traits(self, kind: type) -> Traits:
-        if kind is not np.ndarray and issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        if kind is not np.ndarray and issubclass(
+            kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+        ):
             return Traits(refusal="is a masked array, whose mask would be ignored; use its filled() or data")
         return self._TRAITS
 

@@ -1,7 +1,6 @@
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from .. import _core
 from .base import Framework, Traits
@@ -24,7 +23,7 @@ class PyTorch(Framework):
 
     def export(self, array: Any) -> object:
         # Before 2.10 there is no exchange table. Unlike __dlpack__, this takes parameters and skips streams.
-        return to_dlpack(array)
+        return torch.to_dlpack(array)
 
     def explain(self, array: Any, error: object) -> str:
         if array.is_meta:

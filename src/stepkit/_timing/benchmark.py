@@ -35,7 +35,8 @@ class BenchmarkResult:
 
     def __str__(self) -> str:
         speed = "" if self.gb_per_s is None else f", {self.gb_per_s:.4g} GB/s"
-        return f"{self.median_ms:.4g} ms ± {self.noise:.1%} over {self.runs} runs (host {self.host_ms:.4g} ms){speed}"
+        details = f"noise {self.noise:.1%}, host {self.host_ms:.4g} ms"
+        return f"{self.median_ms:.4g} ms over {self.runs} runs ({details}){speed}"
 
 
 def benchmark(

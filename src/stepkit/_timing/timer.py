@@ -38,4 +38,6 @@ def _read_stream(stream: Any) -> tuple[int, int | None]:
         return stream.__cuda_stream__()[1], None
     if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
         return stream, None
-    raise TypeError(f"Timer: stream is {stream!r}; expected a PyTorch or CuPy stream, or a cudaStream_t as an int")
+    raise TypeError(
+        f"Timer: stream is {stream!r}; expected a PyTorch or CuPy stream, or a cudaStream_t as an int"
+    )

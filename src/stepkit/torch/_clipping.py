@@ -31,14 +31,14 @@ def clip_grad_norm_(
     exact, reported = measure(caller, distinct(caller, parameters), norm_type, limit, foreach)
     if error_if_nonfinite and not exact.isfinite():
         raise RuntimeError(
-            f"{caller}: the total norm of order {norm_type} for gradients from `parameters` is non-finite, so "
-            "they cannot be clipped. Pass error_if_nonfinite=False to leave them as they are and go on"
+            f"{caller}: the total norm of order {norm_type} for gradients from `parameters` is non-finite, "
+            "so they cannot be clipped. Pass error_if_nonfinite=False to leave them as they are and go on"
         )
     return reported
 
 
 def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
-    """Limit each gradient element to [-clip_value, clip_value]. It replaces PyTorch's function of this name."""
+    """Limit each gradient element to [-clip_value, clip_value]. It replaces PyTorch's function."""
     caller = "clip_grad_value_"
     limit = at_least_zero(caller, "clip_value", clip_value)
     tensors = distinct(caller, parameters)
@@ -60,7 +60,7 @@ def measure(
     max_norm: float | None = None,
     foreach: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Clips if there is a `max_norm`. Returns the norm to decide by, which has float64's range, and to report."""
+    """Clips if there is a `max_norm`. Returns the norm twice: with float64's range, and as users get it."""
     order = real_number(caller, "norm_type", norm_type)
     if order != order:
         raise ValueError(f"{caller}: norm_type is nan; expected a number or inf")
@@ -81,7 +81,9 @@ def measure(
     return norm, norm if norm.dtype == torch.float64 else norm.float()
 
 
-def _on_gradients(kernel: Callable[[Sequence[Tensor | None]], T], parameters: list[Tensor], *, writes: bool) -> T:
+def _on_gradients(
+    kernel: Callable[[Sequence[Tensor | None]], T], parameters: list[Tensor], *, writes: bool
+) -> T:
     # A refused call has written nothing, so the rare cases cost the common one no checks.
     try:
         return kernel(_core.gradients(parameters))

@@ -33,7 +33,8 @@ class EMA:
         if not self._parameters:
             raise ValueError(f"EMA: none of the {len(tensors)} parameters requires a gradient; expected some")
         self._averages = [
-            p.detach().to(device=device, dtype=_WIDER.get(p.dtype, p.dtype), copy=True) for p in self._parameters
+            p.detach().to(device=device, dtype=_WIDER.get(p.dtype, p.dtype), copy=True)
+            for p in self._parameters
         ]
         self._times_applied = 0
 
@@ -41,7 +42,9 @@ class EMA:
         """Move the averages towards the weights. A `decay` given here is for this update only."""
         caller = "EMA.update"
         if self._times_applied:
-            raise RuntimeError(f"{caller}: the model holds the averages; call this outside `with ema.applied()`")
+            raise RuntimeError(
+                f"{caller}: the model holds the averages; call this outside `with ema.applied()`"
+            )
         weight = 1 - _checked_decay(caller, self.decay if decay is None else decay)
         try:
             _core.lerp(caller, self._averages, self._parameters, weight)
@@ -88,8 +91,8 @@ class EMA:
             raise TypeError(f"{caller}: state is of type {type(state).__name__}; expected a dict")
         if "version" in state and state["version"] != _STATE_VERSION:
             raise ValueError(
-                f"{caller}: the state has format version {state['version']!r}, but this stepkit reads version "
-                f"{_STATE_VERSION}; upgrade stepkit"
+                f"{caller}: the state has format version {state['version']!r}, but this stepkit reads "
+                f"version {_STATE_VERSION}; upgrade stepkit"
             )
         if absent := [key for key in ("version", "decay", "averages") if key not in state]:
             raise ValueError(f"{caller}: state has no {absent[0]!r}; expected the result of EMA.state_dict()")

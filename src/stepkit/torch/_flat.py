@@ -31,7 +31,11 @@ def gather_grads(
 
 
 def scatter_grads(
-    parameters: Parameters, flat: Tensor, *, scale: float = 1.0, missing: Literal["allocate", "skip"] = "allocate"
+    parameters: Parameters,
+    flat: Tensor,
+    *,
+    scale: float = 1.0,
+    missing: Literal["allocate", "skip"] = "allocate",
 ) -> None:
     """Set the trainable parameters' gradients to `flat` times `scale`: the inverse of `gather_grads`.
 
@@ -66,7 +70,9 @@ def gather_params(
     parameters: Parameters, out: Tensor | None = None, *, dtype: torch.dtype | str | None = None
 ) -> Tensor:
     """All the parameters, frozen ones too, as one flat tensor."""
-    return _gather("gather_params", "parameters", distinct("gather_params", parameters), out, dtype, 1.0, None)
+    return _gather(
+        "gather_params", "parameters", distinct("gather_params", parameters), out, dtype, 1.0, None
+    )
 
 
 def scatter_params(parameters: Parameters, flat: Tensor) -> None:

@@ -49,14 +49,18 @@ def _unscale_once(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> None:
 
 
 def _can_skip_on_device(optimizer: torch.optim.Optimizer, norm: Tensor) -> bool:
-    if type(optimizer) not in _SKIP_ON_DEVICE or not all(group.get("fused") for group in optimizer.param_groups):
+    if type(optimizer) not in _SKIP_ON_DEVICE or not all(
+        group.get("fused") for group in optimizer.param_groups
+    ):
         return False
     is_sgd, on_gpu, state = type(optimizer) is torch.optim.SGD, norm.is_cuda, optimizer.state
     for group in optimizer.param_groups:
         # A step creates missing state even when it skips, and SGD then leaves its momentum uninitialised.
         needed = "step" if not is_sgd else "momentum_buffer" if group["momentum"] else None
         for p in group["params"]:
-            if p.grad is not None and (p.is_cuda != on_gpu or (needed and state.get(p, {}).get(needed) is None)):
+            if p.grad is not None and (
+                p.is_cuda != on_gpu or (needed and state.get(p, {}).get(needed) is None)
+            ):
                 return False
     return True
 

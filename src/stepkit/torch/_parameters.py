@@ -39,7 +39,9 @@ def unshare_gradients(parameters: list[Tensor]) -> None:
     spans = []
     for index, values in enumerate(gradient_values(parameters, writable=True)):
         if type(values) is Tensor and values.numel() > 0:
-            last = sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
+            last = sum(
+                (size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True)
+            )
             end = values.data_ptr() + (last + 1) * values.element_size()
             spans.append((values.data_ptr(), end, index, last + 1 < values.numel()))
     reach = 0

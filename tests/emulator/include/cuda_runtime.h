@@ -1,5 +1,6 @@
-// As much of CUDA as stepkit uses, on the CPU. It checks the kernels' indexing and arithmetic and the host code
-// around them. Work runs at once and one thread at a time, so it shows nothing about races, graphs or speed.
+// As much of CUDA as stepkit uses, on the CPU. It checks the kernels' indexing and arithmetic and the host
+// code around them. Work runs at once and one thread at a time, so it shows nothing about races, graphs or
+// speed.
 #pragma once
 
 #include <cmath>
@@ -83,7 +84,8 @@ cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream);
-cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream);
 
 cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& thread);
 

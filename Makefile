@@ -1,0 +1,62 @@
+# Every target but gpu-check sets up .venv by itself. ARGS goes to pytest or to the example.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP_BUILD := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolation --no-deps
+CXX_SOURCES = $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test bench lint format test-cpu-only test-sanitized gpu-check install clean
+
+demo: install
+	"$(BIN)/python" examples/train_text.py $(ARGS)
+
+test: .venv/dev.installed install
+	"$(BIN)/pytest" $(ARGS)
+
+bench: .venv/dev.installed install
+	"$(BIN)/pytest" -q bench $(ARGS)
+
+lint: .venv/dev.installed
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/clang-format" --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/dev.installed
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+	"$(BIN)/clang-format" -i $(CXX_SOURCES)
+
+# A user's plain `pip install .` with no CUDA, in an environment that has nothing but NumPy.
+test-cpu-only:
+	$(PYTHON) -m venv --clear build/cpu-only
+	STEPKIT_CUDA=OFF build/cpu-only/bin/pip install --quiet . pytest
+	build/cpu-only/bin/stepkit info | grep 'built without CUDA'
+	build/cpu-only/bin/pytest -q $(addprefix tests/test_,cli.py devices.py numpy.py overlap.py process.py timing.py)
+
+# The suite under AddressSanitizer and UBSan, with the CUDA back end on the emulator. Python is not built with
+# the sanitizers, so their library is preloaded, and what it leaks at exit is no concern of ours.
+test-sanitized: .venv/dev.installed
+	$(PIP_BUILD) --upgrade --target build/sanitized/site -Cbuild-dir=build/sanitized/tree -Cinstall.strip=false \
+	  -Ccmake.define.STEPKIT_SANITIZE=address,undefined -Ccmake.define.STEPKIT_EMULATE_CUDA=ON .
+	PYTHONPATH="$(CURDIR)/build/sanitized/site" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  "$(BIN)/pytest" -q --capture=sys --require-cuda -m 'not (large or subprocess or gpu)' $(ARGS)
+
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+install: .venv/demo.installed
+	@echo "Building stepkit; the first build takes a minute or two."
+	$(PIP_BUILD) -Cbuild-dir=build/main .
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.installed: requirements/demo.txt | .venv/bin/pip
+.venv/dev.installed: requirements/dev.txt .venv/demo.installed
+.venv/demo.installed .venv/dev.installed:
+	"$(BIN)/pip" install --quiet -r requirements/$(basename $(@F)).txt
+	touch $@
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,167 @@
+"""Trains a small transformer on text, with stepkit clipping, guarding, averaging and timing each step."""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from tiny_transformer import TinyTransformer
+from torch import Tensor
+from tqdm import tqdm
+
+import stepkit
+from stepkit.torch import EMA, clip_grad_norm_, gather_grads, grad_norm, guarded_step, scatter_grads
+
+CONTEXT = 64
+BATCH = 16
+LEARNING_RATE = 4e-3
+MAX_NORM = 1.0
+EMA_DECAY = 0.98
+REPORTS = 8
+SHORTEST_TEXT = 20 * CONTEXT
+
+
+def python_documentation() -> bytes:
+    from pydoc_data.topics import topics
+
+    # Some topics have several names.
+    return "\n".join(dict.fromkeys(topics.values())).encode()
+
+
+def random_windows(text: Tensor, count: int) -> Tensor:
+    windows = text.unfold(0, CONTEXT + 1, 1)
+    return windows[torch.randint(len(windows), (count,), device=text.device)].long()
+
+
+class Phases:
+    """Adds up the time of each phase. Timers are read late, so that the host never waits for the GPU."""
+
+    def __init__(self) -> None:
+        self.total_ms: dict[str, float] = {}
+        self._unread: list[tuple[str, stepkit.Timer]] = []
+
+    def __call__(self, name: str) -> stepkit.Timer:
+        self._unread.append((name, stepkit.Timer()))
+        return self._unread[-1][1]
+
+    def collect(self) -> None:
+        for name, timer in self._unread:
+            self.total_ms[name] = self.total_ms.get(name, 0) + timer.ms
+        self._unread.clear()
+
+
+def train(model: TinyTransformer, text: Tensor, seconds: float) -> None:
+    training, held_out = text.tensor_split([len(text) * 9 // 10])
+    validation = random_windows(held_out, 128)
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.99), fused=True)
+    ema = EMA(model, EMA_DECAY)
+    phase = Phases()
+    losses: list[Tensor] = []
+    norms: list[Tensor] = []
+
+    def report() -> None:
+        with ema.applied(), torch.no_grad():
+            averaged = model(validation)
+        recent = f"{torch.stack(losses).mean():.3f}" if losses else "-"
+        tqdm.write(f"{len(norms):>6} {recent:>14} {averaged:>22.3f}")
+        losses.clear()
+        phase.collect()
+
+    print(f"\n{'step':>6} {'training loss':>14} {'validation loss (EMA)':>22}")
+    report()
+    start = time.perf_counter()
+    with tqdm(total=seconds, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", leave=False) as bar:
+        for part in range(1, REPORTS + 1):
+            while not losses or bar.n < seconds * part / REPORTS:
+                warm_up = min(1, (len(norms) + 1) / 30)
+                optimizer.param_groups[0]["lr"] = LEARNING_RATE * warm_up * (1 - 0.7 * bar.n / seconds)
+                optimizer.zero_grad()
+                with phase("forward"):
+                    loss = model(random_windows(training, BATCH))
+                with phase("backward"):
+                    loss.backward()
+                with phase("clip and step"):
+                    norms.append(guarded_step(optimizer, MAX_NORM))
+                with phase("EMA"):
+                    ema.update()
+                losses.append(loss.detach())
+                bar.update(min(time.perf_counter() - start, seconds) - bar.n)
+            report()
+
+    every_norm = torch.stack(norms)
+    skipped = int((~every_norm.isfinite()).sum())
+    print(
+        f"\n{len(norms)} steps: {int((every_norm > MAX_NORM).sum())} clipped, {skipped} skipped as non-finite"
+    )
+    print(
+        "A step, in ms: " + ", ".join(f"{name} {ms / len(norms):.2f}" for name, ms in phase.total_ms.items())
+    )
+
+
+def compare_with_pytorch(model: TinyTransformer) -> None:
+    """Both sides get the last step's gradients, and are timed until the device is done."""
+    parameters = list(model.parameters())
+    grads = [p.grad for p in parameters if p.grad is not None]
+    saved = gather_grads(parameters)
+    flat = torch.empty_like(saved)
+    limit = float(grad_norm(parameters)) / 2  # so that both really scale
+    ema = EMA(parameters, EMA_DECAY)
+    averages = [p.detach().clone() for p in parameters]
+    stock_ema = torch.optim.swa_utils.get_ema_multi_avg_fn(EMA_DECAY)  # type: ignore[no-untyped-call]
+
+    def restore() -> None:
+        scatter_grads(parameters, saved)
+
+    def milliseconds(work: Callable[[], object]) -> float:
+        def finish() -> None:
+            work()
+            stepkit.synchronize()
+
+        return stepkit.benchmark(finish, setup=restore, max_time=0.4, flush_cache=False).median_ms
+
+    jobs: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+        "clip": (
+            lambda: clip_grad_norm_(parameters, limit),
+            lambda: torch.nn.utils.clip_grad_norm_(parameters, limit),
+        ),
+        "EMA": (ema.update, lambda: stock_ema(averages, parameters, None)),
+        "flatten": (
+            lambda: gather_grads(parameters, flat),
+            lambda: torch.cat([grad.view(-1) for grad in grads], out=flat),
+        ),
+    }
+    print(f"\n{'gradient work':<14} {'stepkit ms':>11} {'PyTorch ms':>11} {'speed-up':>9}")
+    for name, ways in jobs.items():
+        ours, stock = map(milliseconds, ways)
+        print(f"{name:<14} {ours:>11.3f} {stock:>11.3f} {stock / ours:>8.1f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's own help topics)")
+    parser.add_argument("--seconds", type=float, default=50, help="how long to train (default: 50)")
+    options = parser.parse_args()
+    if not 0 < options.seconds < float("inf"):
+        parser.error(f"--seconds is {options.seconds}; expected a number above 0")
+    try:
+        text = options.text.read_bytes() if options.text else python_documentation()
+    except OSError as error:
+        parser.error(f"cannot read {options.text}: {error.strerror}")
+    if len(text) < SHORTEST_TEXT:
+        parser.error(f"{options.text} has {len(text)} bytes; expected at least {SHORTEST_TEXT}")
+
+    device = "cuda" if torch.cuda.is_available() and stepkit.cuda_available() else "cpu"
+    torch.manual_seed(0)
+    model = TinyTransformer(CONTEXT).to(device)
+    sizes = [p.numel() for p in model.parameters()]
+    print(stepkit.info())
+    print(
+        f"\nTraining on {device}: {sum(sizes):,} weights in {len(sizes)} tensors, {len(text):,} bytes of text"
+    )
+    train(model, torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device), options.seconds)
+    compare_with_pytorch(model)
+
+
+if __name__ == "__main__":
+    main()

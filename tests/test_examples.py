@@ -1,0 +1,46 @@
+"""The demo, and the code in the README and the manual."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def demo(*arguments):
+    command = [sys.executable, ROOT / "examples" / "train_text.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(
+    "own_text", [False, pytest.param(True, id="file"), pytest.param(False, marks=pytest.mark.gpu, id="gpu")]
+)
+def test_the_demo_learns_and_reports(tmp_path, own_text):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dög\n" * 100, encoding="utf-8")
+    done = demo("--seconds", "2", *([tmp_path / "text"] if own_text else []))
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"^ *\d+ +[-\d.]+ +([\d.]+)$", done.stdout, re.MULTILINE)]
+    assert len(losses) == 9
+    assert losses[-1] < losses[0]
+    assert ("4,500 bytes" in done.stdout) == own_text
+    assert re.search(
+        r"^CPU: .*^A step, in ms: forward.*^clip +[\d.]+ +[\d.]+ +[\d.]+x$", done.stdout, re.M | re.S
+    )
+
+
+@pytest.mark.subprocess
+def test_the_demo_explains_a_bad_file(tmp_path):
+    assert "cannot read" in demo(tmp_path / "absent").stderr
+    (tmp_path / "short").write_text("hello")
+    assert "has 5 bytes; expected at least" in demo(tmp_path / "short").stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/pytorch.md", "docs/timing.md"])
+def test_documented_code_runs(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+    assert blocks
+    exec("\n".join(blocks), {})
