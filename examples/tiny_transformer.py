@@ -21,8 +21,7 @@ class Block(nn.Module):
         query, key, value = self.to_qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix_heads(attended.transpose(1, 2).flatten(2))
-        change: Tensor = self.mlp(x)
-        return x + change
+        return torch.add(x, self.mlp(x))
 
 
 class TinyTransformer(nn.Module):

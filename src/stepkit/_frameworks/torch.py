@@ -23,7 +23,7 @@ class PyTorch(Framework):
 
     def export(self, array: Any) -> object:
         # Before 2.10 there is no exchange table. Unlike __dlpack__, this takes parameters and skips streams.
-        return torch.to_dlpack(array)
+        return torch.to_dlpack(array)  # type: ignore[attr-defined]
 
     def explain(self, array: Any, error: object) -> str:
         if array.is_meta:
