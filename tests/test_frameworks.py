@@ -229,7 +229,7 @@ def test_jax_arrays(jax_device, dtype):
 def test_jax_gathers_never_share_a_buffer(jax_device):
     results = [stepkit.gather(jnp.full(size, value)) for size in (1, 64) for value in (1.0, 2.0)]
     assert [float(flat[0]) for flat in results] == [1, 2, 1, 2]
-    assert float(jnp.empty(1)[0] + jnp.zeros(64)[0]) == 0
+    assert float(jnp.zeros(1)[0] + jnp.zeros(64)[0]) == 0
 
 
 def test_jax_work_in_flight_is_waited_for(jax_device):
@@ -260,3 +260,23 @@ def test_jax_tracers_and_deleted_arrays_are_explained():
     x.delete()
     with pytest.raises(TypeError, match="has been deleted or donated"):
         stepkit.norm(x)
+
+
+def test_a_distant_view_of_freed_storage_is_refused():
+    view = torch.ones(100_000)[50_000:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="has no memory behind it"):
+        stepkit.norm(view)
+
+
+def test_benchmark_takes_results_that_jax_cannot_walk():
+    assert stepkit.benchmark(lambda: {1: 0, "a": 0}, max_runs=2, flush_cache=False, device="cpu").runs == 2
+
+
+def test_a_build_without_cuda_warns_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(stepkit._devices, "_BUILT_WITH_CUDA", False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for call in (stepkit.Timer, stepkit.synchronize):
+        with pytest.warns(UserWarning, match="built without CUDA"):
+            call()
+    stepkit.Timer("cpu")

@@ -183,3 +183,16 @@ def test_empty_cache_reaches_both_frameworks(cupy):
     stepkit.empty_cache()
     assert torch.cuda.memory_reserved() < before[0]
     assert pool.total_bytes() < before[1]
+
+
+def test_a_timer_takes_a_stream_of_torch_accelerator():
+    stream = torch.Stream("cuda")
+    with stepkit.Timer(stream=stream) as timer:
+        pass
+    assert timer.ms >= 0
+
+
+def test_benchmark_warns_of_work_that_is_all_on_the_host():
+    torch.ones(1, device="cuda")
+    with pytest.warns(UserWarning, match="left the GPU all but idle"):
+        stepkit.benchmark(lambda: sum(range(100_000)), max_runs=5)

@@ -141,3 +141,16 @@ def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(parameters)
     assert parameters[0].grad.tolist() == [5, 5]
+
+
+def test_interleaved_gradients_stay_views_beside_a_sparse_one():
+    bucket = torch.full((2, 4), 3.0)
+    clip_grad_value_(with_grads(bucket[:, :2], bucket[:, 2:], torch.ones(2).to_sparse()), 1)
+    assert bucket.tolist() == [[1] * 4] * 2
+
+
+def test_gradients_on_a_gpu_out_of_reach_are_left_to_pytorch(emulated_torch):
+    parameters = with_grads(torch.tensor([3.0, 4.0]))
+    parameters[0].grad.gpu = 99
+    assert clip_grad_norm_(parameters, 1).item() == 5
+    assert parameters[0].grad.tolist() == pytest.approx([0.6, 0.8])

@@ -154,3 +154,14 @@ def test_bad_arguments():
         EMA(model).update(float("nan"))
     with pytest.raises(ValueError, match="none of the 4 parameters requires a gradient"):
         EMA(model.requires_grad_(False))
+
+
+def test_weights_that_share_memory():
+    first = nn.Parameter(torch.zeros(2, 2))
+    second = nn.Parameter(first.data.t())
+    ema = EMA([first, second], 0.5)
+    first.data.copy_(torch.tensor([[2, 4], [6, 8]]))
+    ema.update()
+    with ema.applied():
+        assert first.tolist() == [[1, 2], [3, 4]]
+    assert second.tolist() == [[2, 6], [4, 8]]

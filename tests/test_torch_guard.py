@@ -126,3 +126,14 @@ def test_bad_arguments_leave_the_gradients_scaled():
     with pytest.raises(TypeError, match="scaler is of type float"):
         guarded_step(optimizer, scaler=1024.0)
     assert torch.equal(model[0].weight.grad, before)
+
+
+@pytest.mark.parametrize("kind", ["sgd", "fused plain sgd"])
+def test_an_overflow_that_was_clamped_away_still_skips(kind):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer, scaler = OPTIMIZERS[kind]([weight]), torch.GradScaler("cpu")
+    scaler.scale(weight.sum() * math.inf).backward()
+    scaler.unscale_(optimizer)
+    weight.grad.clamp_(-1, 1)
+    guarded_step(optimizer, scaler=scaler)
+    assert weight.tolist() == [1, 1]

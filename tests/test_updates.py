@@ -118,3 +118,9 @@ def test_inference_tensors(device):
         x = torch.ones(3, device=device)
         stepkit.scale_(x, 2)
     assert x.tolist() == [2, 2, 2]
+
+
+def test_a_factor_beyond_float32_leaves_zero_alone(device):
+    tensor = torch.tensor([0, 1, -1e-30], device=device)
+    stepkit.scale_(tensor, 1e80)
+    assert tensor.tolist() == [0, math.inf, -math.inf]

@@ -50,8 +50,10 @@ struct Scale {
         exponent = 0x1p-100f;
         value *= 0x1p100;
       } else if (size > FLT_MAX) {
-        exponent = 0x1p100f;
-        value *= 0x1p-100;
+        exponent = 0x1p127f;
+        value *= 0x1p-127;
+        // The first part stays finite, so that 0 stays 0.
+        if (size > FLT_MAX * 0x1p127 && size <= DBL_MAX) value = value < 0 ? -FLT_MAX : FLT_MAX;
       }
     }
     factor = static_cast<A>(value);

@@ -20,6 +20,11 @@ struct UnreadableError : TypeError {
   using TypeError::TypeError;
 };
 
+// An array on a GPU that this build or this driver cannot use.
+struct UnreachableError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 struct MixedDevicesError : ValueError {
   using ValueError::ValueError;
 };

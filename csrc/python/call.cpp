@@ -83,8 +83,8 @@ void Call::read(py::handle array, const Place& place, unsigned access, ArrayView
 
 void Call::note_gpu(Source& source, Device device) {
   if (const cuda::Census& census = cuda::census(); device >= census.count) {
-    fail<std::runtime_error>("cannot reach an array on ", device_name(device), ": ",
-                             census.count ? "there is no such device" : census.reason);
+    fail<UnreachableError>("cannot reach an array on ", device_name(device), ": ",
+                           census.count ? "there is no such device" : census.reason);
   }
   source.gpus[static_cast<size_t>(device)] = true;
   // A framework without a current stream has made its array ready on the legacy default stream, which is both

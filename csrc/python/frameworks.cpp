@@ -29,6 +29,7 @@ void bind_frameworks(py::module_& module) {
     }
   });
   py::register_local_exception<UnreadableError>(module, "UnreadableError", PyExc_TypeError);
+  py::register_local_exception<UnreachableError>(module, "UnreachableError", PyExc_RuntimeError);
   py::register_local_exception<MixedDevicesError>(module, "MixedDevicesError", PyExc_ValueError);
   py::register_local_exception<OverlapError>(module, "OverlapError", PyExc_ValueError);
 

@@ -1,6 +1,8 @@
 #include "python/importer.h"
 
 #include <pybind11/numpy.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "core/errors.h"
 
@@ -9,6 +11,17 @@ namespace {
 
 // Never released, because the interpreter may be gone when static objects are destroyed.
 py::handle framework_lookup;
+
+// A view of freed storage points at its offset from null. Little is mapped that low, so few arrays pay for
+// asking the system, and none does where the heap itself is low.
+bool is_near_null(const ArrayView& view) {
+  constexpr Address kLow = Address{1} << 32;
+  static const Address suspect = reinterpret_cast<Address>(sbrk(0)) < kLow ? Address{1} << 22 : kLow;
+  if (view.data >= suspect) return false;
+  const auto page = static_cast<Address>(getpagesize());
+  unsigned char resident;
+  return mincore(reinterpret_cast<void*>(view.data / page * page), 1, &resident) != 0;
+}
 
 // The kinds are NumPy's letters, and 'B' for bfloat16.
 DType dtype_of(char kind, int64_t size) {
@@ -185,9 +198,7 @@ void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, Array
     const std::string device = py::str(py::getattr(array, "device", py::str("another kind of device")));
     throw UnreadableError(concat("is on ", device, "; expected the CPU or a CUDA device"));
   }
-  // A view of freed storage points at its offset from null. No memory is mapped that low.
-  constexpr Address kLowestAddress = 4096;
-  if (view.count > 0 && view.data < kLowestAddress) explain(array, py::str("it has no memory behind it"));
+  if (view.count > 0 && is_near_null(view)) explain(array, py::str("it has no memory behind it"));
 }
 
 void Importer::check_signs(py::handle array, DType dtype) const {

@@ -1,6 +1,8 @@
 """Naming, listing and describing devices."""
 
 import re
+import sys
+import warnings
 from typing import Any
 
 from . import _core, _frameworks
@@ -9,6 +11,7 @@ from ._version import __version__
 
 CPU = -1
 _MOST_THREADS = 1024
+_BUILT_WITH_CUDA = bool(_core.cuda_build())
 
 
 def _device_text(device: Any) -> object:
@@ -24,9 +27,20 @@ def _device_text(device: Any) -> object:
     return str(device) if module == "torch" and type(device).__name__ == "device" else None
 
 
+def warn_if_blind(caller: str) -> None:
+    """To a build without CUDA, `device=None` is always the CPU."""
+    if not _BUILT_WITH_CUDA and (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+        warnings.warn(
+            f"{caller}: PyTorch is using a GPU, but stepkit was built without CUDA, and sees only the CPU. "
+            "Install it again with nvcc on the PATH, or pass device='cpu'",
+            stacklevel=2,
+        )
+
+
 def resolve(caller: str, device: Any) -> int:
     """A `device` argument as a CUDA index, or CPU."""
     if device is None:
+        warn_if_blind(caller)
         return _core.device_in_use()
     text = _device_text(device)
     expected = "expected 'cpu', 'cuda', 'cuda:N' or a framework's CPU or CUDA device"

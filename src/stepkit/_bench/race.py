@@ -5,7 +5,8 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from .._devices import CPU, resolve, synchronize
+from .. import _core
+from .._devices import CPU, resolve
 from .._timing.benchmark import benchmark, cache_flusher
 from .case import Case, Way
 
@@ -36,8 +37,8 @@ class Race:
     def __init__(self, case: Case, device: str) -> None:
         self._case = case
         self._device = device
-        index = resolve("bench", device)
-        self._flush = None if index == CPU else cache_flusher(index)
+        self._index = resolve("bench", device)
+        self._flush = None if self._index == CPU else cache_flusher(self._index)
         self._samples: dict[Way, list[float]] = defaultdict(list)
 
     def run_rivals(self) -> None:
@@ -78,12 +79,12 @@ class Race:
         way()
         if self._flush:
             self._flush()
-            synchronize(self._device)
+            _core.synchronize(self._index)
 
     def _finish(self, way: Way) -> None:
         way()
         if self._flush:
-            synchronize()
+            _core.synchronize(self._index)
 
     def _record(self, way: Way) -> None:
         start = time.perf_counter()

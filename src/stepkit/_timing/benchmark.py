@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from .._devices import CPU, resolve
 _MOST_WARMUP_RUNS = 20
 _STABLE_WITHIN = 0.1
 _LONGEST_HOLD_MS = 200.0
+_IDLE_GPU_MS = 0.005  # two events with nothing between them are this close
 _LARGEST_CPU_FLUSH = 256 << 20  # bytes
 
 
@@ -73,7 +75,14 @@ def benchmark(
     deadline = time.perf_counter() + max_time
     while len(runs) < most and (len(runs) < least or time.perf_counter() < deadline):
         runs.append(runner.run())
-    return _summarise(runs, nbytes)
+    result = _summarise(runs, nbytes)
+    if device is None and runner.uses_events and result.median_ms < _IDLE_GPU_MS < result.host_ms / 20:
+        warnings.warn(
+            f"benchmark: fn took {result.host_ms:.3g} ms on the host and left the GPU all but idle. The result "
+            "is the GPU's time; pass device='cpu' for the host's, or device='cuda' if that is what you meant",
+            stacklevel=2,
+        )
+    return result
 
 
 @dataclass
@@ -97,8 +106,8 @@ class _Runner:
         self._device = resolve("benchmark", device)
         self._finish = _jax_waiter(result)
         # JAX works on streams of its own, where our events would see nothing.
-        self._uses_events = self._device != CPU and self._finish is None
-        self._timer = _core.Timer(self._device if self._uses_events else CPU, _frameworks.current_stream)
+        self.uses_events = self._device != CPU and self._finish is None
+        self._timer = _core.Timer(self._device if self.uses_events else CPU, _frameworks.current_stream)
         self._flush = cache_flusher(self._device) if flush else lambda: None
 
     def run(self) -> _Run:
@@ -127,7 +136,7 @@ class _Runner:
             recent = [run.ms for run in runs[-3:]]
             if len(recent) == 3 and max(recent) <= min(recent) * (1 + _STABLE_WITHIN):
                 break
-        if self._uses_events:
+        if self.uses_events:
             self._choose_hold(min(run.host_ms for run in runs))
 
     def _choose_hold(self, host_ms: float) -> None:
@@ -142,7 +151,10 @@ class _Runner:
 def _jax_waiter(result: object) -> Callable[[object], object] | None:
     """JAX returns before its work is done, even on the CPU."""
     jax = sys.modules.get("jax")
-    if jax is None or not any(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(result)):
+    try:
+        if jax is None or not any(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(result)):
+            return None
+    except (TypeError, ValueError):  # a dict whose keys cannot be sorted is no result of JAX's
         return None
     wait: Callable[[object], object] = jax.block_until_ready
     wait(result)

@@ -1,7 +1,8 @@
+import sys
 from typing import Any
 
 from .. import _core, _frameworks
-from .._devices import CPU, resolve
+from .._devices import CPU, resolve, warn_if_blind
 
 
 class Timer(_core.Timer):
@@ -16,6 +17,8 @@ class Timer(_core.Timer):
     def __init__(self, device: Any = None, stream: Any = None) -> None:
         index = None if device is None else resolve("Timer", device)
         if stream is None:
+            if device is None:
+                warn_if_blind("Timer")
             super().__init__(index, _frameworks.current_stream)
             return
         handle, owner = _read_stream(stream)
@@ -32,6 +35,10 @@ def _read_stream(stream: Any) -> tuple[int, int | None]:
     """A stream's handle, and its GPU if it says."""
     if hasattr(stream, "cuda_stream"):  # PyTorch
         return stream.cuda_stream, stream.device.index
+    if hasattr(stream, "stream_id") and stream.device.type == "cuda":  # torch.accelerator's
+        cuda = sys.modules["torch.cuda"]
+        fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        return _read_stream(cuda.Stream(**fields))
     if hasattr(stream, "ptr") and hasattr(stream, "device_id"):  # CuPy
         return stream.ptr, stream.device_id if stream.device_id >= 0 else None
     if hasattr(stream, "__cuda_stream__"):
@@ -39,5 +46,5 @@ def _read_stream(stream: Any) -> tuple[int, int | None]:
     if isinstance(stream, int) and not isinstance(stream, bool) and stream >= 0:
         return stream, None
     raise TypeError(
-        f"Timer: stream is {stream!r}; expected a PyTorch or CuPy stream, or a cudaStream_t as an int"
+        f"Timer: stream is {stream!r}; expected a PyTorch or CuPy CUDA stream, or a cudaStream_t as an int"
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _core
 from .._arguments import at_least_zero, real_number
-from ._parameters import Parameters, distinct, gradient_values, unshare_gradients
+from ._parameters import BEYOND_THE_KERNELS, Parameters, distinct, gradient_values, without_overlap
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
     tensors = distinct(caller, parameters)
     try:
         _on_gradients(lambda grads: _core.clamp(caller, "gradients", grads, limit), tensors, writes=True)
-    except _core.UnreadableError:
+    except BEYOND_THE_KERNELS:
         torch.nn.utils.clip_grad_value_(tensors, limit, foreach)
 
 
@@ -75,7 +75,7 @@ def measure(
             norm, has_double = _on_gradients(kernel, parameters, writes=max_norm is not None)
             norm = torch.zeros((), dtype=torch.float32, device="cpu") if norm is None else norm
             return norm, norm if has_double else norm.float()
-    except _core.UnreadableError:
+    except BEYOND_THE_KERNELS:
         pass
     norm = _measure_with_pytorch(parameters, order, max_norm, foreach)
     return norm, norm if norm.dtype == torch.float64 else norm.float()
@@ -89,9 +89,7 @@ def _on_gradients(
         return kernel(_core.gradients(parameters))
     except (_core.UnreadableError, _core.OverlapError):
         pass
-    if writes:
-        unshare_gradients(parameters)
-    return kernel(gradient_values(parameters, writable=writes))
+    return without_overlap(lambda: kernel(gradient_values(parameters, writable=writes)), parameters)
 
 
 def _measure_with_pytorch(

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .. import _core
 from .._arguments import real_number
-from ._parameters import Parameters, distinct
+from ._parameters import BEYOND_THE_KERNELS, Parameters, distinct
 
 _STATE_VERSION = 1
 # A 16-bit average cannot take in a step of a thousandth of a difference.
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-# What the kernels refuse, and PyTorch can do: several devices, DTensors, other kinds of device.
-_LEFT_TO_PYTORCH = (_core.MixedDevicesError, _core.UnreadableError)
+# What the kernels refuse, and PyTorch can do: also several devices, and weights that share memory.
+_LEFT_TO_PYTORCH = (*BEYOND_THE_KERNELS, _core.MixedDevicesError, _core.OverlapError)
 
 
 class EMA:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _core, _frameworks
-from ._parameters import Parameters, distinct, is_sparse, unshare_gradients
+from ._parameters import Parameters, distinct, is_sparse, without_overlap
 
 
 def gather_grads(
@@ -62,8 +62,7 @@ def scatter_grads(
         return scatter(replace_sparse=False)
     except (_core.UnreadableError, _core.OverlapError):
         pass
-    unshare_gradients(tensors)
-    return scatter(replace_sparse=True)
+    return without_overlap(lambda: scatter(replace_sparse=True), tensors)
 
 
 def gather_params(

@@ -29,23 +29,28 @@ def guarded_step(
         raise TypeError(f"{caller}: scaler is of type {type(scaler).__name__}; expected a GradScaler")
     limit = None if max_norm is None else at_least_zero(caller, "max_norm", max_norm)
     parameters = distinct(caller, [p for group in optimizer.param_groups for p in group["params"]])
-    if scaler is not None and scaler.is_enabled():
-        _unscale_once(scaler, optimizer)
+    overflows = _unscale_once(scaler, optimizer) if scaler is not None and scaler.is_enabled() else []
 
     exact, reported = measure(caller, parameters, 2.0, limit)
     if type(exact) is Tensor and _can_skip_on_device(optimizer, exact):
-        _step_unless(optimizer, exact.mul(0).isnan().float())
-    elif getattr(exact, "full_tensor", lambda: exact)().isfinite():  # a DTensor's ranks decide together
+        skip = exact.mul(0).isnan().float()
+        for overflow in overflows:
+            skip = skip.maximum(overflow.to(skip.device).reshape(()).clamp(max=1))
+        _step_unless(optimizer, skip)
+    # A DTensor's ranks decide together.
+    elif getattr(exact, "full_tensor", lambda: exact)().isfinite() and not any(overflows):
         optimizer.step()
     return reported
 
 
-def _unscale_once(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> None:
+def _unscale_once(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Returns the scaler's overflow flags. They outlast an infinity that the caller has since clamped."""
     # GradScaler has no public way to ask whether the caller has unscaled, or to say that a step was taken.
     record = scaler._per_optimizer_states[id(optimizer)]
     if record["stage"] is not OptState.UNSCALED:
         scaler.unscale_(optimizer)
     record["stage"] = OptState.STEPPED
+    return list(record["found_inf_per_device"].values())
 
 
 def _can_skip_on_device(optimizer: torch.optim.Optimizer, norm: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """From a `parameters` argument to tensors that the kernels can take."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +9,10 @@ from torch import Tensor
 from .. import _core
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
+T = TypeVar("T")
+
+# DTensors, other kinds of device, and GPUs in a build without CUDA.
+BEYOND_THE_KERNELS = (_core.UnreadableError, _core.UnreachableError)
 
 
 def distinct(caller: str, parameters: Parameters, *, trainable: bool = False) -> list[Tensor]:
@@ -34,7 +39,16 @@ def gradient_values(parameters: list[Tensor], *, writable: bool) -> list[Tensor 
     return values
 
 
-def unshare_gradients(parameters: list[Tensor]) -> None:
+def without_overlap(write: Callable[[], T], parameters: list[Tensor]) -> T:
+    """Calls `write`, and if it finds that gradients overlap, separates them and calls it again."""
+    try:
+        return write()
+    except _core.OverlapError:
+        _unshare_gradients(parameters)
+    return write()
+
+
+def _unshare_gradients(parameters: list[Tensor]) -> None:
     """Gives every gradient its own memory. Autograd can hand two parameters views of one tensor."""
     spans = []
     for index, values in enumerate(gradient_values(parameters, writable=True)):
