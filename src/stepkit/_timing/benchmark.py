@@ -78,8 +78,8 @@ def benchmark(
     result = _summarise(runs, nbytes)
     if device is None and runner.uses_events and result.median_ms < _IDLE_GPU_MS < result.host_ms / 20:
         warnings.warn(
-            f"benchmark: fn took {result.host_ms:.3g} ms on the host and left the GPU all but idle. The result "
-            "is the GPU's time; pass device='cpu' for the host's, or device='cuda' if that is what you meant",
+            f"benchmark: fn took {result.host_ms:.3g} ms on the host and left the GPU all but idle. The "
+            "result is the GPU's time; pass device='cpu' for the host's, or device='cuda' to keep it",
             stacklevel=2,
         )
     return result
