@@ -33,9 +33,25 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/cpu/kernels.cpp
   csrc/cpu/machine.cpp
   csrc/cpu/parallel.cpp
+  csrc/cpu/spill_file.cpp
   csrc/cpu/strided.cpp
   csrc/dispatch/dispatch.cpp
   csrc/timing/timer.cpp
+  csrc/swap/simulator.cpp
+  csrc/swap/trace.cpp
+  csrc/swap/planner/bound.cpp
+  csrc/swap/planner/planner.cpp
+  csrc/swap/planner/problem.cpp
+  csrc/swap/planner/schedule.cpp
+  csrc/swap/planner/selection.cpp
+  csrc/swap/engine/advice.cpp
+  csrc/swap/engine/engine.cpp
+  csrc/swap/engine/moves.cpp
+  csrc/swap/engine/pinned_tier.cpp
+  csrc/swap/engine/playbook.cpp
+  csrc/swap/engine/recording.cpp
+  csrc/swap/engine/store.cpp
+  csrc/swap/engine/threaded_tier.cpp
   csrc/python/call.cpp
   csrc/python/devices.cpp
   csrc/python/frameworks.cpp
@@ -44,6 +60,8 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/python/norms.cpp
   csrc/python/packing.cpp
   csrc/python/parameters.cpp
+  csrc/python/planning.cpp
+  csrc/python/swapping.cpp
   csrc/python/timing.cpp
   csrc/python/updates.cpp)
 install(TARGETS _core DESTINATION stepkit)
@@ -73,6 +91,7 @@ set(cuda_sources
   ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
   ${PROJECT_SOURCE_DIR}/csrc/cuda/event.cpp
   ${PROJECT_SOURCE_DIR}/csrc/cuda/reduce.cu
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/transfer.cpp
   ${PROJECT_SOURCE_DIR}/csrc/cuda/transform.cu)
 if(STEPKIT_EMULATE_CUDA)
   include(tests/emulator/emulator.cmake)

@@ -1,4 +1,4 @@
-// Errors that reach Python as TypeError and ValueError. std::runtime_error becomes RuntimeError.
+// Errors that reach Python under the same names. std::runtime_error becomes RuntimeError.
 #pragma once
 
 #include <sstream>
@@ -31,6 +31,18 @@ struct MixedDevicesError : ValueError {
 
 struct OverlapError : ValueError {
   using ValueError::ValueError;
+};
+
+struct MemoryError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Becomes the OSError for its errno.
+struct FileError : std::runtime_error {
+  FileError(int number, const std::string& action, const std::string& place)
+      : runtime_error(action), code(number), path(place) {}
+  int code;
+  std::string path;
 };
 
 template <class... Parts>

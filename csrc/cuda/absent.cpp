@@ -4,6 +4,7 @@
 #include "cuda/device.h"
 #include "cuda/event.h"
 #include "cuda/kernels.h"
+#include "cuda/transfer.h"
 
 namespace stepkit::cuda {
 namespace {
@@ -33,6 +34,12 @@ void copy_to_host(void*, Address, size_t, Queue) { absent(); }
 void flush_cache(Queue) { absent(); }
 void hold(Queue, double) { absent(); }
 
+Stream create_stream(Device) { absent(); }
+void destroy_stream(Queue) {}
+Address pin(size_t, Device) { absent(); }
+void unpin(Address, Device) {}
+void copy_async(Address, Address, size_t, Queue) { absent(); }
+
 void transform(const Batch&, const Transform&, Queue) { absent(); }
 void norm(const Batch&, const Norm&, Address, Address, Queue) { absent(); }
 double reduce(const Batch&, const Reduction&, Queue) { absent(); }
@@ -41,6 +48,7 @@ Event::~Event() = default;
 void Event::record(Queue) { absent(); }
 bool Event::done() const { absent(); }
 void Event::wait() const { absent(); }
+void Event::hold_up(Stream) const { absent(); }
 double Event::ms_since(const Event&) const { absent(); }
 
 }  // namespace stepkit::cuda

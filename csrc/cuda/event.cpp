@@ -55,6 +55,11 @@ void Event::wait() const {
   check(cudaEventSynchronize(event(handle_)), "wait for an event");
 }
 
+void Event::hold_up(Stream stream) const {
+  const DeviceScope scope(device_);
+  check(cudaStreamWaitEvent(handle(stream), event(handle_), 0), "order a stream behind an event");
+}
+
 double Event::ms_since(const Event& start) const {
   const DeviceScope scope(device_);
   float ms = 0;

@@ -23,6 +23,8 @@ class Event {
   void record(Queue queue);
   bool done() const;
   void wait() const;
+  // Makes later work in a stream of the same device wait.
+  void hold_up(Stream stream) const;
   // Both events are done.
   double ms_since(const Event& start) const;
 

@@ -12,5 +12,7 @@ void bind_packing(pybind11::module_& module);
 void bind_parameters(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
 void bind_timing(pybind11::module_& module);
+void bind_planning(pybind11::module_& module);
+void bind_swapping(pybind11::module_& module);
 
 }  // namespace stepkit::python

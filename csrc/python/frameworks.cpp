@@ -2,6 +2,8 @@
 // to.
 #include <pybind11/stl.h>
 
+#include <system_error>
+
 #include "core/errors.h"
 #include "python/bindings.h"
 #include "python/importer.h"
@@ -26,6 +28,12 @@ void bind_frameworks(py::module_& module) {
       std::rethrow_exception(thrown);
     } catch (const TypeError& error) {
       PyErr_SetString(PyExc_TypeError, error.what());
+    } catch (const MemoryError& error) {
+      PyErr_SetString(PyExc_MemoryError, error.what());
+    } catch (const FileError& error) {
+      const py::object path = py::module_::import("os").attr("fsdecode")(py::bytes(error.path));
+      const std::string text = concat(error.what(), ": ", std::generic_category().message(error.code));
+      PyErr_SetObject(PyExc_OSError, py::make_tuple(error.code, text, path).ptr());
     }
   });
   py::register_local_exception<UnreadableError>(module, "UnreadableError", PyExc_TypeError);

@@ -10,4 +10,6 @@ PYBIND11_MODULE(_core, module) {
   bind_parameters(module);
   bind_devices(module);
   bind_timing(module);
+  bind_planning(module);
+  bind_swapping(module);
 }

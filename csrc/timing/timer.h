@@ -20,6 +20,11 @@ class Mark {
     on_cpu_ = queue.device == kCpu;
   }
   bool reached() const { return on_cpu_ || event_.done(); }
+  void wait() const {
+    if (!on_cpu_) event_.wait();
+  }
+  // On a GPU, makes later work in `stream` wait.
+  void hold_up(cuda::Stream stream) const { event_.hold_up(stream); }
   // Waits for this mark.
   double ms_since(const Mark& start) const {
     if (on_cpu_) return std::chrono::duration<double, std::milli>(time_ - start.time_).count();

@@ -1,5 +1,6 @@
 """Native kernels for the training step, on PyTorch, NumPy, CuPy and JAX arrays."""
 
+from . import swap
 from ._devices import (
     cuda_available,
     devices,
@@ -34,6 +35,7 @@ __all__ = [
     "scatter",
     "set_num_threads",
     "sqnorm",
+    "swap",
     "synchronize",
     "views",
 ]

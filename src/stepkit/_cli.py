@@ -8,6 +8,9 @@ from ._bench import report
 from ._bench.workloads import WORKLOADS
 from ._devices import info
 from ._version import __version__
+from .swap import Link, Trace
+from .swap._planning import forecast
+from .swap._report import make_report
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -20,7 +23,22 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     bench.add_argument("--workload", action="append", choices=WORKLOADS, default=[], help="may be repeated")
     bench.add_argument("--rounds", type=int, default=7, help="timed calls of each way (default: 7)")
+
+    plan = commands.add_parser("plan", help="plan the swapping for a saved trace")
+    plan.add_argument("trace", help="a file from Trace.save")
+    plan.add_argument("--budget", required=True, help="such as 8GiB, 500MB or 80%%")
+    plan.add_argument("--bandwidth", type=float, default=25, help="GB/s, each way (default: 25)")
+    plan.add_argument("-o", "--output", metavar="HTML", help="also draw memory over time")
     return parser
+
+
+def _plan(options: argparse.Namespace) -> None:
+    link = Link(options.bandwidth, options.bandwidth)
+    planned, budget = forecast(Trace.load(options.trace), options.budget, link, None)
+    result = make_report(budget, planned.timeline, planned, link)
+    print(result)
+    if options.output:
+        result.save(options.output)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,12 +46,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if options.command == "bench" and options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}; expected at least 1")
+    if options.command == "plan" and not 0 < options.bandwidth < float("inf"):
+        parser.error(f"--bandwidth is {options.bandwidth}; expected a number above 0")
     try:
         if options.command == "info":
             print(info())
+        elif options.command == "plan":
+            _plan(options)
         else:
             report.run(options.device, options.workload, options.rounds)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, MemoryError, OSError) as error:
         print(f"stepkit: {error}", file=sys.stderr)
         return 1
     return 0

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <string>
+
+#include "core/array.h"
+
+namespace stepkit::cpu {
+
+// A private file with no name, which the system takes back however the process ends. Failures are FileErrors.
+class SpillFile {
+ public:
+  explicit SpillFile(std::string directory);
+  SpillFile(const SpillFile&) = delete;
+  SpillFile& operator=(const SpillFile&) = delete;
+  ~SpillFile();
+
+  // Several threads may call these at once.
+  void write(int64_t offset, Address source, int64_t bytes) const;
+  void read(int64_t offset, Address target, int64_t bytes) const;
+
+ private:
+  template <class Call>
+  void repeat(Call call, const char* verb, int64_t offset, Address memory, int64_t bytes) const;
+
+  std::string directory_;
+  int descriptor_;
+  pid_t creator_;
+};
+
+// Whether files in a directory live in memory, so that spilling there frees nothing.
+bool is_in_memory(const std::string& directory);
+
+}  // namespace stepkit::cpu

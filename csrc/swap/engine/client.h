@@ -1,0 +1,40 @@
+// What the engine asks of a front end, which owns the device memory.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "swap/engine/tier.h"
+
+namespace stepkit::swap {
+
+using Id = int64_t;
+
+// An allocator's count of all the device's memory.
+struct Usage {
+  Bytes current;
+  Bytes ever_allocated;
+  Bytes peak;
+};
+
+// `free` must not throw; the others may.
+class Client {
+ public:
+  virtual ~Client() = default;
+
+  virtual std::unique_ptr<Tier> open_tier() = 0;
+  // On the current stream.
+  virtual void allocate(Id buffer, Bytes bytes) = 0;
+  virtual void free(Id buffer) = 0;
+  // The program can move or resize memory while it holds it, so this is asked before each copy.
+  virtual std::pair<Address, Bytes> locate(Id buffer) = 0;
+  // Whether the program can still reach the buffer's memory.
+  virtual bool is_held(Id buffer) = 0;
+  virtual Stream current_stream() = 0;
+  // With a count, the budget covers all of the device's memory; without, only the buffers.
+  virtual std::optional<Usage> usage() = 0;
+  // Runs something that may block for long, and calls none of the above.
+  virtual void while_waiting(const std::function<void()>& wait) = 0;
+};
+
+}  // namespace stepkit::swap

@@ -1,0 +1,258 @@
+// The course of a step. The decisions to move buffers are in moves.cpp.
+#include "swap/engine/engine.h"
+
+#include <algorithm>
+
+#include "core/errors.h"
+
+namespace stepkit::swap {
+
+Engine::Engine(Client& client, Device device, Limits limits, Bytes host_budget)
+    : client_(client),
+      device_(device),
+      limits_(limits),
+      host_budget_(host_budget),
+      store_(client, device, host_budget),
+      playbook_(client, limits) {}
+
+void Engine::add(Id buffer, Bytes bytes, Origin origin) {
+  if (origin == Origin::kBlank && bytes > limits_.budget) refuse(bytes, "for one array");
+  const Stream stream = client_.current_stream();
+  if (origin == Origin::kBorrowed) {
+    borrowed_.push_back({buffer, bytes, stream});
+  } else {
+    admit(buffer, bytes, stream, origin == Origin::kResident);
+  }
+}
+
+void Engine::admit(Id buffer, Bytes bytes, Stream home, bool resident) {
+  admitted_.insert(buffer);
+  number(store_.add(buffer, bytes, home, resident));
+}
+
+void Engine::number(const Buffer& buffer) {
+  if (!recording_ || !recording_->complete) return;
+  numbers_[buffer.id] = recording_->add_buffer(buffer.bytes);
+  ids_.push_back(buffer.id);
+}
+
+void Engine::remove(Id id) {
+  Buffer* buffer = store_.find(id);
+  if (!buffer) {
+    // Graphs die from their newest end.
+    const auto found = std::find_if(borrowed_.rbegin(), borrowed_.rend(), [&](auto& b) { return b.id == id; });
+    if (found != borrowed_.rend()) borrowed_.erase(found.base() - 1);
+    return;
+  }
+  if (const auto numbered = numbers_.find(id); numbered != numbers_.end()) {
+    recording_->remove_buffer(numbered->second);
+    numbers_.erase(numbered);
+  }
+  if (buffer->in_use) in_use_.erase(std::find(in_use_.begin(), in_use_.end(), buffer));
+  admitted_.erase(id);
+  store_.remove(*buffer);
+}
+
+std::optional<Stream> Engine::home_of(Id id) {
+  const Buffer* buffer = store_.find(id);
+  return buffer ? std::optional(buffer->home) : std::nullopt;
+}
+
+void Engine::use(const std::vector<Use>& uses, Occasion occasion) {
+  store_.switch_to(client_.current_stream());
+  strict_ = in_step() || occasion == Occasion::kUse;
+  std::vector<Use> own;
+  const auto is_own = [&](const Use& use) { return store_.find(use.buffer) != nullptr; };
+  std::copy_if(uses.begin(), uses.end(), std::back_inserter(own), is_own);
+  if (!own.empty() || in_step()) run_op(own, occasion);
+
+  // Each gets an op of its own, because many can come at once, as autocast's copies of the weights do.
+  for (size_t i = 0; i < borrowed_.size() && !closed_;) {
+    const Borrowed next = borrowed_[i];
+    const auto is_next = [&](const Use& use) { return use.buffer == next.id; };
+    if (client_.is_held(next.id) || std::any_of(uses.begin(), uses.end(), is_next)) {
+      ++i;
+      continue;
+    }
+    borrowed_.erase(borrowed_.begin() + static_cast<ptrdiff_t>(i));
+    admit(next.id, next.bytes, next.home, true);
+    own.push_back({next.id, true});
+    run_op(own, occasion);
+    own.pop_back();
+  }
+}
+
+void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
+  const cuda::Queue queue{device_, store_.stream()};
+  const bool is_recorded = recording_ && recording_->complete;
+  Recording::Entry entry{{}, occasion, is_recorded ? sign(uses) : 0};
+  if (is_recorded) entry.called.set(queue);
+  close_op();
+  let_go();
+  for (const Use& use : uses) {
+    Buffer& buffer = store_.at(use.buffer);
+    if (!buffer.in_use) in_use_.push_back(&buffer);
+    store_.begin_use(buffer, use.writes);
+  }
+  if (strict_ && !closed_ && in_use_bytes() + other_ > limits_.budget) {
+    refuse(in_use_bytes() + other_,
+           other_ ? concat("at once, of which ", size_text(other_), " cannot be swapped") : "in use at once");
+  }
+
+  const size_t op = is_recorded ? recording_->entries.size() : 0;
+  if (is_recorded) {
+    if (op == 0) recording_->baseline = other_;
+    advice_.follow(playbook_.match(advice_.play(), op + 1, entry.signature, recording_->baseline),
+                   static_cast<int>(op), ids_, recording_->inherited);
+    // Planning is no part of any op or stall.
+    if (advice_.is_new()) entry.called.set(queue);
+  }
+  store_.take_waited();
+  const Bytes resident_before = store_.resident_bytes();
+  start_advised_copies();
+  for (const Use& use : uses) {
+    Buffer& buffer = store_.at(use.buffer);
+    advice_.drop(use.buffer);
+    if (buffer.resident) continue;
+    demand_room(buffer.bytes);
+    store_.fetch(buffer);
+  }
+  if (!closed_) {
+    const Bytes reserve = headroom(op);
+    prefetch_advised(reserve);
+    demand_room(0);
+    make_room(reserve);
+    if (!advice_.play()) guess(occasion, reserve);
+  }
+  for (const Use& use : uses) store_.await(store_.at(use.buffer));
+
+  entry.copies = store_.take_copies();
+  const bool waited = store_.take_waited();
+  if (!is_recorded) return;
+  if (waited || !entry.copies.empty() || store_.resident_bytes() != resident_before) count_other_bytes();
+  if (waited) entry.resumed.emplace().set(queue);
+  record(std::move(entry));
+}
+
+void Engine::let_go() {
+  for (auto next = in_use_.begin(); next != in_use_.end();) {
+    if ((*next)->resident && client_.is_held((*next)->id)) {
+      ++next;
+    } else {
+      store_.end_use(**next);
+      next = in_use_.erase(next);
+    }
+  }
+}
+
+void Engine::count_other_bytes() {
+  usage_ = client_.usage();
+  other_ = usage_ ? std::max<Bytes>(usage_->current - store_.resident_bytes(), 0) : 0;
+}
+
+// The allocator does not say how high memory went between two calls, unless that set a new peak. But it went no
+// higher than its peak, nor than if nothing had been freed.
+void Engine::close_op() {
+  const std::optional<Usage> before = usage_;
+  count_other_bytes();
+  if (!std::exchange(op_is_open_, false) || !usage_ || !before) return;
+  const Bytes unfreed = before->current + usage_->ever_allocated - before->ever_allocated;
+  const Bytes most = std::max({std::min(unfreed, usage_->peak), before->current, usage_->current});
+  Recording::Entry& entry = recording_->entries.back();
+  entry.op.other_bytes = std::max(entry.other_at_start, most - entry.resident);
+  most_growth_ = std::max(most_growth_, entry.growth());
+
+  // A first step may pass the budget, for it has no way to know. One that repeats it may not.
+  const Bytes needed = entry.op.other_bytes + entry.in_use;
+  if (strict_ && advice_.play() && usage_->peak > before->peak && needed > limits_.budget) {
+    refuse(needed, concat("at once, of which ", size_text(entry.op.other_bytes), " cannot be swapped"));
+  }
+}
+
+// It leaves out what the program merely still holds, which can vary with garbage collection.
+uint64_t Engine::sign(const std::vector<Use>& uses) const {
+  uint64_t hash = recording_->entries.empty() ? 0 : recording_->entries.back().signature;
+  const auto mix = [&hash](int64_t value) {
+    hash = (hash ^ static_cast<uint64_t>(value)) * 0x9e3779b97f4a7c15 + 1;
+    hash ^= hash >> 29;
+  };
+  mix(static_cast<int64_t>(uses.size()));
+  for (const Use& use : uses) {
+    const int index = numbers_.at(use.buffer), inherited = recording_->inherited;
+    mix(index < inherited ? -1 - index : index - inherited);
+    mix(2 * recording_->bytes_of(index) + use.writes);
+  }
+  return hash;
+}
+
+void Engine::record(Recording::Entry entry) {
+  for (const Buffer* buffer : in_use_) {
+    (buffer->being_written ? entry.op.writes : entry.op.reads).push_back(numbers_.at(buffer->id));
+  }
+  entry.resident = store_.resident_bytes();
+  entry.alive = store_.alive_bytes();
+  entry.in_use = in_use_bytes();
+  entry.op.other_bytes = entry.other_at_start = other_;
+  recording_->entries.push_back(std::move(entry));
+  op_is_open_ = true;
+  if (recording_->entries.size() == Recording::kMostOps) {
+    recording_->finish({device_, store_.stream()});
+    recording_->complete = false;
+    advice_.clear();
+  }
+}
+
+void Engine::begin_step() {
+  recording_ = std::make_shared<Recording>();
+  for (const Id id : admitted_) number(store_.at(id));
+  recording_->inherited = static_cast<int>(ids_.size());
+  pressured_ = false;
+  most_growth_ = 0;
+}
+
+void Engine::end_step(bool succeeded) {
+  std::exception_ptr failure;
+  try {
+    strict_ = succeeded;
+    store_.switch_to(client_.current_stream());
+    close_op();
+    let_go();
+    if (const size_t ops = recording_->entries.size(); succeeded && advice_.play() && advice_.play()->ops() == ops) {
+      advice_.follow(advice_.play(), static_cast<int>(ops), ids_, recording_->inherited);
+      start_advised_copies();
+      prefetch_advised(0);
+      for (auto& copy : store_.take_copies()) recording_->entries.back().copies.push_back(std::move(copy));
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  advice_.clear();
+  ids_.clear();
+  numbers_.clear();
+  op_is_open_ = false;
+  const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
+  if (ended->complete) ended->finish({device_, store_.stream()});
+  ended->complete &= succeeded && !failure;
+  last_play_ = playbook_.file(last_ = ended);
+  if (failure) std::rethrow_exception(failure);
+}
+
+Summary Engine::summarise() {
+  playbook_.prepare(*last_play_);
+  client_.while_waiting([&] { last_->measure(); });
+  return {last_, last_play_->forecast, last_play_->link, store_.host_capacity()};
+}
+
+void Engine::close() {
+  store_.switch_to(client_.current_stream());
+  store_.close();
+  closed_ = true;
+}
+
+void Engine::refuse(Bytes needed, const std::string& cause) const {
+  throw BudgetError(concat("at least ", size_text(needed), " is needed ", cause, " (budget: ",
+                           size_text(limits_.budget), "). Raise the budget to ", needed, " bytes or more"),
+                    needed);
+}
+
+}  // namespace stepkit::swap

@@ -1,0 +1,95 @@
+#include "swap/engine/playbook.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace stepkit::swap {
+namespace {
+
+constexpr size_t kMostPlays = 32;
+// Stands in until a copy has been timed.
+constexpr double kUnmeasuredGbPerS = 10;
+
+bool begins_with(const Play& play, size_t count, uint64_t signature) {
+  const std::vector<Recording::Entry>& entries = play.recording->entries;
+  return count > 0 && count <= entries.size() && entries[count - 1].signature == signature;
+}
+
+// Other bytes are an upper bound, which may not fit although the step does. Then everything else makes way.
+// Only a storage that the program shrank can leave the buffers themselves too large.
+Trace fitted(Trace trace, Bytes& budget) {
+  const Bytes margin = margin_of(budget);
+  for (Op& op : trace.ops) {
+    Bytes room = budget;
+    for (const std::vector<int>* buffers : {&op.reads, &op.writes}) {
+      for (const int buffer : *buffers) room -= trace.sizes[static_cast<size_t>(buffer)];
+    }
+    if (room < 0) budget -= room;
+    if (op.other_bytes > 0) op.other_bytes = std::clamp<Bytes>(room, 0, op.other_bytes + margin);
+  }
+  return trace;
+}
+
+}  // namespace
+
+std::shared_ptr<Play> Playbook::match(const std::shared_ptr<Play>& current, size_t count, uint64_t signature,
+                                      Bytes baseline) {
+  if (current && begins_with(*current, count, signature)) return current;
+  const auto distance = [&](const Play& play) {
+    return std::abs(play.recording->baseline - baseline) / (margin_of(limits_.budget) + 1);
+  };
+  std::shared_ptr<Play> best;
+  for (const std::shared_ptr<Play>& play : plays_) {
+    if (begins_with(*play, count, signature) && (!best || distance(*play) < distance(*best))) best = play;
+  }
+  if (best) prepare(*best);
+  return best;
+}
+
+std::shared_ptr<Play> Playbook::file(const std::shared_ptr<Recording>& recording) {
+  const size_t count = recording->entries.size();
+  if (!recording->complete || count == 0) return std::make_shared<Play>(Play{recording});
+  auto found = std::find_if(plays_.begin(), plays_.end(), [&](const std::shared_ptr<Play>& play) {
+    const Recording& earlier = *play->recording;
+    return earlier.entries.size() == count && begins_with(*play, count, recording->entries.back().signature) &&
+           earlier.inherited == recording->inherited &&
+           std::abs(earlier.baseline - recording->baseline) <= margin_of(limits_.budget);
+  });
+  if (found == plays_.end()) {
+    if (plays_.size() == kMostPlays) plays_.pop_back();
+    return *plays_.insert(plays_.begin(), std::make_shared<Play>(Play{recording}));
+  }
+  std::rotate(plays_.begin(), found, found + 1);
+  const std::shared_ptr<Play> repeated = plays_.front();
+  // The first runs are slowed by warming up, so the 2nd, 4th, 8th and so on are planned from afresh.
+  const int64_t runs = ++repeated->runs;
+  if ((runs & (runs - 1)) == 0) (plays_.front() = std::make_shared<Play>(Play{recording}))->runs = runs;
+  return repeated;
+}
+
+// The step's own copies decide, because they ran beside its work. Earlier ones fill in.
+Link Playbook::learn(const Traffic& traffic) {
+  for (const int way : {0, 1}) {
+    if (traffic.ms[way] > 0) traffic_.bytes[way] = traffic.bytes[way], traffic_.ms[way] = traffic.ms[way];
+  }
+  const auto speed = [&](int way) {
+    if (!(traffic_.ms[way] > 0)) way = 1 - way;
+    return traffic_.ms[way] > 0 ? traffic_.bytes[way] / traffic_.ms[way] / 1e6 : kUnmeasuredGbPerS;
+  };
+  return {speed(1), speed(0)};
+}
+
+void Playbook::prepare(Play& play) {
+  if (play.forecast) return;
+  client_.while_waiting([&] {
+    const Measured& measured = play.recording->measure();
+    play.link = learn(measured.traffic);
+    play.fits = measured.timeline.unswapped_peak_bytes <= limits_.budget;
+    // A persistent buffer is counted from the start, so the trace can need more than the step did.
+    Limits limits = play.fits ? Limits{kUnlimited} : limits_;
+    const Trace trace = play.fits ? measured.trace : fitted(measured.trace, limits.budget);
+    play.forecast = std::make_shared<Forecast>(make_plan(trace, limits, play.link));
+  });
+}
+
+}  // namespace stepkit::swap

@@ -1,0 +1,73 @@
+#include "swap/engine/recording.h"
+
+#include <algorithm>
+
+namespace stepkit::swap {
+namespace {
+
+// Marks in different streams need not be in order.
+double ms_between(const timing::Mark& from, const timing::Mark& to) {
+  from.wait();
+  return std::max(0.0, to.ms_since(from));
+}
+
+}  // namespace
+
+int Recording::add_buffer(Bytes bytes) {
+  lives_.push_back({bytes});
+  return static_cast<int>(lives_.size()) - 1;
+}
+
+void Recording::finish(cuda::Queue queue) { ended_.set(queue); }
+
+const Measured& Recording::measure() {
+  if (measured_) return *measured_;
+  Measured result{};
+  Timeline& timeline = result.timeline;
+  std::vector<size_t> used_until(lives_.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Entry& entry = entries[i];
+    for (const std::shared_ptr<Copy>& copy : entry.copies) {
+      if (!copy->wait()) continue;
+      const double start = timeline.total_ms + ms_between(entry.called, copy->started);
+      const double ms = ms_between(copy->started, copy->ended);
+      timeline.copies.push_back({copy->outward, start, start + ms, copy->bytes});
+      timeline.moved_bytes += copy->outward ? copy->bytes : 0;
+      result.traffic.bytes[copy->outward] += static_cast<double>(copy->bytes);
+      result.traffic.ms[copy->outward] += ms;
+    }
+    const double stall = entry.resumed ? ms_between(entry.called, *entry.resumed) : 0;
+    Op& op = result.trace.ops.emplace_back(entry.op);
+    op.ms = ms_between(entry.resumed ? *entry.resumed : entry.called,
+                       i + 1 < entries.size() ? entries[i + 1].called : ended_);
+    const double start = timeline.total_ms + stall;
+    timeline.ops.push_back({start, start + op.ms, entry.resident + op.other_bytes, entry.alive + op.other_bytes});
+    timeline.stall_ms += stall;
+    timeline.total_ms = start + op.ms;
+    const bool leads_to_save = i + 1 < entries.size() && entries[i + 1].occasion == Occasion::kSave;
+    result.forward_ms += leads_to_save ? op.ms : 0;
+
+    for (const std::vector<int>* buffers : {&op.reads, &op.writes}) {
+      for (const int buffer : *buffers) used_until[static_cast<size_t>(buffer)] = i + 1;
+    }
+    timeline.min_budget = std::max(timeline.min_budget, entry.in_use + op.other_bytes);
+    timeline.peak_bytes = std::max(timeline.peak_bytes, timeline.ops.back().bytes);
+    timeline.unswapped_peak_bytes = std::max(timeline.unswapped_peak_bytes, timeline.ops.back().unswapped_bytes);
+  }
+  // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
+  for (size_t i = 0; i < lives_.size(); ++i) {
+    result.trace.sizes.push_back(lives_[i].bytes);
+    if (static_cast<int>(i) < inherited || lives_[i].ended_before > used_until[i]) {
+      result.trace.persistent.push_back(static_cast<int>(i));
+    }
+  }
+  // The events go back to their pool.
+  for (Entry& entry : entries) {
+    entry.called = {};
+    entry.resumed.reset();
+    entry.copies.clear();
+  }
+  return measured_.emplace(std::move(result));
+}
+
+}  // namespace stepkit::swap

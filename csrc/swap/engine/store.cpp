@@ -1,0 +1,198 @@
+#include "swap/engine/store.h"
+
+namespace stepkit::swap {
+
+Store::Store(Client& client, Device device, Bytes host_budget)
+    : client_(client), device_(device), host_budget_(host_budget) {}
+
+Buffer* Store::find(Id id) {
+  const auto found = buffers_.find(id);
+  return found == buffers_.end() ? nullptr : &found->second;
+}
+
+Buffer& Store::add(Id id, Bytes bytes, Stream home, bool resident) {
+  Buffer& buffer = buffers_.emplace(id, Buffer{id, bytes, home, home, resident}).first->second;
+  alive_bytes_ += bytes;
+  if (resident) {
+    resident_bytes_ += bytes;
+    idle_.insert(age(buffer));
+  }
+  return buffer;
+}
+
+void Store::remove(Buffer& buffer) {
+  drop_host_copy(buffer);
+  if (buffer.resident) free(buffer);
+  absent_.erase(age(buffer));
+  alive_bytes_ -= buffer.bytes;
+  buffers_.erase(Id{buffer.id});
+}
+
+Bytes Store::absent_bytes() const {
+  Bytes total = 0;
+  for (const auto& [age, id] : absent_) total += buffers_.at(id).bytes;
+  return total;
+}
+
+// A buffer may have been written in any stream, and a piece of the host's space read or written behind any.
+void Store::switch_to(Stream stream) {
+  if (stream == stream_) return;
+  if (tier_) {
+    tier_->follow(stream_);
+  } else {
+    unfollowed_.insert(stream_);
+  }
+  stream_ = stream;
+}
+
+void Store::finish(Copy& copy, Stream stream) {
+  waited_ = true;
+  if (device_ != kCpu || copy.done()) return copy.finish(stream);
+  client_.while_waiting([&] { copy.finish(stream); });
+}
+
+// For a copy whose result is no longer wanted, but which must not go on touching the buffer's memory.
+void Store::abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer) {
+  if (!copy) return;
+  copy->cancel();
+  try {
+    finish(*copy, stream_);
+    if (buffer.home != stream_) finish(*copy, buffer.home);
+  } catch (const std::runtime_error&) {
+  }
+}
+
+void Store::drop_host_copy(Buffer& buffer) {
+  abandon(std::exchange(buffer.copy_out, nullptr), buffer);
+  if (buffer.on_host.empty()) return;
+  // Callers have awaited a copy in that they still want.
+  if (buffer.ahead) abandon(std::exchange(buffer.copy_in, nullptr), buffer);
+  space_.give(std::exchange(buffer.on_host, {}));
+  host_bytes_ -= buffer.bytes;
+}
+
+void Store::set_ahead(Buffer& buffer, bool ahead) {
+  if (std::exchange(buffer.ahead, ahead) != ahead) ahead_bytes_ += ahead ? buffer.bytes : -buffer.bytes;
+}
+
+// The allocator hands the memory out again in the order of its home stream.
+void Store::free(Buffer& buffer) {
+  abandon(std::exchange(buffer.copy_in, nullptr), buffer);
+  if (buffer.last_stream != buffer.home) cuda::follow({device_, buffer.home}, buffer.last_stream);
+  client_.free(buffer.id);
+  set_ahead(buffer, false);
+  idle_.erase(age(buffer));
+  buffer.resident = false;
+  resident_bytes_ -= buffer.bytes;
+}
+
+void Store::begin_use(Buffer& buffer, bool writes) {
+  idle_.erase(age(buffer));
+  buffer.in_use = true;
+  buffer.being_written |= writes;
+}
+
+void Store::await(Buffer& buffer) {
+  if (buffer.copy_in && (buffer.ahead || buffer.last_stream != stream_)) {
+    try {
+      finish(*buffer.copy_in, stream_);
+    } catch (const std::runtime_error&) {
+      free(buffer);
+      absent_.insert(age(buffer));
+      throw;
+    }
+  }
+  if (buffer.last_stream != stream_ && buffer.last_stream != buffer.home) {
+    cuda::follow({device_, buffer.home}, buffer.last_stream);
+  }
+  buffer.last_stream = stream_;
+  // On a GPU another stream may still have to be put behind the copy.
+  if (device_ == kCpu) buffer.copy_in = nullptr;
+  set_ahead(buffer, false);
+  if (buffer.being_written) drop_host_copy(buffer);
+}
+
+void Store::end_use(Buffer& buffer) {
+  buffer.in_use = buffer.being_written = false;
+  if (!buffer.resident) return;
+  buffer.last_used = ++clock_;
+  idle_.insert(age(buffer));
+}
+
+// Copies of resident buffers are a convenience, and give way.
+bool Store::find_host_room(Bytes bytes) {
+  for (auto it = idle_.rbegin(); it != idle_.rend() && host_bytes_ + bytes > host_budget_; ++it) {
+    Buffer& other = at(it->second);
+    if (!other.ahead && !other.copy_out) drop_host_copy(other);
+  }
+  return host_bytes_ + bytes <= host_budget_;
+}
+
+bool Store::copy_out(Buffer& buffer) {
+  if (!buffer.on_host.empty()) return true;
+  const auto [memory, bytes] = client_.locate(buffer.id);
+  alive_bytes_ += bytes - buffer.bytes;
+  resident_bytes_ += bytes - buffer.bytes;
+  buffer.bytes = bytes;
+  if (bytes == 0) return true;
+  if (!find_host_room(bytes)) return false;
+  if (!tier_) tier_ = client_.open_tier();
+  for (const Stream stream : std::exchange(unfollowed_, {})) tier_->follow(stream);
+  if (const Bytes capacity = space_.capacity_for(bytes); capacity > space_.capacity()) {
+    client_.while_waiting([&] { tier_->grow(capacity); });
+  }
+  std::vector<Extent> extents = space_.take(bytes);
+  buffer.copy_out = started_.emplace_back(tier_->copy(true, memory, extents, bytes, stream_));
+  buffer.on_host = std::move(extents);
+  host_bytes_ += bytes;
+  return true;
+}
+
+void Store::release(Buffer& buffer) {
+  if (buffer.copy_out) {
+    try {
+      finish(*buffer.copy_out, stream_);
+      if (buffer.home != stream_) finish(*buffer.copy_out, buffer.home);
+    } catch (const std::runtime_error&) {
+      drop_host_copy(buffer);
+      throw;
+    }
+    buffer.copy_out = nullptr;
+  }
+  free(buffer);
+  if (!buffer.on_host.empty()) absent_.insert(age(buffer));
+}
+
+void Store::fetch(Buffer& buffer) {
+  client_.allocate(buffer.id, buffer.bytes);
+  if (!buffer.on_host.empty()) {
+    try {
+      const Address memory = client_.locate(buffer.id).first;
+      buffer.copy_in = started_.emplace_back(tier_->copy(false, memory, buffer.on_host, buffer.bytes, stream_));
+    } catch (...) {
+      client_.free(buffer.id);
+      throw;
+    }
+    absent_.erase(age(buffer));
+    set_ahead(buffer, true);
+  }
+  buffer.home = buffer.last_stream = stream_;
+  buffer.resident = true;
+  resident_bytes_ += buffer.bytes;
+  if (!buffer.in_use) idle_.insert(age(buffer));
+}
+
+void Store::close() {
+  for (auto& [id, buffer] : buffers_) {
+    if (!buffer.resident && !buffer.on_host.empty()) fetch(buffer);
+  }
+  for (auto& [id, buffer] : buffers_) {
+    if (buffer.ahead) await(buffer);
+    drop_host_copy(buffer);
+  }
+  client_.while_waiting([&] { tier_.reset(); });
+  space_ = {};
+  started_.clear();
+}
+
+}  // namespace stepkit::swap

@@ -1,0 +1,103 @@
+// Where each buffer's contents are, and the safe ways to change that. It decides nothing.
+#pragma once
+
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "swap/engine/client.h"
+#include "swap/engine/space.h"
+
+namespace stepkit::swap {
+
+struct Buffer {
+  Id id;
+  Bytes bytes;
+  Stream home;  // where its memory was allocated
+  Stream last_stream;
+  bool resident;
+  bool in_use = false;
+  bool being_written = false;
+  int64_t last_used = 0;  // by the store's clock; 0 before the first use
+
+  std::vector<Extent> on_host{};  // a good copy, or one being made
+  std::shared_ptr<Copy> copy_out{};
+  std::shared_ptr<Copy> copy_in{};
+  bool ahead = false;  // fetched, and not used yet
+};
+
+// Whatever throws, every buffer keeps its contents on the device or on the host.
+class Store {
+ public:
+  using ByAge = std::set<std::pair<int64_t, Id>>;
+
+  Store(Client& client, Device device, Bytes host_budget);
+
+  Buffer* find(Id id);
+  Buffer& at(Id id) { return buffers_.at(id); }
+  // A buffer that is not resident has no contents yet.
+  Buffer& add(Id id, Bytes bytes, Stream home, bool resident);
+  void remove(Buffer& buffer);
+
+  // Later calls are ordered within this stream.
+  void switch_to(Stream stream);
+  Stream stream() const { return stream_; }
+
+  void begin_use(Buffer& buffer, bool writes);
+  void end_use(Buffer& buffer);
+  // Makes a resident buffer's contents ready for the current stream.
+  void await(Buffer& buffer);
+
+  // Starts a copy to the host unless there is one. False if the host budget has no room.
+  bool copy_out(Buffer& buffer);
+  // Frees the memory of an idle buffer after `copy_out`.
+  void release(Buffer& buffer);
+  void fetch(Buffer& buffer);
+  // Fetches everything, and gives the tier up.
+  void close();
+
+  // The resident buffers that are not in use, and the absent ones that have contents, least recently used
+  // first.
+  const ByAge& idle() const { return idle_; }
+  const ByAge& absent() const { return absent_; }
+  Bytes alive_bytes() const { return alive_bytes_; }
+  Bytes resident_bytes() const { return resident_bytes_; }
+  Bytes absent_bytes() const;
+  Bytes ahead_bytes() const { return ahead_bytes_; }
+  Bytes host_capacity() const { return space_.capacity(); }
+  bool has_tier() const { return tier_ != nullptr; }
+
+  // The copies started since the last call.
+  std::vector<std::shared_ptr<Copy>> take_copies() { return std::exchange(started_, {}); }
+  // Whether any work has been ordered behind a copy since the last call.
+  bool take_waited() { return std::exchange(waited_, false); }
+
+ private:
+  static std::pair<int64_t, Id> age(const Buffer& buffer) { return {buffer.last_used, buffer.id}; }
+  void finish(Copy& copy, Stream stream);
+  void abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer);
+  void drop_host_copy(Buffer& buffer);
+  bool find_host_room(Bytes bytes);
+  void free(Buffer& buffer);
+  void set_ahead(Buffer& buffer, bool ahead);
+
+  Client& client_;
+  Device device_;
+  Bytes host_budget_;
+  std::unordered_map<Id, Buffer> buffers_;
+  ByAge idle_;
+  ByAge absent_;
+  std::unique_ptr<Tier> tier_;
+  std::set<Stream> unfollowed_;  // streams left before there was a tier to follow them
+  Space space_;
+  std::vector<std::shared_ptr<Copy>> started_;
+  Stream stream_ = 0;
+  bool waited_ = false;
+  int64_t clock_ = 0;
+  Bytes alive_bytes_ = 0;
+  Bytes resident_bytes_ = 0;
+  Bytes ahead_bytes_ = 0;
+  Bytes host_bytes_ = 0;
+};
+
+}  // namespace stepkit::swap

@@ -1,0 +1,138 @@
+#include "swap/engine/threaded_tier.h"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "cpu/spill_file.h"
+
+namespace stepkit::swap {
+namespace {
+
+class QueuedCopy : public Copy {
+ public:
+  QueuedCopy(bool is_outward, Bytes size, Address memory, std::vector<Extent> extents)
+      : Copy(is_outward, size), memory_(memory), extents_(std::move(extents)) {}
+
+  void run(const Transfer& transfer) {
+    if (!advance(kQueued, kRunning)) return;
+    started.set({kCpu, 0});
+    try {
+      for (const Extent& extent : extents_) {
+        transfer(outward, extent, memory_);
+        memory_ += static_cast<Address>(extent.bytes);
+      }
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+    ended.set({kCpu, 0});
+    advance(kRunning, kEnded);
+  }
+
+  bool done() override {
+    const std::lock_guard lock(mutex_);
+    return state_ >= kEnded;
+  }
+
+  void finish(Stream) override {
+    if (!wait() && error_) std::rethrow_exception(error_);
+  }
+
+  void cancel() override { advance(kQueued, kCancelled); }
+
+  bool wait() override {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return state_ >= kEnded; });
+    return state_ == kEnded && !error_;
+  }
+
+ private:
+  enum State { kQueued, kRunning, kEnded, kCancelled };
+
+  bool advance(State from, State to) {
+    const std::lock_guard lock(mutex_);
+    if (state_ != from) return false;
+    state_ = to;
+    changed_.notify_all();
+    return true;
+  }
+
+  Address memory_;
+  std::vector<Extent> extents_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  State state_ = kQueued;
+  std::exception_ptr error_;
+};
+
+class Lane {
+ public:
+  explicit Lane(const Transfer& transfer) : thread_([this, &transfer] { serve(transfer); }) {}
+  ~Lane() {
+    push(nullptr);
+    thread_.join();
+  }
+
+  // Null ends the thread.
+  void push(std::shared_ptr<QueuedCopy> copy) {
+    {
+      const std::lock_guard lock(mutex_);
+      queue_.push_back(std::move(copy));
+    }
+    filled_.notify_one();
+  }
+
+ private:
+  void serve(const Transfer& transfer) {
+    while (const std::shared_ptr<QueuedCopy> copy = pop()) copy->run(transfer);
+  }
+
+  std::shared_ptr<QueuedCopy> pop() {
+    std::unique_lock lock(mutex_);
+    filled_.wait(lock, [this] { return !queue_.empty(); });
+    std::shared_ptr<QueuedCopy> copy = std::move(queue_.front());
+    queue_.pop_front();
+    return copy;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable filled_;
+  std::deque<std::shared_ptr<QueuedCopy>> queue_;
+  std::thread thread_;
+};
+
+class ThreadedTier : public Tier {
+ public:
+  explicit ThreadedTier(Transfer transfer) : transfer_(std::move(transfer)) {}
+
+  void grow(Bytes) override {}
+  void follow(Stream) override {}
+
+  std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
+                             Stream) override {
+    auto queued = std::make_shared<QueuedCopy>(outward, bytes, memory, std::move(extents));
+    (outward ? out_ : in_).push(queued);
+    return queued;
+  }
+
+ private:
+  Transfer transfer_;
+  Lane out_{transfer_};
+  Lane in_{transfer_};
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> make_threaded_tier(Transfer transfer) {
+  return std::make_unique<ThreadedTier>(std::move(transfer));
+}
+
+std::unique_ptr<Tier> make_spill_tier(const std::string& directory) {
+  const auto file = std::make_shared<cpu::SpillFile>(directory);
+  return make_threaded_tier([file](bool outward, Extent extent, Address memory) {
+    outward ? file->write(extent.offset, memory, extent.bytes) : file->read(extent.offset, memory, extent.bytes);
+  });
+}
+
+}  // namespace stepkit::swap

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "swap/trace.h"
+
+namespace stepkit::swap {
+
+// Replays a plan, and throws a ValueError at the first rule that it breaks. It shares no code with the
+// planner, whose judge it is.
+Timeline simulate(const Trace& trace, const Plan& plan, Limits limits, Link link);
+
+}  // namespace stepkit::swap

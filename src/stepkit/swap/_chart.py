@@ -1,0 +1,149 @@
+"""The report as a page with one SVG chart. It has no scripts and loads nothing."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from typing import NamedTuple
+
+from .._core import size_text
+
+_WIDTH, _LEFT, _RIGHT = 960, 84, 944
+_TOP, _BOTTOM = 16, 316
+_LANES_TOP, _LANE = 328, 22
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_STYLE = """
+:root { color-scheme: light dark; --ink: #1c2330; --faint: #dde1e8; --grey: #7b8494; --paper: #fff;
+  --blue: #2563c9; --red: #cc3340; --green: #178a63; --amber: #b8790a; }
+@media (prefers-color-scheme: dark) { :root { --ink: #e4e8ef; --faint: #343b48; --grey: #98a1b1;
+  --paper: #161a22; --blue: #6ba1f7; --red: #f2717c; --green: #43c59a; --amber: #e6b04a; } }
+body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
+  max-width: 960px; margin: 1.5em auto; padding: 0 1em; }
+h1 { font-size: 1.3em; } th { text-align: left; padding-right: 1.5em; font-weight: 600; }
+svg { width: 100%; font-size: 13px; } text { fill: var(--ink); } .grid { stroke: var(--faint); }
+.unswapped { stroke: var(--grey); fill: var(--grey); fill-opacity: .15; }
+.swapped { stroke: var(--blue); fill: var(--blue); fill-opacity: .3; }
+.budget { stroke: var(--ink); stroke-width: 1.5; stroke-dasharray: 7 4; }
+.out { fill: var(--amber); } .in { fill: var(--green); } .stall { fill: var(--red); }
+"""
+
+
+class Work(NamedTuple):
+    start_ms: float
+    end_ms: float
+    bytes: int
+    unswapped_bytes: int
+
+
+class Transfer(NamedTuple):
+    start_ms: float
+    end_ms: float
+    bytes: int
+    outward: bool
+
+
+def page(
+    figures: Iterable[tuple[str, str]],
+    advice: Iterable[str],
+    ops: Sequence[Work],
+    copies: Sequence[Transfer],
+    budget: int,
+    step_ms: float,
+) -> str:
+    rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in figures)
+    notes = "".join(f"<p>{escape(note)}</p>" for note in advice)
+    drawing = "\n".join(_Chart(ops, copies, budget, step_ms).elements())
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>stepkit: memory over one step</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>Memory over one step</h1><table>{rows}</table>{notes}\n"
+        f'<svg viewBox="0 0 {_WIDTH} 456" role="img" aria-label="Memory, copies and stalls over time">\n'
+        f"{drawing}\n</svg></body></html>\n"
+    )
+
+
+def _ticks(most: float) -> list[float]:
+    decade = 10.0 ** math.floor(math.log10(most / 6))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if most / (decade * factor) <= 8)
+    return [i * step for i in range(int(most / step) + 1)]
+
+
+def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
+def _line(kind: str, x1: float, y1: float, x2: float, y2: float) -> str:
+    return f'<line class="{kind}" x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
+
+
+class _Chart:
+    """Whatever is finer than a pixel is merged, so that the page stays small for any trace."""
+
+    def __init__(self, ops: Sequence[Work], copies: Sequence[Transfer], budget: int, step_ms: float) -> None:
+        self._ops, self._copies, self._budget, self._step_ms = ops, copies, budget, step_ms
+        self._most_ms = max([step_ms, 1e-6, *(copy.end_ms for copy in copies)])
+        peak = max([1, *(op.unswapped_bytes for op in ops)])
+        # A budget far above the peak would flatten the curves.
+        self._shows_budget = budget <= 3 * peak
+        self._most_bytes = 1.05 * max(peak, budget if self._shows_budget else 0)
+
+    def _x(self, ms: float) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * ms / self._most_ms
+
+    def _y(self, size: float) -> float:
+        return _BOTTOM - (_BOTTOM - _TOP) * size / self._most_bytes
+
+    def elements(self) -> Iterator[str]:
+        yield from self._axes()
+        yield self._area("unswapped", [op.unswapped_bytes for op in self._ops])
+        yield self._area("swapped", [op.bytes for op in self._ops])
+        if self._shows_budget:
+            yield _line("budget", _LEFT, self._y(self._budget), _RIGHT, self._y(self._budget))
+        ends, starts = [0, *(op.end_ms for op in self._ops)], [*(op.start_ms for op in self._ops), self._step_ms]
+        stalls = [(end, start, 0) for end, start in zip(ends, starts, strict=True) if start - end > 1e-9]
+        yield from self._lane(0, "out", "copies out", [copy[:3] for copy in self._copies if copy.outward])
+        yield from self._lane(1, "in", "copies in", [copy[:3] for copy in self._copies if not copy.outward])
+        yield from self._lane(2, "stall", "stalls", stalls)
+        yield from self._legend(y=446)
+
+    def _axes(self) -> Iterator[str]:
+        power = max(0, int(math.log(self._most_bytes / 2, 1024)))
+        for tick in _ticks(self._most_bytes / 1024**power):
+            y = self._y(tick * 1024**power)
+            yield _line("grid", _LEFT, y, _RIGHT, y)
+            yield _text(_LEFT - 8, y + 4, f"{tick:g} {_UNITS[power]}", "end")
+        floor = _LANES_TOP + 3 * _LANE
+        for tick in _ticks(self._most_ms):
+            x = self._x(tick)
+            yield _line("grid", x, _TOP, x, floor)
+            yield _text(x, floor + 16, f"{tick:g} ms", "middle" if x < _RIGHT - 20 else "end")
+
+    def _area(self, kind: str, sizes: list[int]) -> str:
+        starts = [_LEFT, *(round(self._x(op.start_ms)) for op in self._ops[1:])]
+        path = f"M{_LEFT} {_BOTTOM}"
+        for x, group in itertools.groupby(zip(starts, sizes, strict=False), key=lambda point: point[0]):
+            heights = [self._y(size) for _, size in group]
+            path += f"H{x}V{min(heights):.1f}V{heights[-1]:.1f}"
+        return f'<path class="{kind}" d="{path}H{self._x(self._step_ms):.1f}V{_BOTTOM}Z"/>'
+
+    def _lane(self, row: int, kind: str, name: str, spans: list[tuple[float, float, int]]) -> Iterator[str]:
+        top = _LANES_TOP + row * _LANE
+        yield _text(_LEFT - 8, top + 13, name, "end")
+        for _, group in itertools.groupby(sorted(spans), key=lambda span: int(self._x(span[0]))):
+            starts, ends, sizes = zip(*group, strict=True)
+            ms = sum(ends) - sum(starts)
+            width = max(self._x(ms) - _LEFT, 0.3)
+            tip = f"{size_text(sum(sizes))} in " if any(sizes) else ""
+            yield (
+                f'<rect class="{kind}" x="{self._x(starts[0]):.1f}" y="{top}" width="{width:.1f}" height="16">'
+                f"<title>{tip}{ms:.3g} ms</title></rect>"
+            )
+
+    def _legend(self, y: int) -> Iterator[str]:
+        for x, kind, name in ((_LEFT, "unswapped", "without swapping"), (_LEFT + 170, "swapped", "with swapping")):
+            yield f'<rect class="{kind}" x="{x}" y="{y - 12}" width="24" height="14"/>'
+            yield _text(x + 32, y, name)
+        if self._shows_budget:
+            yield _line("budget", _LEFT + 320, y - 5, _LEFT + 344, y - 5)
+            yield _text(_LEFT + 352, y, "budget")

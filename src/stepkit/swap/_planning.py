@@ -1,0 +1,103 @@
+"""From a trace and a budget to the copies that keep to it."""
+
+import numbers
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .. import _core
+from .._devices import resolve
+from ._sizes import Size, parse_limit, parse_size
+from ._trace import Trace
+
+Kind = Literal["copy_out", "release", "copy_in"]
+KINDS: tuple[Kind, ...] = ("copy_out", "release", "copy_in")
+_SPEEDS = (1e-100, 1e100)
+
+
+class BudgetError(MemoryError):
+    """A budget cannot be met. No budget below `min_budget`, in bytes, can."""
+
+    def __init__(self, message: str, min_budget: int) -> None:
+        super().__init__(message, min_budget)
+        self.min_budget = min_budget
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(frozen=True)
+class Link:
+    """The speeds of copying to the host and back, in 10^9 bytes a second."""
+
+    out_gb_per_s: float
+    in_gb_per_s: float
+
+    def __post_init__(self) -> None:
+        for name, speed in vars(self).items():
+            if isinstance(speed, bool) or not isinstance(speed, numbers.Real):
+                raise TypeError(f"Link: {name} is {speed!r}; expected a number")
+            if not _SPEEDS[0] <= speed <= _SPEEDS[1]:
+                raise ValueError(f"Link: {name} is {speed!r}; expected a finite number above 0")
+
+
+class Action(NamedTuple):
+    """Something to do just before an op; `before_op` is `len(ops)` for after the last.
+
+    `copy_out` starts a copy to the host. `release` waits for that copy, if any, and frees the device memory.
+    `copy_in` takes device memory and starts the copy back.
+    """
+
+    kind: Kind
+    buffer: int
+    before_op: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to copy and when, with the simulator's figures for it."""
+
+    actions: list[Action] = field(repr=False)
+    """In the order to issue them."""
+    resident_at_start: list[int] = field(repr=False)
+    """The persistent buffers that are on the device at the start, and so at the end."""
+    peak_bytes: int
+    moved_bytes: int
+    """Bytes copied out."""
+    predicted_ms: float
+    lower_bound_ms: float
+    """No plan for this trace, budget and link is faster."""
+
+
+def plan(trace: Trace, budget: Size, link: Link, *, max_prefetch_bytes: Size | None = None) -> Plan:
+    """Plan copies that keep a trace within `budget`, and hold its ops up as little as they can.
+
+    It raises `BudgetError` only if one op's buffers and `other_bytes` do not fit. `max_prefetch_bytes` caps what
+    is fetched ahead of its use.
+    """
+    return plan_of(forecast(trace, budget, link, max_prefetch_bytes)[0])
+
+
+def forecast(
+    trace: Trace, budget: Size, link: Link, max_prefetch_bytes: Size | None
+) -> tuple[_core.Forecast, int]:
+    """Also returns the budget in bytes."""
+    if not isinstance(trace, Trace):
+        raise TypeError(f"plan: trace is of type {type(trace).__name__}; expected a Trace")
+    if not isinstance(link, Link):
+        raise TypeError(f"plan: link is {link!r}; expected a Link(out_gb_per_s, in_gb_per_s)")
+    sizes = parse_size("plan", "budget", budget), parse_limit("plan", "max_prefetch_bytes", max_prefetch_bytes)
+    device = resolve("plan", None if any(size.is_share for size in sizes) else "cpu")
+    most, ahead = (size.on(device) for size in sizes)
+    return _core.plan(trace._native, most, ahead, link.out_gb_per_s, link.in_gb_per_s), most
+
+
+def plan_of(native: _core.Forecast) -> Plan:
+    timeline = native.timeline
+    return Plan(
+        actions=[Action(KINDS[kind], buffer, op) for kind, buffer, op in native.actions],
+        resident_at_start=native.resident_at_start,
+        peak_bytes=timeline.peak_bytes,
+        moved_bytes=timeline.moved_bytes,
+        predicted_ms=timeline.total_ms,
+        lower_bound_ms=native.lower_bound_ms,
+    )

@@ -1,0 +1,213 @@
+"""NumPy or CuPy arrays that together may be larger than memory."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._devices import CPU, resolve
+from ._sizes import UNLIMITED, Size
+from ._swapping import Directory, Swapping
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+# Memory is a tuple around an array of bytes. `use` holds the tuple; what it hands out holds only the bytes, so
+# that keeping it neither dangles nor pins.
+Memory = tuple[Any]
+
+
+class _NumPyBackend:
+    is_shared = usage = None
+
+    def __init__(self) -> None:
+        import numpy
+
+        self._numpy = numpy
+
+    def allocate(self, nbytes: int) -> Memory:
+        return (self._numpy.empty(nbytes, "uint8"),)
+
+    def locate(self, memory: Memory) -> tuple[int, int]:
+        return memory[0].ctypes.data, memory[0].nbytes
+
+    def stream(self) -> int:
+        return 0
+
+    def accept(self, array: Any) -> Any:
+        if isinstance(array, self._numpy.ndarray) and hasattr(array, "mask"):
+            raise TypeError("Pool.put: array is a masked array, whose mask would be lost")
+        return self._numpy.asarray(array)
+
+    def view(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self._numpy.ndarray(shape, dtype, memory[0])
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def protect(self, view: Any) -> None:
+        view.flags.writeable = False
+
+
+class _CuPyBackend(_NumPyBackend):
+    def __init__(self, device: int) -> None:
+        super().__init__()
+        try:
+            import cupy
+        except ImportError:
+            raise RuntimeError("Pool: a pool on a GPU needs CuPy, which is not installed") from None
+        self._cupy = cupy
+        self._device = device
+        self._streams: dict[int, Any] = {}
+
+    def allocate(self, nbytes: int) -> Memory:
+        with self._cupy.cuda.Device(self._device):
+            return (self._cupy.empty(nbytes, "uint8"),)
+
+    def locate(self, memory: Memory) -> tuple[int, int]:
+        return memory[0].data.ptr, memory[0].nbytes
+
+    def stream(self) -> int:
+        stream = self._cupy.cuda.get_current_stream(self._device)
+        self._streams[stream.ptr] = stream  # the engine keeps its handle
+        return int(stream.ptr)
+
+    def accept(self, array: Any) -> Any:
+        return array if isinstance(array, self._cupy.ndarray) else super().accept(array)
+
+    def view(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:
+        with self._cupy.cuda.Device(self._device):
+            return self._cupy.ndarray(shape, dtype, memory[0].data)
+
+    def assign(self, target: Any, source: Any) -> None:
+        with self._cupy.cuda.Device(self._device):
+            if isinstance(source, self._cupy.ndarray):
+                self._cupy.copyto(target, source)
+            else:
+                target.set(source)
+
+    def protect(self, view: Any) -> None:
+        """CuPy has no read-only arrays."""
+
+
+class PoolArray:
+    """An array in a `Pool`, wherever it is. It is freed by `free()`, or when the last reference goes."""
+
+    def __init__(self, pool: "Pool", handle: _core.SwapHandle, shape: tuple[int, ...], dtype: Any) -> None:
+        self._pool, self._handle, self._shape, self._dtype = pool, handle, shape, dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._dtype
+
+    def get(self) -> Any:
+        """A copy, outside the pool: a NumPy array, or a CuPy array if the pool is on a GPU."""
+        with self._pool.use(read=[self]) as (array,):
+            return array.copy()
+
+    def free(self) -> None:
+        """Give its space back. Freeing twice does nothing."""
+        self._handle.free()
+
+    def __repr__(self) -> str:
+        return f"<PoolArray {self._shape} {self._dtype}{', freed' if self._handle.freed else ''}>"
+
+
+class Pool(Swapping):
+    """Arrays of which at most `budget` bytes are in memory: NumPy's on the CPU, CuPy's on a GPU.
+
+    The rest go to a file in `spill_dir`, or from a GPU to pinned host memory. `with pool:` marks one iteration.
+    The first is recorded, and later ones copy arrays out and in ahead of need.
+    """
+
+    def __init__(
+        self,
+        budget: Size,
+        device: Any = "cpu",
+        *,
+        spill_dir: Directory | None = None,
+        max_prefetch_bytes: Size | None = None,
+    ) -> None:
+        super().__init__(budget, max_prefetch_bytes, None, spill_dir)
+        index = resolve("Pool", device)
+        self._backend = _NumPyBackend() if index == CPU else _CuPyBackend(index)
+        self._engine = self._open(self._backend, index)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = "float64") -> PoolArray:
+        """A new array with arbitrary contents. It takes no space until it is used."""
+        import numpy as np
+
+        self._require_open()
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        except TypeError:
+            raise TypeError(f"Pool.empty: shape is {shape!r}; expected integers") from None
+        dtype = np.dtype(dtype)
+        if dtype.hasobject or dtype.subdtype or dtype.itemsize == 0:
+            raise TypeError(f"Pool: dtype is {dtype}; expected one of fixed size that holds no Python objects")
+        nbytes = math.prod(sizes) * dtype.itemsize
+        if min(sizes, default=0) < 0 or nbytes >= UNLIMITED:
+            raise ValueError(f"Pool.empty: shape is {sizes}; expected sizes from 0, and under 2^60 bytes")
+        return PoolArray(self, self._engine.create(nbytes), sizes, dtype)
+
+    def put(self, array: Any) -> PoolArray:
+        """Copy an array into the pool."""
+        source = self._backend.accept(array)
+        handle = self.empty(source.shape, source.dtype)
+        try:
+            with self.use(write=[handle]) as (target,):
+                self._backend.assign(target, source)
+        except BaseException:
+            handle.free()
+            raise
+        return handle
+
+    @contextlib.contextmanager
+    def use(
+        self, read: PoolArray | Iterable[PoolArray] = (), write: PoolArray | Iterable[PoolArray] = ()
+    ) -> Iterator[tuple[Any, ...]]:
+        """Give the arrays of `read` and then those of `write` to a `with` block. All keep their contents.
+
+        Write only inside the block. An array that is kept longer stays readable, outside the budget.
+        """
+        uses = [*self._uses("read", read), *self._uses("write", write)]
+        memories = self._engine.use([(array._handle, writes) for array, writes in uses])
+        views = []
+        try:
+            for index, (array, writes) in enumerate(uses):
+                views.append(self._backend.view(memories[index], array.shape, array.dtype))
+                if not writes:
+                    self._backend.protect(views[-1])
+            yield tuple(views)
+        finally:
+            memories.clear()
+            for view in views:
+                self._backend.protect(view)
+
+    def _uses(self, argument: str, arrays: object) -> Iterator[tuple[PoolArray, bool]]:
+        is_list = isinstance(arrays, Iterable) and not hasattr(arrays, "dtype")
+        for index, array in enumerate(arrays if is_list else [arrays]):  # type: ignore[arg-type]
+            place = f"Pool.use: {argument}[{index}]"
+            if not isinstance(array, PoolArray):
+                raise TypeError(f"{place} is of type {type(array).__name__}; expected what put or empty gave")
+            if array._pool is not self:
+                raise ValueError(f"{place} belongs to another pool")
+            if array._handle.freed:
+                raise ValueError(f"{place} has been freed")
+            yield array, argument == "write"
+
+    def __enter__(self) -> "Self":
+        self._require_open()
+        if self._engine.in_step:
+            raise RuntimeError("Pool: an iteration is already running; `with pool:` blocks cannot be nested")
+        self._engine.begin_step(with_empty_op=False)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._engine.end_step(succeeded=kind is None)

@@ -1,0 +1,101 @@
+"""What a pool and a PyTorch scheduler have in common."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .. import _core
+from .._devices import CPU
+from ._planning import Link
+from ._report import Report, make_report
+from ._sizes import Size, parse_limit, parse_size
+from ._trace import Op, Trace
+
+Directory = str | os.PathLike[str]
+
+
+class Backend(Protocol):
+    """A framework's memory on one device, as the engine uses it. Memory is held while Python refers to it."""
+
+    @property
+    def is_shared(self) -> Callable[[Any], bool] | None:
+        """Whether the framework holds memory in some other way."""
+
+    @property
+    def usage(self) -> Callable[[], tuple[int, int, int]] | None:
+        """The device's allocated bytes: now, ever, and at their peak. With it, the budget covers them all."""
+
+    def allocate(self, nbytes: int) -> Any: ...
+    def locate(self, memory: Any) -> tuple[int, int]:
+        """Its address and size."""
+
+    def stream(self) -> int: ...
+
+
+class Swapping:
+    def __init__(
+        self, budget: Size, max_prefetch_bytes: Size | None, host_budget: Size | None, spill_dir: Directory | None
+    ) -> None:
+        self._name = name = type(self).__name__
+        self._sizes = (
+            parse_size(name, "budget", budget),
+            parse_limit(name, "max_prefetch_bytes", max_prefetch_bytes),
+            parse_limit(name, "host_budget", host_budget),
+        )
+        if spill_dir is not None and not isinstance(spill_dir, (str, os.PathLike)):
+            raise TypeError(f"{name}: spill_dir is {spill_dir!r}; expected a path")
+        self._spill_dir = None if spill_dir is None else os.fsencode(os.path.realpath(spill_dir))
+        if self._spill_dir:
+            _core.check_spill_dir(self._spill_dir)
+        self._swapper: _core.Swapper | None = None
+        self._budget = 0
+        self._closed = False
+
+    def _open(self, backend: Backend, device: int) -> _core.Swapper:
+        directory = b"" if device != CPU else self._spill_dir or self._default_spill_dir()
+        self._budget, prefetch, host_budget = (size.on(device) for size in self._sizes)
+        self._swapper = _core.Swapper(backend, device, self._budget, prefetch, host_budget, directory)
+        return self._swapper
+
+    def _default_spill_dir(self) -> bytes:
+        usual = tempfile.gettempdirb()
+        for directory in (usual, b"/var/tmp"):
+            if os.access(directory, os.W_OK | os.X_OK) and not _core.is_in_memory(directory):
+                return directory
+        warnings.warn(
+            f"{self._name}: {os.fsdecode(usual)} is held in memory, so spilling there frees none. "
+            "Pass a spill_dir that is on a disk",
+            stacklevel=4,
+        )
+        return usual
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"{self._name}: it has been closed; make a new one")
+
+    def _no_step(self, method: str) -> RuntimeError:
+        return RuntimeError(f"{self._name}.{method}: no step has ended yet; run one in a `with` block first")
+
+    def trace(self) -> Trace:
+        """The last step's buffers and ops, with their measured times. It waits for that step's work."""
+        if not self._swapper or not (native := self._swapper.trace()):
+            raise self._no_step("trace")
+        return Trace(native.sizes, map(Op._make, native.ops), native.persistent)
+
+    def report(self) -> Report:
+        """The last step's memory and time. It waits for that step's work."""
+        if not self._swapper or not (summary := self._swapper.summary()):
+            raise self._no_step("report")
+        timeline, forecast, out_gb_per_s, in_gb_per_s, host_bytes, forward_ms = summary
+        link = Link(out_gb_per_s, in_gb_per_s)
+        return make_report(self._budget, timeline, forecast, link, host_bytes, forward_ms)
+
+    def close(self) -> None:
+        """Bring everything back to the device, whatever the budget, and give up the host memory or file."""
+        if self._swapper:
+            if self._swapper.in_step:
+                raise RuntimeError(f"{self._name}.close: a step is running; close it after the `with` block")
+            self._swapper.close()
+        self._closed = True

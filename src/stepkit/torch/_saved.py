@@ -1,0 +1,143 @@
+"""Autograd's saved tensors, as storages that the swap engine can move."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _core, _frameworks
+from .._devices import CPU
+
+_use_count = torch._C._storage_Use_Count
+
+
+class Storages:
+    """PyTorch's memory on one device. It is a `stepkit.swap._swapping.Backend`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
+        self.usage: Callable[[], tuple[int, int, int]] | None = None if index == CPU else self._usage
+
+    def allocate(self, nbytes: int) -> UntypedStorage:
+        return UntypedStorage(nbytes, device=self.device)  # type: ignore[no-untyped-call]
+
+    def locate(self, storage: UntypedStorage) -> tuple[int, int]:
+        return storage.data_ptr(), storage.nbytes()
+
+    def is_shared(self, storage: UntypedStorage) -> bool:
+        return _use_count(storage._cdata) > 1
+
+    def stream(self) -> int:
+        return _frameworks.named("torch").stream(self.index) or 0
+
+    def is_capturing(self) -> bool:
+        return self.index != CPU and torch.cuda.is_current_stream_capturing()
+
+    def keep_for_current_stream(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+
+    def _usage(self) -> tuple[int, int, int]:
+        if not (statistics := torch.cuda.memory_stats_as_nested_dict(self.index)):
+            return 0, 0, 0
+        count = statistics["allocated_bytes"]["all"]
+        return count["current"], count["allocated"], count["peak"]
+
+
+class Saved:
+    """A tensor that stays where it is. Hooks switch off autograd's check for changes, so this makes it."""
+
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor.detach()
+        self.version = tensor._version
+
+    def unpack(self) -> Tensor:
+        if self.tensor._version != self.version:
+            self.refuse(self.tensor.shape if not self.tensor.is_nested else ())
+        return self.tensor
+
+    def refuse(self, shape: Any) -> None:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{self.tensor.dtype} {list(shape)}] is at version {self.tensor._version}; "
+            f"expected version {self.version} instead. Hint: torch.autograd.set_detect_anomaly(True) shows "
+            "the operation that saved it"
+        )
+
+
+class Swappable(Saved):
+    """A view of a storage that the engine owns. `tensor` is empty, and only shares the version counter."""
+
+    __slots__ = ("handle", "is_conj", "is_neg", "layout", "storages")
+
+    def __init__(self, tensor: Tensor, handle: _core.SwapHandle, storages: Storages) -> None:
+        super().__init__(tensor)
+        self.tensor.data = tensor.new_empty(0)
+        self.handle = handle
+        self.storages = storages
+        self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.is_conj = tensor.is_conj()
+        self.is_neg = tensor.is_neg()
+
+    def unpack(self) -> Tensor:
+        if self.tensor._version != self.version:
+            self.refuse(self.layout[1])
+        storage, stream = self.handle.restore()
+        view = self.tensor.new_empty(0).set_(storage, *self.layout)
+        if self.storages.index != CPU and stream not in (None, self.storages.stream()):
+            self.storages.keep_for_current_stream(view)
+        if self.is_conj:
+            view = view.conj()
+        if self.is_neg:
+            view = torch._neg_view(view)
+        restored = self.tensor.detach()
+        restored.data = view
+        return restored
+
+
+class Packer:
+    """The hook that autograd calls with each tensor that it saves."""
+
+    def __init__(self, swapper: _core.Swapper, storages: Storages) -> None:
+        self._swapper = swapper
+        self._storages = storages
+        self.saw_own_device = False
+        self.other_device: torch.device | None = None
+
+    def pack(self, tensor: Tensor) -> Saved:
+        if type(tensor) is not Tensor:
+            return Saved(tensor)
+        if tensor.device != self._storages.device:
+            self.other_device = tensor.device
+            return Saved(tensor)
+        self.saw_own_device = True
+        base = tensor if tensor._base is None else tensor._base
+        if isinstance(base, torch.nn.Parameter) or not _is_plain(tensor) or self._storages.is_capturing():
+            return Saved(tensor)
+        storage = tensor.untyped_storage()
+        # Memory that is not PyTorch's own, such as a NumPy array's, would not be freed.
+        if not storage.resizable() or not (nbytes := storage.nbytes()):
+            return Saved(tensor)
+        return Swappable(tensor, self._swapper.save(storage, nbytes, not _is_activation(base)), self._storages)
+
+
+def unpack(saved: Saved) -> Tensor:
+    return saved.unpack()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (
+        tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
+    )
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    """Inputs, buffers and autocast's cached weights are the program's, until it lets go of them."""
+    if tensor.is_leaf:
+        return False
+    if tensor.element_size() != 2 or (node := tensor.grad_fn) is None or node.name() != "ToCopyBackward0":
+        return True
+    return not hasattr(node.next_functions[0][0], "variable")
