@@ -1,0 +1,97 @@
+"""Three kinds of model, each as a module that maps a batch to a loss."""
+
+import torch
+from tiny_transformer import TinyTransformer
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def transformer(batch=4, context=32, width=32, depth=4, device="cpu"):
+    torch.manual_seed(0)
+    model = TinyTransformer(context, width, depth)
+    return model.to(device), torch.randint(256, (batch, context + 1)).to(device)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+
+        def convolution(*sizes, stride=1):
+            return nn.Conv2d(*sizes, stride, sizes[2] // 2, bias=False), nn.BatchNorm2d(sizes[1])
+
+        self.branch = nn.Sequential(
+            *convolution(inputs, width, 1),
+            nn.ReLU(inplace=True),
+            *convolution(width, width, 3, stride=stride),
+            nn.ReLU(inplace=True),
+            *convolution(width, 4 * width, 1),
+        )
+        self.shortcut = nn.Sequential(*(convolution(inputs, 4 * width, 1, stride=stride) * (inputs != 4 * width)))
+
+    def forward(self, x):
+        y = self.branch(x)
+        y += self.shortcut(x)
+        return y.relu_()
+
+
+class ResNet(nn.Module):
+    """With a width of 64 and stages of 3, 4, 6 and 3 blocks, this is ResNet-50."""
+
+    def __init__(self, width, stages):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, width, 7, 2, 3, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(inplace=True),
+            nn.MaxPool2d(3, 2, 1),
+        )
+        self.blocks, channels = nn.Sequential(), width
+        for stage, count in enumerate(stages):
+            for index in range(count):
+                self.blocks.append(Bottleneck(channels, width << stage, 2 if stage and not index else 1))
+                channels = 4 * width << stage
+        self.head = nn.Linear(channels, 1000)
+
+    def forward(self, images):
+        logits = self.head(self.blocks(self.stem(images)).mean((2, 3)))
+        return nn.functional.cross_entropy(logits, torch.arange(len(images), device=images.device))
+
+
+def resnet(batch=4, side=64, width=8, stages=(2, 2, 2), device="cpu"):
+    torch.manual_seed(0)
+    return ResNet(width, stages).to(device), torch.randn(batch, 3, side, side).to(device)
+
+
+class CausalLoss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def distilgpt2(batch=1, context=128, device="cpu"):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    torch.manual_seed(0)
+    return CausalLoss(model).to(device), torch.randint(model.config.vocab_size, (batch, context)).to(device)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, block, reentrant):
+        super().__init__()
+        self.block, self.reentrant = block, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=self.reentrant)
+
+
+def checkpointed(model, reentrant=False):
+    """Changes the model, so that it recomputes each block."""
+    if isinstance(model, CausalLoss):
+        model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    else:
+        model.blocks = nn.Sequential(*(Checkpointed(block, reentrant) for block in model.blocks))
+    return model
