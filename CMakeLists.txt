@@ -30,6 +30,7 @@ find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_core NO_EXTRAS
   csrc/core/batch.cpp
   csrc/core/overlap.cpp
+  csrc/cpu/heap.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/machine.cpp
   csrc/cpu/parallel.cpp
@@ -41,6 +42,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/swap/trace.cpp
   csrc/swap/planner/bound.cpp
   csrc/swap/planner/planner.cpp
+  csrc/swap/planner/postpone.cpp
   csrc/swap/planner/problem.cpp
   csrc/swap/planner/schedule.cpp
   csrc/swap/planner/selection.cpp

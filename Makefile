@@ -2,9 +2,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP_BUILD := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolation --no-deps
-CXX_SOURCES = $(shell find csrc tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find csrc tests/emulator tests/engine -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test bench lint format test-cpu-only test-sanitized gpu-check install clean
+.PHONY: demo test bench lint format test-cpu-only test-sanitized test-engine gpu-check install clean
 
 demo: install
 	"$(BIN)/python" examples/train_text.py $(ARGS)
@@ -41,6 +41,12 @@ test-sanitized: .venv/dev.installed
 	PYTHONPATH="$(CURDIR)/build/sanitized/site" ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  "$(BIN)/pytest" -q --capture=sys --require-cuda -m 'not (large or subprocess or gpu)' $(ARGS)
+
+# The swap engine by itself, under ThreadSanitizer, which cannot start under some kernels' address randomisation.
+test-engine: .venv/demo.installed
+	PATH="$(BIN):$$PATH" cmake -S tests/engine -B build/engine -G Ninja --log-level=WARNING
+	"$(BIN)/cmake" --build build/engine
+	TSAN_OPTIONS=halt_on_error=1 $$(setarch -R true 2>/dev/null && echo setarch -R) build/engine/stress $(ARGS)
 
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py

@@ -1,6 +1,5 @@
 #include "cpu/machine.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -80,14 +79,5 @@ Stores stores_for(int64_t bytes) {
 }
 
 void force_stores(int kind) { forced_stores = kind; }
-
-void prefer_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr Address kHugePage = 2 << 20;
-  const Address begin = (data + kHugePage - 1) / kHugePage * kHugePage;
-  const Address end = (data + static_cast<Address>(bytes)) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 }  // namespace stepkit::cpu

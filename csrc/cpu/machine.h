@@ -25,7 +25,4 @@ Stores stores_for(int64_t bytes);
 // Makes every size of output use one of Stores, so that tests reach each on any processor. -1 undoes it.
 void force_stores(int kind);
 
-// Asks for huge pages under new memory that is about to be filled; page faults otherwise cost more than that.
-void prefer_huge_pages(Address data, int64_t bytes);
-
 }  // namespace stepkit::cpu

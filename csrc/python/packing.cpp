@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/machine.h"
+#include "cpu/heap.h"
 #include "python/bindings.h"
 #include "python/call.h"
 

@@ -4,6 +4,10 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -12,7 +16,7 @@
 #include "cuda/driver.h"
 
 struct EmulatedEvent {
-  long long time = -1;  // nanoseconds
+  std::shared_ptr<long long> time;  // in nanoseconds; negative until the event is reached
   cudaStream_t stream = nullptr;
 };
 
@@ -28,6 +32,30 @@ thread_local std::vector<double> shuffled[kMostThreads];  // what each thread ha
 
 thread_local bool journal_open = false;
 thread_local std::string journal;
+
+// The state below is never destroyed, because a tier may outlive static objects.
+std::mutex& mutex = *new std::mutex;
+auto& backlogs = *new std::map<cudaStream_t, std::deque<std::function<void()>>>;  // of created streams
+auto& pinned = *new std::map<void*, size_t>;
+uintptr_t next_stream = 1000;
+size_t pinned_bytes = 0;
+size_t pin_limit = SIZE_MAX;
+
+void enqueue(cudaStream_t stream, std::function<void()> work) {
+  const std::lock_guard lock(mutex);
+  const auto found = backlogs.find(stream);
+  found == backlogs.end() ? work() : found->second.push_back(std::move(work));
+}
+
+// To the stream's end, or only as far as an event.
+void catch_up(cudaStream_t stream, const EmulatedEvent* until = nullptr) {
+  const std::lock_guard lock(mutex);
+  const auto found = backlogs.find(stream);
+  if (found == backlogs.end()) return;
+  for (auto& backlog = found->second; !backlog.empty() && !(until && *until->time >= 0); backlog.pop_front()) {
+    backlog.front()();
+  }
+}
 
 // Like a real call, this fails without a current device.
 template <class... Details>
@@ -55,6 +83,13 @@ extern "C" __attribute__((visibility("default"))) const char* stepkit_emulator_j
   journal_open = true;
   taken = std::exchange(journal, "");
   return taken.c_str();
+}
+
+// Refuses to pin more than `limit` bytes in all, and returns how many are pinned.
+extern "C" __attribute__((visibility("default"))) size_t stepkit_emulator_limit_pinning(size_t limit) {
+  const std::lock_guard lock(mutex);
+  pin_limit = limit;
+  return pinned_bytes;
 }
 
 namespace stepkit::cuda {
@@ -109,9 +144,23 @@ cudaError_t cudaSetDevice(int device) {
 }
 
 cudaError_t cudaDeviceSynchronize() { return note("wait"); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return note("wait", stream); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  const std::lock_guard lock(mutex);
+  backlogs[*stream = reinterpret_cast<cudaStream_t>(next_stream++)];
+  return cudaSuccess;
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const std::lock_guard lock(mutex);
+  backlogs.erase(stream);
+  return cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  catch_up(stream);
+  return note("wait", stream);
+}
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* out) { return answer(out, {}); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  catch_up(event->stream, event);
   return note("follow", stream, event->stream);
 }
 
@@ -123,17 +172,25 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return cudaSuccess;
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return answer(event, {clock64(), stream});
+  *event = {std::make_shared<long long>(-1), stream};
+  enqueue(stream, [time = event->time] { *time = clock64(); });
+  return cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   cudaEventRecord(event, stream);
   return note("record", stream);
 }
-cudaError_t cudaEventQuery(cudaEvent_t) { return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return note("wait", event->stream); }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return event->time && *event->time < 0 ? cudaErrorNotReady : cudaSuccess;
+}
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  catch_up(event->stream, event);
+  return note("wait", event->stream);
+}
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t stop) {
-  if (start->time < 0 || stop->time < 0) return cudaErrorInvalidValue;
-  return answer(ms, static_cast<float>(stop->time - start->time) / 1e6f);
+  if (!start->time || !stop->time) return cudaErrorInvalidValue;
+  if (*start->time < 0 || *stop->time < 0) return cudaErrorNotReady;
+  return answer(ms, static_cast<float>(*stop->time - *start->time) / 1e6f);
 }
 
 // New memory holds NaN, so that a kernel which counts on zeros is found out.
@@ -141,7 +198,18 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
   *memory = std::memset(std::malloc(bytes), 0xff, bytes);
   return note("allocate");
 }
-cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) { return cudaMalloc(memory, bytes); }
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  const std::lock_guard lock(mutex);
+  if (pinned_bytes + bytes > pin_limit) return cudaErrorMemoryAllocation;
+  const cudaError_t status = cudaMalloc(memory, bytes);
+  pinned_bytes += pinned[*memory] = bytes;
+  return status;
+}
+cudaError_t cudaFreeHost(void* memory) {
+  const std::lock_guard lock(mutex);
+  pinned_bytes -= pinned.extract(memory).mapped();
+  return cudaFree(memory);
+}
 cudaError_t cudaFree(void* memory) {
   std::free(memory);
   return note("free");
@@ -151,6 +219,6 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   return note("fill", stream);
 }
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
-  std::memcpy(dst, src, bytes);
+  enqueue(stream, [=] { std::memcpy(dst, src, bytes); });
   return note("copy", stream);
 }

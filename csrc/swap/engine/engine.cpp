@@ -85,7 +85,9 @@ void Engine::use(const std::vector<Use>& uses, Occasion occasion) {
 void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   const cuda::Queue queue{device_, store_.stream()};
   const bool is_recorded = recording_ && recording_->complete;
-  Recording::Entry entry{{}, occasion, is_recorded ? sign(uses) : 0};
+  Recording::Entry entry;
+  entry.occasion = occasion;
+  entry.signature = is_recorded ? sign(uses) : 0;
   if (is_recorded) entry.called.set(queue);
   close_op();
   let_go();
@@ -127,7 +129,8 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   for (const Use& use : uses) store_.await(store_.at(use.buffer));
 
   entry.copies = store_.take_copies();
-  const bool waited = store_.take_waited();
+  const bool trimmed = store_.trim_heap();
+  const bool waited = store_.take_waited() || trimmed;
   if (!is_recorded) return;
   if (waited || !entry.copies.empty() || store_.resident_bytes() != resident_before) count_other_bytes();
   if (waited) entry.resumed.emplace().set(queue);
@@ -193,6 +196,7 @@ void Engine::record(Recording::Entry entry) {
   entry.alive = store_.alive_bytes();
   entry.in_use = in_use_bytes();
   entry.op.other_bytes = entry.other_at_start = other_;
+  recording_->hides_memory |= !usage_ && entry.occasion == Occasion::kRestore;
   recording_->entries.push_back(std::move(entry));
   op_is_open_ = true;
   if (recording_->entries.size() == Recording::kMostOps) {

@@ -91,6 +91,8 @@ void Engine::guess(Occasion occasion, Bytes reserve) {
   }
   while (occasion == Occasion::kRestore && !store_.absent().empty() && store_.ahead_bytes() < 2 * window) {
     Buffer& latest = store_.at(store_.absent().rbegin()->second);
+    // See Recording::hides_memory.
+    if (!usage_ && store_.resident_bytes() - in_use_bytes() >= 2 * window) return;
     if (!may_prefetch(latest) || !has_room(latest.bytes + reserve)) return;
     store_.fetch(latest);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "swap/planner/postpone.h"
+
 namespace stepkit::swap {
 namespace {
 
@@ -88,7 +90,9 @@ void Playbook::prepare(Play& play) {
     // A persistent buffer is counted from the start, so the trace can need more than the step did.
     Limits limits = play.fits ? Limits{kUnlimited} : limits_;
     const Trace trace = play.fits ? measured.trace : fitted(measured.trace, limits.budget);
-    play.forecast = std::make_shared<Forecast>(make_plan(trace, limits, play.link));
+    Forecast forecast = make_plan(trace, limits, play.link);
+    if (play.recording->hides_memory) forecast = postpone_fetches(trace, std::move(forecast), limits, play.link);
+    play.forecast = std::make_shared<Forecast>(std::move(forecast));
   });
 }
 

@@ -30,8 +30,8 @@ class Recording {
 
   struct Entry {
     Op op;
-    Occasion occasion;
-    uint64_t signature;  // of this op and all before it
+    Occasion occasion = Occasion::kUse;
+    uint64_t signature = 0;  // of this op and all before it
     Bytes resident = 0;
     Bytes alive = 0;
     Bytes in_use = 0;
@@ -54,6 +54,8 @@ class Recording {
   int inherited = 0;  // buffers that the step found
   Bytes baseline = 0;  // other bytes at the start
   bool complete = true;
+  // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real peak.
+  bool hides_memory = false;
 
  private:
   struct Life {

@@ -182,6 +182,10 @@ void Store::fetch(Buffer& buffer) {
   if (!buffer.in_use) idle_.insert(age(buffer));
 }
 
+bool Store::trim_heap() {
+  return device_ == kCpu && !absent_.empty() && heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
+}
+
 void Store::close() {
   for (auto& [id, buffer] : buffers_) {
     if (!buffer.resident && !buffer.on_host.empty()) fetch(buffer);

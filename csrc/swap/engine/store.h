@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "cpu/heap.h"
 #include "swap/engine/client.h"
 #include "swap/engine/space.h"
 
@@ -53,6 +54,8 @@ class Store {
   // Frees the memory of an idle buffer after `copy_out`.
   void release(Buffer& buffer);
   void fetch(Buffer& buffer);
+  // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took time.
+  bool trim_heap();
   // Fetches everything, and gives the tier up.
   void close();
 
@@ -90,6 +93,7 @@ class Store {
   std::unique_ptr<Tier> tier_;
   std::set<Stream> unfollowed_;  // streams left before there was a tier to follow them
   Space space_;
+  cpu::HeapTrimmer heap_;
   std::vector<std::shared_ptr<Copy>> started_;
   Stream stream_ = 0;
   bool waited_ = false;

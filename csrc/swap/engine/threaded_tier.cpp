@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "cpu/heap.h"
 #include "cpu/spill_file.h"
 
 namespace stepkit::swap {
@@ -131,6 +132,8 @@ std::unique_ptr<Tier> make_threaded_tier(Transfer transfer) {
 std::unique_ptr<Tier> make_spill_tier(const std::string& directory) {
   const auto file = std::make_shared<cpu::SpillFile>(directory);
   return make_threaded_tier([file](bool outward, Extent extent, Address memory) {
+    // Either way this memory is soon freed, trimmed from the heap and faulted in again.
+    cpu::prefer_huge_pages(memory, extent.bytes);
     outward ? file->write(extent.offset, memory, extent.bytes) : file->read(extent.offset, memory, extent.bytes);
   });
 }

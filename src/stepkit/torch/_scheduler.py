@@ -1,5 +1,6 @@
 """A memory budget for a PyTorch step."""
 
+import sys
 import threading
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,15 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _this_thread = threading.local()
+
+
+def _hooks_for(packer: Packer) -> torch.autograd.graph.saved_tensors_hooks:
+    hooks: Any = packer.pack, unpack
+    # Between the graphs of a compiled module, Dynamo would try to compile the hooks too. Loading it just to say
+    # no would take seconds.
+    if "torch._dynamo" in sys.modules:
+        hooks = map(torch.compiler.disable, hooks)
+    return torch.autograd.graph.saved_tensors_hooks(*hooks)
 
 
 class SwapScheduler(Swapping):
@@ -51,11 +61,9 @@ class SwapScheduler(Swapping):
         if index != self._index:
             storages = Storages(index)
             self._packer = Packer(self._open(storages, index), storages)
-            # Between the graphs of a compiled module, Dynamo would try to compile the hooks too.
-            hooks = map(torch.compiler.disable, (self._packer.pack, unpack))
-            self._hooks = torch.autograd.graph.saved_tensors_hooks(*hooks)
             self._index = index
-        assert self._swapper
+        assert self._swapper and self._packer
+        self._hooks = _hooks_for(self._packer)
         try:
             self._swapper.begin_step(with_empty_op=True)
             self._hooks.__enter__()
