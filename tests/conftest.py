@@ -1,5 +1,7 @@
 """One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
 
+import os
+
 import pytest
 from capsules import edited
 
@@ -8,6 +10,7 @@ from stepkit import _core, _frameworks
 
 EMULATED = "emulator" in _core.cuda_build()
 BACKENDS = [*_core.supported_isas(), pytest.param("cuda", marks=pytest.mark.cuda)]
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic kernels
 
 
 def pytest_addoption(parser):
@@ -99,3 +102,11 @@ def threads():
     before = stepkit.get_num_threads()
     yield stepkit.set_num_threads
     stepkit.set_num_threads(before)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def tier(request, monkeypatch):
+    """A device to swap from. A budget there covers only the saved tensors, so that tests can be exact."""
+    import swap_tiers
+
+    yield from swap_tiers.prepare(request.param, EMULATED, monkeypatch)

@@ -26,7 +26,9 @@ class Bottleneck(nn.Module):
             nn.ReLU(inplace=True),
             *convolution(width, 4 * width, 1),
         )
-        self.shortcut = nn.Sequential(*(convolution(inputs, 4 * width, 1, stride=stride) * (inputs != 4 * width)))
+        self.shortcut = nn.Sequential(
+            *(convolution(inputs, 4 * width, 1, stride=stride) * (inputs != 4 * width))
+        )
 
     def forward(self, x):
         y = self.branch(x)

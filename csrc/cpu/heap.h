@@ -11,7 +11,8 @@ namespace stepkit::cpu {
 // Giving them back costs a page fault each on reuse, so that is done only when the process is about to grow.
 class HeapTrimmer {
  public:
-  // Trims if the process is `tolerance` bytes larger than it has ever been after trimming. Returns whether so.
+  // Trims if the process is `tolerance` bytes larger than it has ever been after trimming. Returns whether
+  // so.
   bool trim_if_grown(int64_t tolerance);
 
  private:

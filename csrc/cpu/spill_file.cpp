@@ -32,7 +32,8 @@ SpillFile::SpillFile(std::string directory)
 
 SpillFile::~SpillFile() {
   // Forked children, such as data loaders, hold the descriptor too, and would keep the space in use.
-  if (getpid() == creator_) [[maybe_unused]] const int ignored = ftruncate(descriptor_, 0);
+  if (getpid() == creator_) [[maybe_unused]]
+    const int ignored = ftruncate(descriptor_, 0);
   close(descriptor_);
 }
 

@@ -39,7 +39,10 @@ Timeline replay(const Trace& trace, const std::vector<ActionFields>& actions, st
                 Bytes budget, Bytes prefetch, double out_gb_per_s, double in_gb_per_s) {
   Plan plan{{}, std::move(resident)};
   for (const auto& [kind, buffer, op] : actions) {
-    plan.actions.push_back({kind == 0 ? Action::kCopyOut : kind == 1 ? Action::kRelease : Action::kCopyIn, buffer, op});
+    plan.actions.push_back({kind == 0   ? Action::kCopyOut
+                            : kind == 1 ? Action::kRelease
+                                        : Action::kCopyIn,
+                            buffer, op});
   }
   return simulate(trace, plan, {budget, prefetch}, {out_gb_per_s, in_gb_per_s});
 }
@@ -84,7 +87,8 @@ void bind_planning(py::module_& module) {
   const auto actions = listing(&Plan::actions, action);
   py::class_<Forecast>(module, "Forecast", py::module_local())
       .def_property_readonly("actions", [actions](const Forecast& self) { return actions(self.plan); })
-      .def_property_readonly("resident_at_start", [](const Forecast& self) { return self.plan.resident_at_start; })
+      .def_property_readonly("resident_at_start",
+                             [](const Forecast& self) { return self.plan.resident_at_start; })
       .def_readonly("timeline", &Forecast::timeline)
       .def_readonly("lower_bound_ms", &Forecast::lower_bound_ms);
 

@@ -1,5 +1,5 @@
-// The engine, over memory that Python objects own. All bookkeeping is on this side, where Ctrl-C cannot stop it
-// halfway.
+// The engine, over memory that Python objects own. All bookkeeping is on this side, where Ctrl-C cannot stop
+// it halfway.
 #include <pybind11/stl.h>
 #include <unistd.h>
 
@@ -273,7 +273,8 @@ void bind_swapping(py::module_& module) {
       .def("trace", &Swapper::trace)
       .def("summary", &Swapper::summary)
       .def("close", &Swapper::close);
-  module.def("check_spill_dir", [](const std::string& directory) { cpu::SpillFile{directory}; }, "directory"_a);
+  module.def(
+      "check_spill_dir", [](const std::string& directory) { cpu::SpillFile{directory}; }, "directory"_a);
   module.def("is_in_memory", cpu::is_in_memory, "directory"_a);
 }
 

@@ -166,8 +166,8 @@ class Simulator {
     for (const int index : current.writes) at(index).on_host = false;
 
     result_.stall_ms += now_ - last_op_end_;
-    result_.ops.push_back({now_, now_ + current.ms, resident_bytes_ + current.other_bytes,
-                           alive_bytes_ + current.other_bytes});
+    result_.ops.push_back(
+        {now_, now_ + current.ms, resident_bytes_ + current.other_bytes, alive_bytes_ + current.other_bytes});
     result_.unswapped_peak_bytes = std::max(result_.unswapped_peak_bytes, result_.ops.back().unswapped_bytes);
     result_.min_budget = std::max(result_.min_budget, needed);
     last_op_end_ = now_ += current.ms;

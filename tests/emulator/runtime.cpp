@@ -52,7 +52,8 @@ void catch_up(cudaStream_t stream, const EmulatedEvent* until = nullptr) {
   const std::lock_guard lock(mutex);
   const auto found = backlogs.find(stream);
   if (found == backlogs.end()) return;
-  for (auto& backlog = found->second; !backlog.empty() && !(until && *until->time >= 0); backlog.pop_front()) {
+  for (auto& backlog = found->second; !backlog.empty() && !(until && *until->time >= 0);
+       backlog.pop_front()) {
     backlog.front()();
   }
 }

@@ -1,5 +1,5 @@
-// Seeded random programs against the engine, on a tier that delays and fails copies, with freed memory poisoned.
-// Usage: stress [first seed] [number of seeds]
+// Seeded random programs against the engine, on a tier that delays and fails copies, with freed memory
+// poisoned. Usage: stress [first seed] [number of seeds]
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -116,7 +116,8 @@ class Program {
         machine_(budget_, counts_),
         engine_(machine_, kCpu, {budget_, below(3) ? kUnlimited : below(3) * kLargest}, host_budget_) {}
 
-  // Steps follow one of two scripts, so that they get plans, and now and then stray from it or meet a bad disk.
+  // Steps follow one of two scripts, so that they get plans, and now and then stray from it or meet a bad
+  // disk.
   void run() {
     const unsigned scripts[] = {static_cast<unsigned>(random_()), static_cast<unsigned>(random_())};
     kept_ = static_cast<size_t>(below(8));
@@ -127,7 +128,8 @@ class Program {
     }
     machine_.failing = machine_.enforcing = false;
     // A copy that failed earlier is reported once, when it is first needed.
-    for (int tries = 0; !attempt([&] { engine_.close(); }); ++tries) require(tries < 50, "close keeps failing");
+    for (int tries = 0; !attempt([&] { engine_.close(); }); ++tries)
+      require(tries < 50, "close keeps failing");
     for (size_t i = 0; i < live_.size(); ++i) use({i}, 0, Occasion::kUse);
     machine_.held.clear();
     while (!live_.empty()) remove(0);
@@ -233,7 +235,8 @@ class Program {
     for (size_t i = 0; i < chosen.size(); ++i) {
       Value& value = live_[chosen[i]];
       machine_.held.insert(value.id);
-      require(std::equal(value.expected.begin(), value.expected.end(), machine_.data(value.id)), "wrong contents");
+      require(std::equal(value.expected.begin(), value.expected.end(), machine_.data(value.id)),
+              "wrong contents");
       if (i < writes) write(value);
     }
   }
@@ -263,8 +266,8 @@ int main(int count, char** arguments) {
   const unsigned first = count > 1 ? static_cast<unsigned>(std::atoi(arguments[1])) : 0;
   const unsigned seeds = count > 2 ? static_cast<unsigned>(std::atoi(arguments[2])) : 100;
   for (current_seed = first; current_seed < first + seeds; ++current_seed) Program(current_seed).run();
-  std::printf("%u programs: %ld copies, %ld plans read, %ld disk errors, %ld budgets refused\n", seeds, tally.copies,
-              tally.planned_steps, tally.disk_errors, tally.budget_errors);
+  std::printf("%u programs: %ld copies, %ld plans read, %ld disk errors, %ld budgets refused\n", seeds,
+              tally.copies, tally.planned_steps, tally.disk_errors, tally.budget_errors);
   require(seeds < 100 || (tally.copies && tally.planned_steps && tally.disk_errors && tally.budget_errors),
           "the programs missed a path");
 }

@@ -7,8 +7,8 @@
 
 namespace stepkit::swap {
 
-// A plan's actions so far, as wishes about live buffers. A wish stands until it is granted, the buffer is used
-// or the plan changes its mind, so the engine can be late, or decline, without losing its place.
+// A plan's actions so far, as wishes about live buffers. A wish stands until it is granted, the buffer is
+// used or the plan changes its mind, so the engine can be late, or decline, without losing its place.
 class Advice {
  public:
   using Kind = Action::Kind;

@@ -40,7 +40,8 @@ void Engine::remove(Id id) {
   Buffer* buffer = store_.find(id);
   if (!buffer) {
     // Graphs die from their newest end.
-    const auto found = std::find_if(borrowed_.rbegin(), borrowed_.rend(), [&](auto& b) { return b.id == id; });
+    const auto found =
+        std::find_if(borrowed_.rbegin(), borrowed_.rend(), [&](auto& b) { return b.id == id; });
     if (found != borrowed_.rend()) borrowed_.erase(found.base() - 1);
     return;
   }
@@ -153,8 +154,8 @@ void Engine::count_other_bytes() {
   other_ = usage_ ? std::max<Bytes>(usage_->current - store_.resident_bytes(), 0) : 0;
 }
 
-// The allocator does not say how high memory went between two calls, unless that set a new peak. But it went no
-// higher than its peak, nor than if nothing had been freed.
+// The allocator does not say how high memory went between two calls, unless that set a new peak. But it went
+// no higher than its peak, nor than if nothing had been freed.
 void Engine::close_op() {
   const std::optional<Usage> before = usage_;
   count_other_bytes();
@@ -221,7 +222,8 @@ void Engine::end_step(bool succeeded) {
     store_.switch_to(client_.current_stream());
     close_op();
     let_go();
-    if (const size_t ops = recording_->entries.size(); succeeded && advice_.play() && advice_.play()->ops() == ops) {
+    if (const size_t ops = recording_->entries.size();
+        succeeded && advice_.play() && advice_.play()->ops() == ops) {
       advice_.follow(advice_.play(), static_cast<int>(ops), ids_, recording_->inherited);
       start_advised_copies();
       prefetch_advised(0);

@@ -1,5 +1,5 @@
-// Keeps a front end's buffers within a budget. Plans only make it faster: on-demand eviction and fetching keep
-// the budget and the contents right whatever the program does. One thread at a time may call it.
+// Keeps a front end's buffers within a budget. Plans only make it faster: on-demand eviction and fetching
+// keep the budget and the contents right whatever the program does. One thread at a time may call it.
 #pragma once
 
 #include "swap/engine/advice.h"

@@ -77,8 +77,8 @@ bool Engine::may_prefetch(const Buffer& buffer) const {
   return ahead <= limits_.prefetch;
 }
 
-// With no plan, copies still overlap with the work: the next victims are written early, and what was saved last
-// is fetched first.
+// With no plan, copies still overlap with the work: the next victims are written early, and what was saved
+// last is fetched first.
 void Engine::guess(Occasion occasion, Bytes reserve) {
   const Bytes window = limits_.budget / 8;
   if (occasion == Occasion::kSave && pressured_) {

@@ -53,7 +53,8 @@ std::shared_ptr<Play> Playbook::file(const std::shared_ptr<Recording>& recording
   if (!recording->complete || count == 0) return std::make_shared<Play>(Play{recording});
   auto found = std::find_if(plays_.begin(), plays_.end(), [&](const std::shared_ptr<Play>& play) {
     const Recording& earlier = *play->recording;
-    return earlier.entries.size() == count && begins_with(*play, count, recording->entries.back().signature) &&
+    return earlier.entries.size() == count &&
+           begins_with(*play, count, recording->entries.back().signature) &&
            earlier.inherited == recording->inherited &&
            std::abs(earlier.baseline - recording->baseline) <= margin_of(limits_.budget);
   });
@@ -91,7 +92,8 @@ void Playbook::prepare(Play& play) {
     Limits limits = play.fits ? Limits{kUnlimited} : limits_;
     const Trace trace = play.fits ? measured.trace : fitted(measured.trace, limits.budget);
     Forecast forecast = make_plan(trace, limits, play.link);
-    if (play.recording->hides_memory) forecast = postpone_fetches(trace, std::move(forecast), limits, play.link);
+    if (play.recording->hides_memory)
+      forecast = postpone_fetches(trace, std::move(forecast), limits, play.link);
     play.forecast = std::make_shared<Forecast>(std::move(forecast));
   });
 }

@@ -6,8 +6,8 @@
 
 namespace stepkit::swap {
 
-// On a GPU the same step can take a little more memory the next time, because the allocator reuses blocks that
-// are up to 1 MiB too large. A step that does not fit keeps this much in hand.
+// On a GPU the same step can take a little more memory the next time, because the allocator reuses blocks
+// that are up to 1 MiB too large. A step that does not fit keeps this much in hand.
 inline Bytes margin_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
 
 struct Play {

@@ -41,7 +41,8 @@ const Measured& Recording::measure() {
     op.ms = ms_between(entry.resumed ? *entry.resumed : entry.called,
                        i + 1 < entries.size() ? entries[i + 1].called : ended_);
     const double start = timeline.total_ms + stall;
-    timeline.ops.push_back({start, start + op.ms, entry.resident + op.other_bytes, entry.alive + op.other_bytes});
+    timeline.ops.push_back(
+        {start, start + op.ms, entry.resident + op.other_bytes, entry.alive + op.other_bytes});
     timeline.stall_ms += stall;
     timeline.total_ms = start + op.ms;
     const bool leads_to_save = i + 1 < entries.size() && entries[i + 1].occasion == Occasion::kSave;
@@ -52,7 +53,8 @@ const Measured& Recording::measure() {
     }
     timeline.min_budget = std::max(timeline.min_budget, entry.in_use + op.other_bytes);
     timeline.peak_bytes = std::max(timeline.peak_bytes, timeline.ops.back().bytes);
-    timeline.unswapped_peak_bytes = std::max(timeline.unswapped_peak_bytes, timeline.ops.back().unswapped_bytes);
+    timeline.unswapped_peak_bytes =
+        std::max(timeline.unswapped_peak_bytes, timeline.ops.back().unswapped_bytes);
   }
   // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
   for (size_t i = 0; i < lives_.size(); ++i) {

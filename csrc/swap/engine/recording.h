@@ -51,10 +51,11 @@ class Recording {
   const Measured& measure();
 
   std::vector<Entry> entries;
-  int inherited = 0;  // buffers that the step found
+  int inherited = 0;   // buffers that the step found
   Bytes baseline = 0;  // other bytes at the start
   bool complete = true;
-  // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real peak.
+  // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
+  // peak.
   bool hides_memory = false;
 
  private:

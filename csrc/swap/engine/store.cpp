@@ -168,7 +168,8 @@ void Store::fetch(Buffer& buffer) {
   if (!buffer.on_host.empty()) {
     try {
       const Address memory = client_.locate(buffer.id).first;
-      buffer.copy_in = started_.emplace_back(tier_->copy(false, memory, buffer.on_host, buffer.bytes, stream_));
+      buffer.copy_in =
+          started_.emplace_back(tier_->copy(false, memory, buffer.on_host, buffer.bytes, stream_));
     } catch (...) {
       client_.free(buffer.id);
       throw;
@@ -183,7 +184,8 @@ void Store::fetch(Buffer& buffer) {
 }
 
 bool Store::trim_heap() {
-  return device_ == kCpu && !absent_.empty() && heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
+  return device_ == kCpu && !absent_.empty() &&
+         heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
 }
 
 void Store::close() {

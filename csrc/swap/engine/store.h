@@ -54,7 +54,8 @@ class Store {
   // Frees the memory of an idle buffer after `copy_out`.
   void release(Buffer& buffer);
   void fetch(Buffer& buffer);
-  // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took time.
+  // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
+  // time.
   bool trim_heap();
   // Fetches everything, and gives the tier up.
   void close();

@@ -134,7 +134,8 @@ std::unique_ptr<Tier> make_spill_tier(const std::string& directory) {
   return make_threaded_tier([file](bool outward, Extent extent, Address memory) {
     // Either way this memory is soon freed, trimmed from the heap and faulted in again.
     cpu::prefer_huge_pages(memory, extent.bytes);
-    outward ? file->write(extent.offset, memory, extent.bytes) : file->read(extent.offset, memory, extent.bytes);
+    outward ? file->write(extent.offset, memory, extent.bytes)
+            : file->read(extent.offset, memory, extent.bytes);
   });
 }
 

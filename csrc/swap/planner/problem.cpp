@@ -83,8 +83,9 @@ Problem::Problem(const Trace& trace, Limits within, Link speeds)
     start_ms[k + 1] = start_ms[k] + (ms[k] = op.ms);
   }
   if (most_needed > limits.budget) {
-    throw BudgetError(concat("op ", neediest, " needs ", size_text(most_needed), " at once (budget: ",
-                             size_text(limits.budget), "). Raise the budget to at least ", most_needed, " bytes"),
+    throw BudgetError(concat("op ", neediest, " needs ", size_text(most_needed),
+                             " at once (budget: ", size_text(limits.budget),
+                             "). Raise the budget to at least ", most_needed, " bytes"),
                       most_needed);
   }
   excess[seam] = persistent_bytes - limits.budget;

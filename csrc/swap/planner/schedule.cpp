@@ -11,8 +11,8 @@ namespace {
 template <class Key>
 using Earliest = std::priority_queue<std::pair<Key, int>, std::vector<std::pair<Key, int>>, std::greater<>>;
 
-// Walks the ops with a clock. A buffer is released only when its room is wanted, and fetched early only if the
-// slack shows that every op until its use can still be made to fit.
+// Walks the ops with a clock. A buffer is released only when its room is wanted, and fetched early only if
+// the slack shows that every op until its use can still be made to fit.
 class Scheduler {
  public:
   Scheduler(const Problem& problem, Selection& selection, Pace pace)

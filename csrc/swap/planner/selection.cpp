@@ -29,7 +29,8 @@ Selection::Selection(const Problem& problem, Choice choice, double margin)
     Span span{gap.after + 1, gap.before};
     if (margin > 0 && !gap.is_head() && !gap.constant) {
       const double gone = starts[gap.written + 1] + margin * problem.link.out_ms(gap.size);
-      span.from = std::max(span.from, int(std::lower_bound(starts.begin(), starts.end(), gone) - starts.begin()));
+      span.from =
+          std::max(span.from, int(std::lower_bound(starts.begin(), starts.end(), gone) - starts.begin()));
     }
     if (margin > 0 && !gap.is_tail()) {
       const double fetched = starts[gap.before] - margin * problem.link.in_ms(gap.size);
@@ -83,8 +84,8 @@ std::vector<int> Selection::cover(const Table<double>& ranks) {
     for (Bytes spare = slack_.least(k, k + 1); spare < 0 && !candidates.empty(); candidates.pop()) {
       const int g = candidates.top().second;
       const Gap& gap = problem_.gaps[g];
-      const bool helps = k < seam ? !choice_[g] && k < spans_[g].until
-                                  : gap.is_tail() && !(choice_[g] && choice_[gap.twin]);
+      const bool helps =
+          k < seam ? !choice_[g] && k < spans_[g].until : gap.is_tail() && !(choice_[g] && choice_[gap.twin]);
       if (helps) {
         set(g, true);
         if (gap.twin >= 0) set(gap.twin, true);

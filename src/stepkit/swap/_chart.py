@@ -100,7 +100,10 @@ class _Chart:
         yield self._area("swapped", [op.bytes for op in self._ops])
         if self._shows_budget:
             yield _line("budget", _LEFT, self._y(self._budget), _RIGHT, self._y(self._budget))
-        ends, starts = [0, *(op.end_ms for op in self._ops)], [*(op.start_ms for op in self._ops), self._step_ms]
+        ends, starts = (
+            [0, *(op.end_ms for op in self._ops)],
+            [*(op.start_ms for op in self._ops), self._step_ms],
+        )
         stalls = [(end, start, 0) for end, start in zip(ends, starts, strict=True) if start - end > 1e-9]
         yield from self._lane(0, "out", "copies out", [copy[:3] for copy in self._copies if copy.outward])
         yield from self._lane(1, "in", "copies in", [copy[:3] for copy in self._copies if not copy.outward])
@@ -141,7 +144,10 @@ class _Chart:
             )
 
     def _legend(self, y: int) -> Iterator[str]:
-        for x, kind, name in ((_LEFT, "unswapped", "without swapping"), (_LEFT + 170, "swapped", "with swapping")):
+        for x, kind, name in (
+            (_LEFT, "unswapped", "without swapping"),
+            (_LEFT + 170, "swapped", "with swapping"),
+        ):
             yield f'<rect class="{kind}" x="{x}" y="{y - 12}" width="24" height="14"/>'
             yield _text(x + 32, y, name)
         if self._shows_budget:

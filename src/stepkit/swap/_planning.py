@@ -85,7 +85,10 @@ def forecast(
         raise TypeError(f"plan: trace is of type {type(trace).__name__}; expected a Trace")
     if not isinstance(link, Link):
         raise TypeError(f"plan: link is {link!r}; expected a Link(out_gb_per_s, in_gb_per_s)")
-    sizes = parse_size("plan", "budget", budget), parse_limit("plan", "max_prefetch_bytes", max_prefetch_bytes)
+    sizes = (
+        parse_size("plan", "budget", budget),
+        parse_limit("plan", "max_prefetch_bytes", max_prefetch_bytes),
+    )
     device = resolve("plan", None if any(size.is_share for size in sizes) else "cpu")
     most, ahead = (size.on(device) for size in sizes)
     return _core.plan(trace._native, most, ahead, link.out_gb_per_s, link.in_gb_per_s), most

@@ -150,7 +150,9 @@ class Pool(Swapping):
             raise TypeError(f"Pool.empty: shape is {shape!r}; expected integers") from None
         dtype = np.dtype(dtype)
         if dtype.hasobject or dtype.subdtype or dtype.itemsize == 0:
-            raise TypeError(f"Pool: dtype is {dtype}; expected one of fixed size that holds no Python objects")
+            raise TypeError(
+                f"Pool: dtype is {dtype}; expected one of fixed size that holds no Python objects"
+            )
         nbytes = math.prod(sizes) * dtype.itemsize
         if min(sizes, default=0) < 0 or nbytes >= UNLIMITED:
             raise ValueError(f"Pool.empty: shape is {sizes}; expected sizes from 0, and under 2^60 bytes")

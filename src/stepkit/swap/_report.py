@@ -45,14 +45,19 @@ class Report:
         """Write a self-contained HTML page that draws memory, copies and stalls over time."""
         if (suffix := Path(path).suffix).lower() not in (".html", ".htm"):
             raise ValueError(f"Report.save: {os.fspath(path)!r} ends in {suffix!r}; expected '.html'")
-        page = _chart.page(self._figures(), self._advice(), self._ops, self._copies, self.budget, self.step_ms)
+        page = _chart.page(
+            self._figures(), self._advice(), self._ops, self._copies, self.budget, self.step_ms
+        )
         write_whole(path, page)
 
     def _figures(self) -> list[tuple[str, str]]:
         over = f", {size_text(self.overshoot_bytes)} over the budget" if self.overshoot_bytes else ""
         figures = [
             ("budget", f"{size_text(self.budget)} (this step needs {size_text(self.min_budget)})"),
-            ("peak", f"{size_text(self.peak_bytes)}{over} ({size_text(self.unswapped_peak_bytes)} unswapped)"),
+            (
+                "peak",
+                f"{size_text(self.peak_bytes)}{over} ({size_text(self.unswapped_peak_bytes)} unswapped)",
+            ),
             ("moved out", size_text(self.moved_bytes)),
             ("time", f"{self.step_ms:.1f} ms, of which {self.stall_ms:.1f} stalled"),
         ]

@@ -36,7 +36,11 @@ class Backend(Protocol):
 
 class Swapping:
     def __init__(
-        self, budget: Size, max_prefetch_bytes: Size | None, host_budget: Size | None, spill_dir: Directory | None
+        self,
+        budget: Size,
+        max_prefetch_bytes: Size | None,
+        host_budget: Size | None,
+        spill_dir: Directory | None,
     ) -> None:
         self._name = name = type(self).__name__
         self._sizes = (

@@ -166,7 +166,7 @@ def _op(place: str, op: Any) -> Op:
     if type(ms) is not float and (isinstance(ms, bool) or not isinstance(ms, numbers.Real)):
         raise TypeError(f"{place}.ms is {_show(ms)}; expected a number")
     return Op(
-        float(min(max(ms, -1e300), 1e300)),
+        float(min(max(ms, -1e300), 1e300) if isinstance(ms, numbers.Rational) else ms),
         _integers(f"{place}.reads", reads),
         _integers(f"{place}.writes", writes),
         _integer(f"{place}.other_bytes", other_bytes, 63),

@@ -121,7 +121,9 @@ class Packer:
         # Memory that is not PyTorch's own, such as a NumPy array's, would not be freed.
         if not storage.resizable() or not (nbytes := storage.nbytes()):
             return Saved(tensor)
-        return Swappable(tensor, self._swapper.save(storage, nbytes, not _is_activation(base)), self._storages)
+        return Swappable(
+            tensor, self._swapper.save(storage, nbytes, not _is_activation(base)), self._storages
+        )
 
 
 def unpack(saved: Saved) -> Tensor:

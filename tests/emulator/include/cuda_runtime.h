@@ -1,6 +1,6 @@
 // As much of CUDA as stepkit uses, on the CPU. It checks the kernels' indexing and arithmetic and the host
-// code around them. Kernels run at once and one thread at a time, so it shows nothing about their races, graphs
-// or speed. In a stream that stepkit creates, work is put off until something waits for it.
+// code around them. Kernels run at once and one thread at a time, so it shows nothing about their races,
+// graphs or speed. In a stream that stepkit creates, work is put off until something waits for it.
 #pragma once
 
 #include <cmath>

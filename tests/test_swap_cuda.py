@@ -1,0 +1,166 @@
+"""Swapping from a GPU: the allocator's count, pinned memory and streams."""
+
+import contextlib
+import ctypes
+import gc
+
+import pytest
+import swap_models
+import torch
+from swap_tiers import counting_allocator
+from test_swap_faults import assert_usable, weight
+from test_swap_saved import BYTES, chain
+
+from stepkit import _core
+from stepkit.swap import BudgetError
+from stepkit.torch import SwapScheduler
+
+pytestmark = pytest.mark.parametrize("tier", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+
+
+@pytest.fixture
+def allocator(tier):
+    gc.collect()
+    with counting_allocator() if tier.emulated else contextlib.nullcontext(torch.cuda) as tier.allocator:
+        yield tier.allocator
+
+
+@pytest.fixture
+def emulator():
+    library = ctypes.CDLL(_core.__file__)
+    library.stepkit_emulator_journal.restype = ctypes.c_char_p
+    pinning = library.stepkit_emulator_limit_pinning
+    pinning.argtypes, pinning.restype = [ctypes.c_size_t], ctypes.c_size_t
+    gc.collect()
+    yield library
+    pinning(-1)
+
+
+def peak_of_step(allocator, model, batch, context):
+    model.zero_grad()
+    allocator.reset_peak_memory_stats()
+    with context:
+        model(batch).backward()
+    return allocator.max_memory_allocated()
+
+
+def sized_for(tier, build):
+    """On a real GPU the activations must stand out from the libraries' workspaces."""
+    return build(batch=8 if tier.emulated else 2048, device=tier.device)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.6])
+@pytest.mark.parametrize("build", [swap_models.transformer, swap_models.resnet])
+def test_the_budget_covers_all_that_the_allocator_counts(tier, allocator, build, share):
+    model, batch = sized_for(tier, build)
+    plain = peak_of_step(allocator, model, batch, contextlib.nullcontext())
+    expected = [parameter.grad.tolist() for parameter in model.parameters()]
+    scheduler = tier.scheduler(budget := int(share * plain))
+    first = peak_of_step(allocator, model, batch, scheduler)
+    assert first <= budget + scheduler.report().overshoot_bytes < plain
+    for _ in range(4):
+        assert peak_of_step(allocator, model, batch, scheduler) <= scheduler.report().peak_bytes <= budget
+        assert [parameter.grad.tolist() for parameter in model.parameters()] == expected
+    assert scheduler.report().unswapped_peak_bytes == pytest.approx(plain, rel=0.1)
+
+
+def test_a_step_that_fits_moves_nothing_from_the_second_on(tier, allocator):
+    model, batch = sized_for(tier, swap_models.transformer)
+    scheduler = tier.scheduler(int(1.02 * peak_of_step(allocator, model, batch, contextlib.nullcontext())))
+    for step in range(4):
+        peak_of_step(allocator, model, batch, scheduler)
+        assert step == 0 or scheduler.report().moved_bytes == 0
+
+
+def test_an_optimizer_inside_the_block_and_peak_statistics_left_alone(tier, allocator):
+    model, batch = sized_for(tier, swap_models.transformer)
+    plain = peak_of_step(allocator, model, batch, contextlib.nullcontext())
+    optimizer, scheduler = torch.optim.AdamW(model.parameters()), tier.scheduler(int(0.8 * plain))
+    for step in range(6):
+        if step == 2:
+            assert allocator.max_memory_allocated() >= plain
+            allocator.reset_peak_memory_stats()
+        with scheduler:
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step()
+    assert allocator.max_memory_allocated() <= 0.8 * plain
+
+
+def test_memory_that_cannot_be_swapped_is_named(tier, allocator):
+    ballast = torch.empty(4 * BYTES, dtype=torch.uint8, device=tier.device)
+    with pytest.raises(BudgetError, match="cannot be swapped") as caught, tier.scheduler(3 * BYTES):
+        pass
+    assert caught.value.min_budget >= ballast.nbytes
+
+
+def test_about_what_is_moved_is_pinned_and_only_once(tier):
+    count = 17 << 18 if tier.emulated else 81 << 22
+    x = torch.nn.Parameter(torch.ones(count // 4, device=tier.device))
+    scheduler = tier.scheduler(3 * count)
+    for _ in range(4):
+        with scheduler:
+            chain(x, 12).sum().backward()
+        assert 9 * count <= scheduler.report().host_bytes <= 11.01 * count
+
+
+@pytest.mark.emulator
+def test_pinned_memory_refused_and_given_back(tier, emulator):
+    limit = emulator.stepkit_emulator_limit_pinning
+    scheduler, x, before = tier.scheduler(3 * BYTES), weight(), limit(0)
+    with pytest.raises(MemoryError, match=r"refused to pin 2\.00 MiB"), scheduler:
+        chain(x)
+    limit(-1)
+    assert_usable(scheduler, x)
+    assert limit(-1) == before + (2 << 20)
+    scheduler.close()
+    assert limit(-1) == before
+
+
+@pytest.mark.emulator
+def test_copies_follow_the_stream_of_the_moment_and_the_host_never_waits(tier, emulator):
+    scheduler, x = tier.scheduler(3 * BYTES), weight()
+    for _ in range(5):
+        assert_usable(scheduler, x)
+    tier.stream = 71
+    emulator.stepkit_emulator_journal()
+    with scheduler:
+        chain(x).sum().backward()
+    calls = [line.split() for line in emulator.stepkit_emulator_journal().decode().splitlines()]
+    copies = [index for index, call in enumerate(calls) if call[0] == "copy"]
+    assert len({calls[index][2] for index in copies} - {"70", "71"}) == 2
+    assert all(calls[index - 2] == ["follow", "0", calls[index][2], "71"] for index in copies)
+    assert "wait" not in {call[0] for call in calls}
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_busy_stream_other_than_the_first(tier):
+    scheduler, x = tier.scheduler(3 * 256 * BYTES), weight("cuda")
+    expected = torch.autograd.grad(chain(x.repeat(256)).sum(), x)[0]
+    for stream in [torch.cuda.current_stream(), *(torch.cuda.Stream() for _ in range(3))]:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream), scheduler:
+            torch.cuda._sleep(10**8)
+            assert torch.equal(torch.autograd.grad(chain(x.repeat(256)).sum(), x)[0], expected)
+
+
+@pytest.mark.gpu
+def test_a_model_that_runs_out_of_memory_trains(tier, allocator):
+    model, batch = swap_models.transformer(64, 256, 256, 12, device="cuda")
+    plain = peak_of_step(allocator, model, batch, contextlib.nullcontext())
+    optimizer, scheduler, losses = torch.optim.AdamW(model.parameters()), SwapScheduler(int(0.4 * plain)), []
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.6 * plain / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            model(batch)
+        gc.collect()
+        for _ in range(5):
+            with scheduler:
+                optimizer.zero_grad()
+                losses.append(model(batch))
+                losses[-1].backward()
+                optimizer.step()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert losses[-1] < losses[0]
