@@ -50,7 +50,7 @@ test-engine: .venv/demo.installed
 	TSAN_OPTIONS=halt_on_error=1 $$(setarch -R true 2>/dev/null && echo setarch -R) build/engine/stress $(ARGS)
 
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py
+	$(PYTHON) scripts/gpu_check.py $(ARGS)
 
 install: .venv/demo.installed
 	@echo "Building stepkit; the first build takes a minute or two."

@@ -1,6 +1,12 @@
-"""Trains a small transformer on text, with stepkit clipping, guarding, averaging and timing each step."""
+"""Trains a small transformer on text, with stepkit clipping, guarding, averaging and timing each step.
+
+It then trains on larger batches, with and without a memory budget.
+"""
 
 import argparse
+import contextlib
+import copy
+import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +17,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 import stepkit
-from stepkit.torch import EMA, clip_grad_norm_, gather_grads, grad_norm, guarded_step, scatter_grads
+from stepkit.torch import (
+    EMA,
+    SwapScheduler,
+    clip_grad_norm_,
+    gather_grads,
+    gather_params,
+    grad_norm,
+    guarded_step,
+    scatter_grads,
+)
 
 CONTEXT = 64
 BATCH = 16
+LARGE_BATCH = {"cpu": 128, "cuda": 2048}
 LEARNING_RATE = 4e-3
 MAX_NORM = 1.0
 EMA_DECAY = 0.98
@@ -137,6 +153,33 @@ def compare_with_pytorch(model: TinyTransformer) -> None:
         print(f"{name:<14} {ours:>11.3f} {stock:>11.3f} {stock / ours:>8.1f}x")
 
 
+def train_under_a_budget(model: TinyTransformer, text: Tensor) -> None:
+    """Two copies of the model take the same steps, one of them in half the memory."""
+    batches = [random_windows(text, LARGE_BATCH[text.device.type]) for _ in range(6)]
+
+    def run(steps: int, scheduler: SwapScheduler | None) -> tuple[float, Tensor]:
+        learner, times = copy.deepcopy(model), []
+        optimizer = torch.optim.SGD(learner.parameters(), LEARNING_RATE)
+        for batch in batches[:steps]:
+            optimizer.zero_grad()
+            with stepkit.Timer() as timer:
+                with scheduler or contextlib.nullcontext():
+                    learner(batch).backward()
+                guarded_step(optimizer, MAX_NORM)
+            times.append(timer.ms)
+        return statistics.median(times), gather_params(learner)
+
+    run(1, roomy := SwapScheduler("100%"))  # it moves nothing, and only measures
+    plain_peak = roomy.report().peak_bytes
+    plain_ms, expected = run(len(batches), None)
+    ms, weights = run(len(batches), scheduler := SwapScheduler(plain_peak // 2))
+    counted = "all GPU memory" if text.is_cuda else "saved tensors"
+    print(f"\n{f'batches of {len(batches[0])}':<16} {f'peak MiB ({counted})':>26} {'step ms':>8}")
+    print(f"{'plain':<16} {plain_peak / 2**20:>26.1f} {plain_ms:>8.1f}")
+    print(f"{'under a budget':<16} {scheduler.report().peak_bytes / 2**20:>26.1f} {ms:>8.1f}")
+    print(f"The largest difference between their weights: {(weights - expected).abs().max():g}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a text file (default: Python's own help topics)")
@@ -159,8 +202,10 @@ def main() -> None:
     print(
         f"\nTraining on {device}: {sum(sizes):,} weights in {len(sizes)} tensors, {len(text):,} bytes of text"
     )
-    train(model, torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device), options.seconds)
+    data = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(device)
+    train(model, data, options.seconds)
     compare_with_pytorch(model)
+    train_under_a_budget(model, data)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Builds for this machine's GPU, then tests, sanitizes and benchmarks on it, offline and within 8 minutes.
 
-It uses the packages of the Python that runs it, and installs nothing into that Python.
+It uses the packages of the Python that runs it, and installs nothing into that Python. The swap benchmarks
+take a run of their own.
 """
 
+import argparse
 import os
 import shutil
 import signal
@@ -70,7 +72,9 @@ def find_gpu() -> list[Outcome]:
 
 
 def test() -> list[Outcome]:
-    return run_together({"tests": [*PYTEST, "--require-cuda", "--tb=short", "-m", "cuda or gpu"]}, 150)
+    return run_together(
+        {"tests": [*PYTEST, "--require-cuda", "--tb=short", "-m", "(cuda or gpu) and not hub"]}, 210
+    )
 
 
 def sanitize() -> list[Outcome]:
@@ -91,13 +95,24 @@ def sanitize() -> list[Outcome]:
 
 
 def benchmark() -> list[Outcome]:
-    return run_together({"benchmarks": [*PYTEST, "bench", "--device=cuda", "--tb=short"]}, 200)
+    return run_together(
+        {"benchmarks": [*PYTEST, "bench", "--device=cuda", "--tb=short", "-k", "not swap"]}, 200
+    )
+
+
+def benchmark_swapping() -> list[Outcome]:
+    return run_together(
+        {"benchmarks": [*PYTEST, "bench/test_swap_gpu.py", "--device=cuda", "--tb=short"]}, 400
+    )
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--swap", action="store_true", help="run only the swap benchmarks")
+    stages = [benchmark_swapping] if parser.parse_args().swap else [test, sanitize, benchmark]
     WORK.mkdir(parents=True, exist_ok=True)
     outcomes: list[Outcome] = []
-    for stage in (build, find_gpu, test, sanitize, benchmark):
+    for stage in (build, find_gpu, *stages):
         outcomes += stage()
         if stage in (build, find_gpu) and outcomes[-1].verdict != "ok":
             break

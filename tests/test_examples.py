@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES_WITH_CODE = ("kernels", "pytorch", "timing", "swapping", "planner")
 
 
 def demo(*arguments):
@@ -30,6 +31,21 @@ def test_the_demo_learns_and_reports(tmp_path, own_text):
     assert re.search(
         r"^CPU: .*^A step, in ms: forward.*^clip +[\d.]+ +[\d.]+ +[\d.]+x$", done.stdout, re.M | re.S
     )
+    plain, budgeted = map(
+        float, re.findall(r"^(?:plain|under a budget) +([\d.]+) +[\d.]+$", done.stdout, re.M)
+    )
+    assert 0 < budgeted < 0.51 * plain
+    assert float(done.stdout.split()[-1]) <= (0 if "Training on cpu" in done.stdout else 1e-4)
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_pool_example_finds_the_true_spreads(device):
+    command = [sys.executable, ROOT / "examples" / "pool_pca.py", "--mib", "8", "--device", device]
+    output = subprocess.check_output(command, text=True)
+    spreads = re.search(r"iteration 6: spreads (.*) in", output)[1].split()
+    assert list(map(float, spreads)) == pytest.approx([8, 4, 2], rel=0.03)
+    assert "8.00 MiB (32.0 MiB unswapped)" in output
 
 
 @pytest.mark.subprocess
@@ -39,8 +55,9 @@ def test_the_demo_explains_a_bad_file(tmp_path):
     assert "has 5 bytes; expected at least" in demo(tmp_path / "short").stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/pytorch.md", "docs/timing.md"])
-def test_documented_code_runs(page):
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_WITH_CODE)])
+def test_documented_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
     assert blocks
     exec("\n".join(blocks), {})

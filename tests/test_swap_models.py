@@ -60,6 +60,7 @@ def test_models(tier, build, share):
     assert last.plan.actions
 
 
+@pytest.mark.hub
 @pytest.mark.large
 def test_distilgpt2_with_dropout(tier):
     assert compare(tier.scheduler, lambda: swap_models.distilgpt2(1, 64, tier.device), steps=2)[

@@ -139,8 +139,8 @@ class _Chart:
             width = max(self._x(ms) - _LEFT, 0.3)
             tip = f"{size_text(sum(sizes))} in " if any(sizes) else ""
             yield (
-                f'<rect class="{kind}" x="{self._x(starts[0]):.1f}" y="{top}" width="{width:.1f}" height="16">'
-                f"<title>{tip}{ms:.3g} ms</title></rect>"
+                f'<rect class="{kind}" x="{self._x(starts[0]):.1f}" y="{top}" width="{width:.1f}" '
+                f'height="16"><title>{tip}{ms:.3g} ms</title></rect>'
             )
 
     def _legend(self, y: int) -> Iterator[str]:

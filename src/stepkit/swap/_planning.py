@@ -36,7 +36,7 @@ class Link:
         for name, speed in vars(self).items():
             if isinstance(speed, bool) or not isinstance(speed, numbers.Real):
                 raise TypeError(f"Link: {name} is {speed!r}; expected a number")
-            if not _SPEEDS[0] <= speed <= _SPEEDS[1]:
+            if not _SPEEDS[0] <= getattr(self, name) <= _SPEEDS[1]:
                 raise ValueError(f"Link: {name} is {speed!r}; expected a finite number above 0")
 
 
@@ -71,8 +71,8 @@ class Plan:
 def plan(trace: Trace, budget: Size, link: Link, *, max_prefetch_bytes: Size | None = None) -> Plan:
     """Plan copies that keep a trace within `budget`, and hold its ops up as little as they can.
 
-    It raises `BudgetError` only if one op's buffers and `other_bytes` do not fit. `max_prefetch_bytes` caps what
-    is fetched ahead of its use.
+    It raises `BudgetError` only if one op's buffers and `other_bytes` do not fit. `max_prefetch_bytes` caps
+    what is fetched ahead of its use.
     """
     return plan_of(forecast(trace, budget, link, max_prefetch_bytes)[0])
 

@@ -14,8 +14,8 @@ from ._swapping import Directory, Swapping
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# Memory is a tuple around an array of bytes. `use` holds the tuple; what it hands out holds only the bytes, so
-# that keeping it neither dangles nor pins.
+# Memory is a tuple around an array of bytes. `use` holds the tuple; what it hands out holds only the bytes,
+# so that keeping it neither dangles nor pins.
 Memory = tuple[Any]
 
 
@@ -122,8 +122,8 @@ class PoolArray:
 class Pool(Swapping):
     """Arrays of which at most `budget` bytes are in memory: NumPy's on the CPU, CuPy's on a GPU.
 
-    The rest go to a file in `spill_dir`, or from a GPU to pinned host memory. `with pool:` marks one iteration.
-    The first is recorded, and later ones copy arrays out and in ahead of need.
+    The rest go to a file in `spill_dir`, or from a GPU to pinned host memory. `with pool:` marks one
+    iteration. The first is recorded, and later ones copy arrays out and in ahead of need.
     """
 
     def __init__(
@@ -192,9 +192,9 @@ class Pool(Swapping):
             for view in views:
                 self._backend.protect(view)
 
-    def _uses(self, argument: str, arrays: object) -> Iterator[tuple[PoolArray, bool]]:
+    def _uses(self, argument: str, arrays: Any) -> Iterator[tuple[PoolArray, bool]]:
         is_list = isinstance(arrays, Iterable) and not hasattr(arrays, "dtype")
-        for index, array in enumerate(arrays if is_list else [arrays]):  # type: ignore[arg-type]
+        for index, array in enumerate(arrays if is_list else [arrays]):
             place = f"Pool.use: {argument}[{index}]"
             if not isinstance(array, PoolArray):
                 raise TypeError(f"{place} is of type {type(array).__name__}; expected what put or empty gave")

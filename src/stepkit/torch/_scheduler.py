@@ -20,8 +20,8 @@ _this_thread = threading.local()
 
 def _hooks_for(packer: Packer) -> torch.autograd.graph.saved_tensors_hooks:
     hooks: Any = packer.pack, unpack
-    # Between the graphs of a compiled module, Dynamo would try to compile the hooks too. Loading it just to say
-    # no would take seconds.
+    # Between the graphs of a compiled module, Dynamo would try to compile the hooks too. Loading it just to
+    # say no would take seconds.
     if "torch._dynamo" in sys.modules:
         hooks = map(torch.compiler.disable, hooks)
     return torch.autograd.graph.saved_tensors_hooks(*hooks)
@@ -30,9 +30,10 @@ def _hooks_for(packer: Packer) -> torch.autograd.graph.saved_tensors_hooks:
 class SwapScheduler(Swapping):
     """Keeps a step within `budget` by moving the tensors that autograd saves, and gives the same bits.
 
-    Put `with scheduler:` around forward and backward. The first step is recorded; later ones follow a plan that
-    overlaps the copies with the work. On a GPU the budget covers all of `torch.cuda.memory_allocated()`, and
-    tensors go to pinned host memory. On the CPU it covers the saved tensors, which go to a file in `spill_dir`.
+    Put `with scheduler:` around forward and backward. The first step is recorded; later ones follow a plan
+    that overlaps the copies with the work. On a GPU the budget covers all of `torch.cuda.memory_allocated()`,
+    and tensors go to pinned host memory. On the CPU it covers the saved tensors, which go to a file in
+    `spill_dir`.
 
     `max_prefetch_bytes` caps what is fetched ahead of its use, and `host_budget` the copies on the host.
     """
@@ -62,7 +63,8 @@ class SwapScheduler(Swapping):
             storages = Storages(index)
             self._packer = Packer(self._open(storages, index), storages)
             self._index = index
-        assert self._swapper and self._packer
+        assert self._swapper
+        assert self._packer
         self._hooks = _hooks_for(self._packer)
         try:
             self._swapper.begin_step(with_empty_op=True)
@@ -79,7 +81,8 @@ class SwapScheduler(Swapping):
     def _stop(self, succeeded: bool) -> None:
         if getattr(_this_thread, "scheduler", None) is not self:
             raise RuntimeError("SwapScheduler.stop: this thread has not started a step")
-        assert self._swapper and self._packer
+        assert self._swapper
+        assert self._packer
         try:
             _this_thread.scheduler = None
             self._hooks.__exit__()
@@ -87,8 +90,8 @@ class SwapScheduler(Swapping):
             self._swapper.end_step(succeeded)
         if succeeded and self._packer.other_device and not self._packer.saw_own_device:
             warnings.warn(
-                f"SwapScheduler: the step saved its tensors on {self._packer.other_device}, where this scheduler "
-                "manages nothing. Pass that as device=",
+                f"SwapScheduler: the step saved its tensors on {self._packer.other_device}, where this "
+                "scheduler manages nothing. Pass that as device=",
                 stacklevel=3,
             )
 

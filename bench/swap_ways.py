@@ -1,0 +1,92 @@
+"""The steps that swapping is measured on, the other ways to shrink them, and a plot of the lot."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import swap_models
+import torch
+
+import stepkit
+from stepkit.torch import SwapScheduler
+
+CPU_WORKLOADS = {
+    "transformer": lambda: swap_models.transformer(8, 256, 512, 8),
+    "resnet50": lambda: swap_models.resnet(8, 224, 64, (3, 4, 6, 3)),
+    "distilgpt2": lambda: swap_models.distilgpt2(1, 512),
+}
+
+
+class LlamaBody(swap_models.CausalLoss):
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, use_cache=False).last_hidden_state.mean()
+
+
+def gpt2(device):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = swap_models.CausalLoss(GPT2LMHeadModel(GPT2Config()))
+    return model.to(device), torch.randint(50_000, (8, 1024), device=device)
+
+
+def llama1b(device):
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_key_value_heads": 8,
+    }
+    with torch.device(device):
+        model = LlamaModel(LlamaConfig(vocab_size=128_256, max_position_embeddings=4096, **sizes))
+        return LlamaBody(model).bfloat16(), torch.randint(128_000, (2, 4096))
+
+
+GPU_WORKLOADS = {
+    "gpt2": gpt2,
+    "llama1b": llama1b,
+    "resnet50": lambda device: swap_models.resnet(256, 224, 64, (3, 4, 6, 3), device),
+}
+
+
+def context_for(way, budget, device):
+    """The ways that recompute also need `swap_models.checkpointed`."""
+    if way == "save_on_cpu":
+        return torch.autograd.graph.save_on_cpu(pin_memory=device != "cpu")
+    if way == "TRL":
+        from trl.models.activation_offloading import OffloadActivations
+
+        return OffloadActivations()
+    return contextlib.nullcontext() if budget is None else SwapScheduler(budget, device=device)
+
+
+def step_ms(model, batch, context):
+    model.zero_grad()
+    stepkit.synchronize(batch.device)
+    start = time.perf_counter()
+    with context:
+        model(batch).backward()
+    stepkit.synchronize(batch.device)
+    return 1e3 * (time.perf_counter() - start)
+
+
+def plot(name, title, memory, points):
+    """`points` are (way, peak bytes, milliseconds). Returns where it saved them."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for way, marker in zip(dict.fromkeys(point[0] for point in points), "sox^Dv", strict=False):
+        peaks, times = zip(*sorted(point[1:] for point in points if point[0] == way), strict=True)
+        axes.plot([peak / 2**20 for peak in peaks], times, marker=marker, label=way)
+    axes.set(title=title, xlabel=f"{memory} (MiB)", ylabel="forward and backward (ms)")
+    axes.set_ylim(0, 1.15 * max(point[2] for point in points))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    path = Path("build", "plots", f"{name}.svg")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+    return path
