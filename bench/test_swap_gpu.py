@@ -24,6 +24,7 @@ class Comparison:
         """The median time, the peak, and a scheduler's last report."""
         gc.collect()
         context = context_for(way, budget, self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)  # or it would be the last way's
         for _ in range(WARM_UP):
             step_ms(self.model, self.batch, context)
         torch.cuda.reset_peak_memory_stats(self.device)

@@ -39,7 +39,7 @@ def prepare(name, emulated, monkeypatch):
             self.is_capturing = lambda: False
             self.keep_for_current_stream = lambda tensor: None
             if counter := tier.allocator:
-                self.usage = lambda: (counter.current, counter.ever, counter.most)
+                self.usage = lambda: (counter.current, counter.ever, counter.most, counter.capacity)
                 self.allocate = lambda nbytes: counter.count(torch.UntypedStorage(nbytes))
 
     monkeypatch.setattr(Storages, "__init__", adapted)
@@ -58,6 +58,7 @@ def counting_allocator():
 
     class Counter(TorchDispatchMode):
         current = ever = most = 0
+        capacity = 2**40
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
@@ -68,6 +69,8 @@ def counting_allocator():
 
         def count(self, storage):
             if not hasattr(storage, "counted"):
+                if self.current + storage.nbytes() > self.capacity:
+                    raise torch.OutOfMemoryError("the emulated GPU is full")
                 storage.counted = True
                 self.change(storage.nbytes())
                 weakref.finalize(storage, self.change, -storage.nbytes())

@@ -94,6 +94,91 @@ def test_memory_that_cannot_be_swapped_is_named(tier, allocator):
     assert caught.value.min_budget >= ballast.nbytes
 
 
+MIB = 1 << 20
+
+
+def peaks_of(tier, allocator, work, kinds):
+    """Steps of 40 MiB of activations, with room for 24."""
+    x, peaks = torch.nn.Parameter(torch.ones(MIB // 4, device=tier.device)), []
+    allocator.reset_peak_memory_stats()
+    before = allocator.max_memory_allocated()
+    scheduler = tier.scheduler(before + 24 * MIB)
+    for kind in kinds:
+        allocator.reset_peak_memory_stats()
+        with scheduler:
+            torch.autograd.grad(work(chain(x, 40), kind).sum(), x)
+        peaks.append((allocator.max_memory_allocated() - before) / MIB)
+    return peaks
+
+
+def test_kinds_of_step_that_begin_alike_each_keep_the_budget(tier, allocator):
+    assert max(peaks_of(tier, allocator, lambda y, width: y.repeat(width).sin(), [1, 4] * 5)[2:]) <= 24
+
+
+def test_a_temporary_that_only_some_steps_make(tier, allocator):
+    def work(y, logs):
+        y.detach().repeat(8 * logs).sum()
+        return chain(y, 2)
+
+    assert max(peaks_of(tier, allocator, work, [0, 0, 1] * 4)[3:]) <= 24
+
+
+def test_a_new_kind_of_step_leaves_the_room_that_others_took(tier, allocator):
+    assert max(peaks_of(tier, allocator, lambda y, cut: y[cut:].repeat(4).sin(), range(5))[1:]) <= 24
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize(("width", "failures"), [(5, 0), (7, 1)])
+def test_a_first_step_with_a_budget_near_all_memory(tier, allocator, width, failures):
+    x, scheduler, allocator.capacity = (
+        torch.nn.Parameter(torch.ones(MIB // 4)),
+        tier.scheduler(25 * MIB),
+        26 * MIB,
+    )
+    outcomes = []
+    for _ in range(4):
+        outcomes.append("out of memory")
+        with contextlib.suppress(torch.OutOfMemoryError), scheduler:
+            y = chain(x, 40)
+            y.detach().repeat(2 * width + 1).sum()
+            torch.autograd.grad(y.sum(), x)
+            outcomes[-1] = "trained"
+        del y
+    assert outcomes == ["out of memory"] * failures + ["trained"] * (4 - failures)
+
+
+def test_an_update_that_cannot_keep_the_budget_is_refused_before_it_happens_again(tier, allocator):
+    x = torch.nn.Parameter(torch.ones(MIB // 4, device=tier.device))
+    allocator.reset_peak_memory_stats()
+    scheduler = tier.scheduler(allocator.max_memory_allocated() + 8 * MIB)
+
+    def update():
+        allocator.reset_peak_memory_stats()
+        with scheduler:
+            torch.autograd.grad(chain(x, 2).sum(), x)
+            x.data += torch.ones(4 * MIB, device=tier.device)[0]
+
+    update()
+    update()
+    assert scheduler.report().overshoot_bytes >= 8 * MIB
+    with pytest.raises(BudgetError, match="cannot be swapped"):
+        update()
+    assert x[0].item() == 3
+
+
+def test_a_peak_from_earlier_makes_the_report_say_at_most(tier, allocator):
+    x = weight(tier.device)
+    allocator.reset_peak_memory_stats()
+    before = allocator.max_memory_allocated()
+    torch.empty(16 * MIB, device=tier.device)
+    with tier.scheduler(before + 8 * BYTES) as scheduler:
+        for _ in range(20):
+            x.detach() + 1
+    assert scheduler.report().min_budget <= before + BYTES
+    assert "at most" in str(scheduler.report())
+    assert "reset_peak_memory_stats" in str(scheduler.report())
+
+
 def test_about_what_is_moved_is_pinned_and_only_once(tier):
     count = 17 << 18 if tier.emulated else 81 << 22
     x = torch.nn.Parameter(torch.ones(count // 4, device=tier.device))
@@ -131,6 +216,8 @@ def test_copies_follow_the_stream_of_the_moment_and_the_host_never_waits(tier, e
     assert len({calls[index][2] for index in copies} - {"70", "71"}) == 2
     assert all(calls[index - 2] == ["follow", "0", calls[index][2], "71"] for index in copies)
     assert "wait" not in {call[0] for call in calls}
+    # Memory that was allocated in the other stream would go back to it.
+    assert ["follow", "0", "70", calls[copies[0]][2]] in calls
 
 
 @pytest.mark.gpu

@@ -42,7 +42,7 @@ def test_a_budget_below_one_tensor(tier):
 
 def test_activations_that_the_program_holds(tier):
     scheduler, x = tier.scheduler(3 * BYTES), weight(tier.device)
-    with pytest.raises(BudgetError, match="in use at once"), scheduler:
+    with pytest.raises(BudgetError, match="at once; the program still holds 192"), scheduler:
         [x.tanh() for _ in range(4)]
     assert_usable(scheduler, x)
 

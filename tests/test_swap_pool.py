@@ -161,6 +161,7 @@ def test_bad_arguments_leave_the_pool_usable():
         (lambda: pool.put(np.ma.ones(2)), TypeError, "masked"),
         (lambda: pool.empty((2, -1)), ValueError, "shape is"),
         (lambda: pool.empty(2.5), TypeError, "shape is"),
+        (lambda: np.asarray(kept), TypeError, r"read it with get\(\)"),
         (pool.report, RuntimeError, "no step has ended"),
         (lambda: Pool("lots"), ValueError, "Pool: budget is 'lots'"),
     ]:

@@ -235,3 +235,44 @@ def test_tensors_without_plain_memory_pass_through(same, x):
 def test_limits_that_can_be_met(same, x, options):
     report = same(lambda: chain(x).sum().backward(), **options).report()
     assert report.host_bytes <= options.get("host_budget", 8 * BYTES)
+
+
+def test_backward_in_inference_mode(same, x):
+    def work():
+        loss = chain(x).sum()
+        with torch.inference_mode():
+            loss.backward()
+
+    same(work)
+
+
+def test_thousands_of_held_tensors_keep_the_trace_linear_and_can_leave_later(same, x):
+    def work():
+        held = [x[0]]
+        for row in torch.ones(1000, SIDE, device=x.device).unbind():
+            held.append((held[-1] + x[1] * row.clone()).tanh())
+        total = torch.stack(held).sum()
+        del held
+        (total + chain(x.repeat(8, 1), 3).sum()).backward()
+
+    trace = same(work, 17 * BYTES).trace()
+    assert max(len(op.reads) + len(op.writes) for op in trace.ops) < 70
+
+
+def test_what_the_program_lets_go_of_last_is_still_brought_within_the_budget(tier, x):
+    with tier.scheduler(3 * BYTES) as scheduler:
+        masks = [torch.full_like(x, index) for index in range(100)]
+        loss = sum((x * mask).sum() for mask in masks)
+        del masks
+    assert scheduler.report().moved_bytes >= 97 * BYTES
+    assert torch.equal(torch.autograd.grad(loss, x)[0], torch.full_like(x, 4950))
+
+
+def test_a_step_that_fits_moves_nothing_though_a_longer_one_begins_alike(tier, x):
+    scheduler, moved = tier.scheduler(4 * BYTES), []
+    for length in [4, 12] * 3:
+        with scheduler:
+            chain(x, length).sum().backward()
+        moved.append(scheduler.report().moved_bytes // BYTES)
+    assert moved[::2] == [0, 0, 0]
+    assert min(moved[1::2]) >= 8

@@ -79,6 +79,7 @@ void bind_planning(py::module_& module) {
       .def_readonly("total_ms", &Timeline::total_ms)
       .def_readonly("stall_ms", &Timeline::stall_ms)
       .def_readonly("peak_bytes", &Timeline::peak_bytes)
+      .def_readonly("peak_is_exact", &Timeline::peak_is_exact)
       .def_readonly("unswapped_peak_bytes", &Timeline::unswapped_peak_bytes)
       .def_readonly("min_budget", &Timeline::min_budget)
       .def_readonly("moved_bytes", &Timeline::moved_bytes);

@@ -30,7 +30,7 @@ struct Handle {
   Id id;
 };
 
-// `backend` is a stepkit.swap._swapper.Backend.
+// `backend` is a stepkit.swap._swapping.Backend.
 class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
  public:
   Swapper(const py::object& backend, Device device, Bytes budget, Bytes prefetch, Bytes host_budget,
@@ -40,6 +40,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
         is_shared_(backend.attr("is_shared")),
         stream_(backend.attr("stream")),
         usage_(backend.attr("usage")),
+        out_of_memory_(backend.attr("out_of_memory")),
         device_(device),
         spill_dir_(std::move(spill_dir)),
         engine_(std::make_unique<Engine>(*this, device, Limits{budget, prefetch}, host_budget)) {}
@@ -92,14 +93,21 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     try {
       if (with_empty_op) engine_->use({}, Occasion::kSave);
     } catch (...) {
-      engine_->end_step(false);
+      engine_->end_step(Engine::Ending::kFailure);
       throw;
     }
   }
 
-  void end_step(bool succeeded) {
+  // `error` is the type of the exception that ends it, or None.
+  void end_step(const py::object& error) {
+    using Ending = Engine::Ending;
     const Turn turn(*this);
-    if (engine_->in_step()) engine_->end_step(succeeded);
+    const bool ran_out = PyErr_GivenExceptionMatches(error.ptr(), out_of_memory_.ptr());
+    if (engine_->in_step()) {
+      engine_->end_step(error.is_none() ? Ending::kSuccess
+                        : ran_out       ? Ending::kOutOfMemory
+                                        : Ending::kFailure);
+    }
   }
 
   bool in_step() const { return engine_->in_step(); }
@@ -205,7 +213,15 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     return tier;
   }
 
-  void allocate(Id id, Bytes bytes) override { attach(id, allocate_(bytes)); }
+  bool allocate(Id id, Bytes bytes, bool optional) override {
+    try {
+      attach(id, allocate_(bytes));
+      return true;
+    } catch (const py::error_already_set& error) {
+      if (optional && error.matches(out_of_memory_)) return false;
+      throw;
+    }
+  }
 
   void free(Id id) override {
     const py::object memory = std::move(slots_.at(id).memory);
@@ -225,8 +241,8 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
 
   std::optional<Usage> usage() override {
     if (usage_.is_none()) return std::nullopt;
-    const auto [current, ever_allocated, peak] = usage_().cast<std::tuple<Bytes, Bytes, Bytes>>();
-    return Usage{current, ever_allocated, peak};
+    const auto [current, ever, peak, capacity] = usage_().cast<std::tuple<Bytes, Bytes, Bytes, Bytes>>();
+    return Usage{current, ever, peak, capacity};
   }
 
   void while_waiting(const std::function<void()>& wait) override {
@@ -234,7 +250,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     wait();
   }
 
-  py::object allocate_, locate_, is_shared_, stream_, usage_;
+  py::object allocate_, locate_, is_shared_, stream_, usage_, out_of_memory_;
   Device device_;
   std::string spill_dir_;
   std::unordered_map<Id, Slot> slots_;
@@ -268,7 +284,7 @@ void bind_swapping(py::module_& module) {
       .def("create", &Swapper::create, "bytes"_a)
       .def("use", &Swapper::use, "handles"_a)
       .def("begin_step", &Swapper::begin_step, "with_empty_op"_a)
-      .def("end_step", &Swapper::end_step, "succeeded"_a)
+      .def("end_step", &Swapper::end_step, "error"_a)
       .def_property_readonly("in_step", &Swapper::in_step)
       .def("trace", &Swapper::trace)
       .def("summary", &Swapper::summary)

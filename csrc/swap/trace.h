@@ -71,6 +71,7 @@ struct Timeline {
   double total_ms = 0;
   double stall_ms = 0;
   Bytes peak_bytes = 0;
+  bool peak_is_exact = true;  // or else an upper bound
   Bytes unswapped_peak_bytes = 0;
   Bytes min_budget = 0;
   Bytes moved_bytes = 0;

@@ -51,9 +51,11 @@ class Machine : public Client {
     });
   }
 
-  void allocate(Id buffer, Bytes bytes) override {
+  bool allocate(Id buffer, Bytes bytes, bool optional) override {
+    if (optional && ++requests_ % 23 == 0) return false;
     require(!enforcing || usage_.current + bytes <= budget_, "the engine allocated past the budget");
     create(buffer, bytes);
+    return true;
   }
 
   void create(Id buffer, Bytes bytes) {
@@ -99,7 +101,8 @@ class Machine : public Client {
   };
   Bytes budget_;
   bool counts_;
-  Usage usage_{};
+  Usage usage_{0, 0, 0, 2 * budget_};
+  long requests_ = 0;
   std::map<Id, Block> resident_;
   std::vector<Memory> spare_;
   Memory host_ = Memory(1 << 20, kPoison);
@@ -164,8 +167,8 @@ class Program {
 
   void run_step(unsigned script, int strays_at) {
     std::mt19937 dice(script);
-    engine_.begin_step();
-    bool succeeded = attempt([&] {
+    if (!attempt([&] { engine_.begin_step(); })) return;
+    const bool succeeded = attempt([&] {
       for (int op = 0; op < 60; ++op) {
         if (op == strays_at) dice.seed(random_());
         run_op(dice, op < 30);
@@ -173,7 +176,7 @@ class Program {
     });
     machine_.held.clear();
     while (live_.size() > kept_) remove(live_.size() - 1);
-    succeeded &= attempt([&] { engine_.end_step(succeeded); });
+    attempt([&] { engine_.end_step(succeeded ? Engine::Ending::kSuccess : Engine::Ending::kFailure); });
     if (below(3) == 0) tally.planned_steps += !engine_.summarise().forecast->plan.actions.empty();
   }
 

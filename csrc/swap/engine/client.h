@@ -15,6 +15,7 @@ struct Usage {
   Bytes current;
   Bytes ever_allocated;
   Bytes peak;
+  Bytes capacity;  // the most that it would hand out
 };
 
 // `free` must not throw; the others may.
@@ -23,8 +24,8 @@ class Client {
   virtual ~Client() = default;
 
   virtual std::unique_ptr<Tier> open_tier() = 0;
-  // On the current stream.
-  virtual void allocate(Id buffer, Bytes bytes) = 0;
+  // On the current stream. Out of memory, it returns false if `optional`, and otherwise throws.
+  virtual bool allocate(Id buffer, Bytes bytes, bool optional) = 0;
   virtual void free(Id buffer) = 0;
   // The program can move or resize memory while it holds it, so this is asked before each copy.
   virtual std::pair<Address, Bytes> locate(Id buffer) = 0;

@@ -16,10 +16,11 @@ Engine::Engine(Client& client, Device device, Limits limits, Bytes host_budget)
       playbook_(client, limits) {}
 
 void Engine::add(Id buffer, Bytes bytes, Origin origin) {
-  if (origin == Origin::kBlank && bytes > limits_.budget) refuse(bytes, "for one array");
+  if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
   const Stream stream = client_.current_stream();
   if (origin == Origin::kBorrowed) {
-    borrowed_.push_back({buffer, bytes, stream});
+    borrowed_[buffer] = {bytes, stream};
+    lent_.add(buffer, bytes);
   } else {
     admit(buffer, bytes, stream, origin == Origin::kResident);
   }
@@ -39,17 +40,15 @@ void Engine::number(const Buffer& buffer) {
 void Engine::remove(Id id) {
   Buffer* buffer = store_.find(id);
   if (!buffer) {
-    // Graphs die from their newest end.
-    const auto found =
-        std::find_if(borrowed_.rbegin(), borrowed_.rend(), [&](auto& b) { return b.id == id; });
-    if (found != borrowed_.rend()) borrowed_.erase(found.base() - 1);
+    borrowed_.erase(id);
+    lent_.remove(id);
     return;
   }
   if (const auto numbered = numbers_.find(id); numbered != numbers_.end()) {
     recording_->remove_buffer(numbered->second);
     numbers_.erase(numbered);
   }
-  if (buffer->in_use) in_use_.erase(std::find(in_use_.begin(), in_use_.end(), buffer));
+  if (buffer->in_use) in_use_.remove(id);
   admitted_.erase(id);
   store_.remove(*buffer);
 }
@@ -66,19 +65,25 @@ void Engine::use(const std::vector<Use>& uses, Occasion occasion) {
   const auto is_own = [&](const Use& use) { return store_.find(use.buffer) != nullptr; };
   std::copy_if(uses.begin(), uses.end(), std::back_inserter(own), is_own);
   if (!own.empty() || in_step()) run_op(own, occasion);
+  if (!closed_) admit_borrowed(uses, std::move(own), occasion);
+}
 
-  // Each gets an op of its own, because many can come at once, as autocast's copies of the weights do.
-  for (size_t i = 0; i < borrowed_.size() && !closed_;) {
-    const Borrowed next = borrowed_[i];
-    const auto is_next = [&](const Use& use) { return use.buffer == next.id; };
-    if (client_.is_held(next.id) || std::any_of(uses.begin(), uses.end(), is_next)) {
-      ++i;
-      continue;
+// Each gets an op of its own, because many can come at once, as autocast's copies of the weights do.
+void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, Occasion occasion) {
+  const std::vector<Id> freed = lent_.poll([&](Id id) {
+    return !client_.is_held(id) &&
+           std::none_of(uses.begin(), uses.end(), [&](auto& use) { return use.buffer == id; });
+  });
+  for (auto next = freed.begin(); next != freed.end(); ++next) {
+    const Borrowed found = borrowed_.extract(*next).mapped();
+    admit(*next, found.bytes, found.home, true);
+    own.push_back({*next, true});
+    try {
+      run_op(own, occasion);
+    } catch (...) {
+      while (++next != freed.end()) lent_.add(*next, borrowed_.at(*next).bytes);
+      throw;
     }
-    borrowed_.erase(borrowed_.begin() + static_cast<ptrdiff_t>(i));
-    admit(next.id, next.bytes, next.home, true);
-    own.push_back({next.id, true});
-    run_op(own, occasion);
     own.pop_back();
   }
 }
@@ -90,21 +95,16 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   entry.occasion = occasion;
   entry.signature = is_recorded ? sign(uses) : 0;
   if (is_recorded) entry.called.set(queue);
-  close_op();
+  if (const std::optional<BudgetError> overrun = close_op(); overrun && strict_) throw *overrun;
   let_go();
-  for (const Use& use : uses) {
-    Buffer& buffer = store_.at(use.buffer);
-    if (!buffer.in_use) in_use_.push_back(&buffer);
-    store_.begin_use(buffer, use.writes);
-  }
-  if (strict_ && !closed_ && in_use_bytes() + other_ > limits_.budget) {
-    refuse(in_use_bytes() + other_,
-           other_ ? concat("at once, of which ", size_text(other_), " cannot be swapped") : "in use at once");
-  }
+  begin_uses(uses);
+  if (strict_ && !closed_) require_fit(uses);
 
   const size_t op = is_recorded ? recording_->entries.size() : 0;
-  if (is_recorded) {
-    if (op == 0) recording_->baseline = other_;
+  if (is_recorded && op == 0) recording_->baseline = other_;
+  // Until its first buffer a step looks like any other, and planning for the wrong one would wait for the
+  // GPU.
+  if (is_recorded && !ids_.empty()) {
     advice_.follow(playbook_.match(advice_.play(), op + 1, entry.signature, recording_->baseline),
                    static_cast<int>(op), ids_, recording_->inherited);
     // Planning is no part of any op or stall.
@@ -116,14 +116,12 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   for (const Use& use : uses) {
     Buffer& buffer = store_.at(use.buffer);
     advice_.drop(use.buffer);
-    if (buffer.resident) continue;
-    demand_room(buffer.bytes);
-    store_.fetch(buffer);
+    if (!buffer.resident) demand(buffer, uses);
   }
   if (!closed_) {
-    const Bytes reserve = headroom(op);
+    const Bytes reserve = headroom(op, entry.signature);
     prefetch_advised(reserve);
-    demand_room(0);
+    demand_room(0, uses);
     make_room(reserve);
     if (!advice_.play()) guess(occasion, reserve);
   }
@@ -138,15 +136,42 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   record(std::move(entry));
 }
 
-void Engine::let_go() {
-  for (auto next = in_use_.begin(); next != in_use_.end();) {
-    if ((*next)->resident && client_.is_held((*next)->id)) {
-      ++next;
-    } else {
-      store_.end_use(**next);
-      next = in_use_.erase(next);
-    }
+void Engine::begin_uses(const std::vector<Use>& uses) {
+  for (const Use& use : uses) {
+    Buffer& buffer = store_.at(use.buffer);
+    in_use_.add(buffer.id, buffer.bytes);
+    store_.begin_use(buffer, use.writes);
   }
+}
+
+void Engine::let_go() {
+  const auto is_free = [this](Id id) { return !store_.at(id).resident || !client_.is_held(id); };
+  for (const Id id : in_use_.poll(is_free)) store_.end_use(store_.at(id));
+}
+
+// Before a refusal, in case some that `let_go` passed over are free.
+void Engine::let_go_of_all_but(const std::vector<Use>& uses) {
+  const auto is_free = [&](Id id) {
+    return std::none_of(uses.begin(), uses.end(), [id](const Use& use) { return use.buffer == id; }) &&
+           !client_.is_held(id);
+  };
+  for (const Id id : in_use_.poll(is_free, true)) store_.end_use(store_.at(id));
+  begin_uses(uses);
+}
+
+void Engine::require_fit(const std::vector<Use>& uses) {
+  const auto needed = [this] { return store_.in_use_bytes() + other_; };
+  if (needed() > limits_.budget) let_go_of_all_but(uses);
+  if (needed() <= limits_.budget) return;
+  Bytes held = store_.in_use_bytes();
+  for (const Use& use : uses) held -= store_.at(use.buffer).bytes;
+  std::string cause =
+      other_ ? concat("at once, of which ", size_text(other_), " cannot be swapped") : "in use at once";
+  if (held > needed() / 2) {
+    cause += concat("; the program still holds ", size_text(held),
+                    " of it, perhaps as kept outputs, a key-value cache or one large compiled graph");
+  }
+  throw refusal(needed(), cause);
 }
 
 void Engine::count_other_bytes() {
@@ -156,21 +181,22 @@ void Engine::count_other_bytes() {
 
 // The allocator does not say how high memory went between two calls, unless that set a new peak. But it went
 // no higher than its peak, nor than if nothing had been freed.
-void Engine::close_op() {
+std::optional<BudgetError> Engine::close_op() {
   const std::optional<Usage> before = usage_;
   count_other_bytes();
-  if (!std::exchange(op_is_open_, false) || !usage_ || !before) return;
+  if (!std::exchange(op_is_open_, false) || !usage_ || !before) return std::nullopt;
   const Bytes unfreed = before->current + usage_->ever_allocated - before->ever_allocated;
   const Bytes most = std::max({std::min(unfreed, usage_->peak), before->current, usage_->current});
   Recording::Entry& entry = recording_->entries.back();
   entry.op.other_bytes = std::max(entry.other_at_start, most - entry.resident);
+  const Bytes surely = usage_->peak > before->peak ? most : std::max(before->current, usage_->current);
+  entry.doubt = most - surely;
   most_growth_ = std::max(most_growth_, entry.growth());
 
   // A first step may pass the budget, for it has no way to know. One that repeats it may not.
   const Bytes needed = entry.op.other_bytes + entry.in_use;
-  if (strict_ && advice_.play() && usage_->peak > before->peak && needed > limits_.budget) {
-    refuse(needed, concat("at once, of which ", size_text(entry.op.other_bytes), " cannot be swapped"));
-  }
+  if (!advice_.play() || usage_->peak <= before->peak || needed <= limits_.budget) return std::nullopt;
+  return refusal(needed, concat("at once, of which ", size_text(entry.op.other_bytes), " cannot be swapped"));
 }
 
 // It leaves out what the program merely still holds, which can vary with garbage collection.
@@ -190,12 +216,12 @@ uint64_t Engine::sign(const std::vector<Use>& uses) const {
 }
 
 void Engine::record(Recording::Entry entry) {
-  for (const Buffer* buffer : in_use_) {
-    (buffer->being_written ? entry.op.writes : entry.op.reads).push_back(numbers_.at(buffer->id));
+  for (const Watchlist::Item& item : in_use_.close()) {
+    (store_.at(item.id).being_written ? entry.op.writes : entry.op.reads).push_back(numbers_.at(item.id));
   }
   entry.resident = store_.resident_bytes();
   entry.alive = store_.alive_bytes();
-  entry.in_use = in_use_bytes();
+  entry.in_use = store_.in_use_bytes();
   entry.op.other_bytes = entry.other_at_start = other_;
   recording_->hides_memory |= !usage_ && entry.occasion == Occasion::kRestore;
   recording_->entries.push_back(std::move(entry));
@@ -208,6 +234,7 @@ void Engine::record(Recording::Entry entry) {
 }
 
 void Engine::begin_step() {
+  if (const std::optional<BudgetError> overrun = std::exchange(overrun_, std::nullopt)) throw *overrun;
   recording_ = std::make_shared<Recording>();
   for (const Id id : admitted_) number(store_.at(id));
   recording_->inherited = static_cast<int>(ids_.size());
@@ -215,12 +242,16 @@ void Engine::begin_step() {
   most_growth_ = 0;
 }
 
-void Engine::end_step(bool succeeded) {
+void Engine::end_step(Ending ending) {
+  const bool succeeded = ending == Ending::kSuccess;
+  ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
   std::exception_ptr failure;
   try {
-    strict_ = succeeded;
+    strict_ = false;
     store_.switch_to(client_.current_stream());
-    close_op();
+    // The optimizer may have stepped by now, and an error must mean that it has not.
+    if (std::optional<BudgetError> overrun = close_op(); succeeded) overrun_ = std::move(overrun);
+    if (succeeded) admit_borrowed({}, {}, Occasion::kSave);
     let_go();
     if (const size_t ops = recording_->entries.size();
         succeeded && advice_.play() && advice_.play()->ops() == ops) {
@@ -255,10 +286,11 @@ void Engine::close() {
   closed_ = true;
 }
 
-void Engine::refuse(Bytes needed, const std::string& cause) const {
-  throw BudgetError(concat("at least ", size_text(needed), " is needed ", cause, " (budget: ",
-                           size_text(limits_.budget), "). Raise the budget to ", needed, " bytes or more"),
-                    needed);
+BudgetError Engine::refusal(Bytes needed, const std::string& cause) const {
+  return {
+      concat("at least ", size_text(needed), " is needed ", cause, " (budget: ", size_text(limits_.budget),
+             "). Raise the budget; later work may need more than these ", needed, " bytes"),
+      needed};
 }
 
 }  // namespace stepkit::swap

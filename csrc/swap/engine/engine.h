@@ -4,6 +4,7 @@
 
 #include "swap/engine/advice.h"
 #include "swap/engine/store.h"
+#include "swap/engine/watchlist.h"
 
 namespace stepkit::swap {
 
@@ -27,6 +28,8 @@ class Engine {
     kBorrowed,  // has memory, but stays outside the budget until the program lets go of it
   };
 
+  enum class Ending { kSuccess, kFailure, kOutOfMemory };
+
   Engine(Client& client, Device device, Limits limits, Bytes host_budget);
 
   void add(Id buffer, Bytes bytes, Origin origin);
@@ -36,7 +39,7 @@ class Engine {
 
   // A step is recorded, and follows the plan of an earlier one that began the same way.
   void begin_step();
-  void end_step(bool succeeded);
+  void end_step(Ending ending);
   bool in_step() const { return recording_ != nullptr; }
   // The last step that ended, if any.
   std::shared_ptr<Recording> last_recording() const { return last_; }
@@ -49,31 +52,35 @@ class Engine {
 
  private:
   struct Borrowed {
-    Id id;
     Bytes bytes;
     Stream home;
   };
 
   void admit(Id buffer, Bytes bytes, Stream home, bool resident);
   void number(const Buffer& buffer);
+  void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, Occasion occasion);
   void run_op(const std::vector<Use>& uses, Occasion occasion);
+  void begin_uses(const std::vector<Use>& uses);
   void let_go();
+  void let_go_of_all_but(const std::vector<Use>& uses);
+  void require_fit(const std::vector<Use>& uses);
   void count_other_bytes();
-  void close_op();
+  // Returns an error if the op proved that its step cannot keep the budget.
+  std::optional<BudgetError> close_op();
   uint64_t sign(const std::vector<Use>& uses) const;
   void record(Recording::Entry entry);
 
-  Bytes in_use_bytes() const;
-  Bytes headroom(size_t op) const;
+  Bytes headroom(size_t op, uint64_t signature) const;
   bool has_room(Bytes bytes) const { return store_.resident_bytes() + other_ + bytes <= limits_.budget; }
   bool release_advised(Bytes bytes);
   bool make_room(Bytes bytes);
-  void demand_room(Bytes bytes);
+  void demand_room(Bytes bytes, const std::vector<Use>& uses);
+  void demand(Buffer& buffer, const std::vector<Use>& uses);
   void start_advised_copies();
   void prefetch_advised(Bytes reserve);
   bool may_prefetch(const Buffer& buffer) const;
   void guess(Occasion occasion, Bytes reserve);
-  [[noreturn]] void refuse(Bytes needed, const std::string& cause) const;
+  BudgetError refusal(Bytes needed, const std::string& cause) const;
 
   Client& client_;
   Device device_;
@@ -83,11 +90,14 @@ class Engine {
   Playbook playbook_;
   Advice advice_;
   std::set<Id> admitted_;  // in the order they were added
-  std::vector<Borrowed> borrowed_;
-  std::vector<Buffer*> in_use_;
+  std::unordered_map<Id, Borrowed> borrowed_;
+  Watchlist lent_;  // the borrowed ones
+  Watchlist in_use_;
   bool closed_ = false;
-  bool strict_ = false;     // an unmet budget is an error
-  bool pressured_ = false;  // this step has had to evict on demand
+  bool strict_ = false;                 // an unmet budget is an error
+  bool pressured_ = false;              // this step has had to make room
+  bool ran_out_ = false;                // of the device's memory, since the last step that succeeded
+  std::optional<BudgetError> overrun_;  // of the last step's end, for the next to throw
 
   std::optional<Usage> usage_;
   Bytes other_ = 0;

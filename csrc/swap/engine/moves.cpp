@@ -6,20 +6,20 @@
 
 namespace stepkit::swap {
 
-Bytes Engine::in_use_bytes() const {
-  Bytes total = 0;
-  for (const Buffer* buffer : in_use_) total += buffer->bytes;
-  return total;
-}
-
 // What the program will allocate before it calls again.
-Bytes Engine::headroom(size_t op) const {
+Bytes Engine::headroom(size_t op, uint64_t signature) const {
   if (!usage_) return 0;
+  if (ran_out_) return limits_.budget;
   // Half of the plan's margin is left for noise to eat, without forcing anything out on demand.
   if (const std::shared_ptr<Play>& play = advice_.play()) {
-    return play->recording->entries[op].growth() + (play->fits ? 0 : margin_of(limits_.budget) / 2);
+    const Bytes growth = std::max(play->growth[op], playbook_.growth_at(op, signature, recording_->baseline));
+    return growth + (play->fits ? 0 : margin_of(limits_.budget) / 2);
   }
-  return pressured_ || playbook_.empty() ? std::min(most_growth_, limits_.budget / 4) : 0;
+  // A new kind of step that fits must move nothing, so it risks the budget, but not the device's whole
+  // memory. Before any step is known, half of what is free is a guess at that risk.
+  const Bytes capacity = usage_->capacity, known = std::max(most_growth_, playbook_.usual_growth());
+  const Bytes feared = playbook_.empty() ? std::max(known, (capacity - other_) / 2) : known;
+  return std::max(pressured_ || playbook_.empty() ? known : 0, feared - (capacity - limits_.budget));
 }
 
 void Engine::start_advised_copies() {
@@ -36,6 +36,7 @@ bool Engine::release_advised(Bytes bytes) {
     const std::optional<Id> id = advice_.next(Action::kRelease);
     if (!id) return false;
     advice_.drop(Action::kRelease, *id);
+    pressured_ = true;
     Buffer* buffer = store_.find(*id);
     if (buffer && buffer->resident && !buffer->in_use && store_.copy_out(*buffer)) store_.release(*buffer);
   }
@@ -52,11 +53,22 @@ bool Engine::make_room(Bytes bytes) {
   return has_room(bytes);
 }
 
-void Engine::demand_room(Bytes bytes) {
+void Engine::demand_room(Bytes bytes, const std::vector<Use>& uses) {
   if (closed_ || make_room(bytes) || !strict_) return;
+  let_go_of_all_but(uses);
+  if (make_room(bytes)) return;
   const Bytes everything = store_.resident_bytes() + store_.absent_bytes() + other_;
-  refuse(std::max(limits_.budget + 1, everything - host_budget_),
-         concat("while host_budget holds only ", size_text(host_budget_)));
+  throw refusal(std::max(limits_.budget + 1, everything - host_budget_),
+                concat("while host_budget holds only ", size_text(host_budget_)));
+}
+
+// A fragmented allocator can fail within the budget. Then more makes way, for as long as there is any.
+void Engine::demand(Buffer& buffer, const std::vector<Use>& uses) {
+  demand_room(buffer.bytes, uses);
+  for (bool can_evict = !closed_; !store_.fetch(buffer, can_evict &= !store_.idle().empty());) {
+    Buffer& oldest = store_.at(store_.idle().begin()->second);
+    if ((can_evict = store_.copy_out(oldest))) store_.release(oldest);
+  }
 }
 
 void Engine::prefetch_advised(Bytes reserve) {
@@ -64,7 +76,7 @@ void Engine::prefetch_advised(Bytes reserve) {
     Buffer* buffer = store_.find(*id);
     if (buffer && !buffer->resident && !buffer->on_host.empty()) {
       if (!may_prefetch(*buffer) || !release_advised(buffer->bytes + reserve)) return;
-      store_.fetch(*buffer);
+      if (!store_.fetch(*buffer, true)) return;
     }
     advice_.drop(Action::kCopyIn, *id);
   }
@@ -73,7 +85,7 @@ void Engine::prefetch_advised(Bytes reserve) {
 // What the current op is about to use is not ahead of its use.
 bool Engine::may_prefetch(const Buffer& buffer) const {
   Bytes ahead = store_.ahead_bytes() + buffer.bytes;
-  for (const Buffer* used : in_use_) ahead -= used->ahead ? used->bytes : 0;
+  for (const Watchlist::Item& used : in_use_.close()) ahead -= store_.at(used.id).ahead ? used.bytes : 0;
   return ahead <= limits_.prefetch;
 }
 
@@ -92,9 +104,9 @@ void Engine::guess(Occasion occasion, Bytes reserve) {
   while (occasion == Occasion::kRestore && !store_.absent().empty() && store_.ahead_bytes() < 2 * window) {
     Buffer& latest = store_.at(store_.absent().rbegin()->second);
     // See Recording::hides_memory.
-    if (!usage_ && store_.resident_bytes() - in_use_bytes() >= 2 * window) return;
+    if (!usage_ && store_.resident_bytes() - store_.in_use_bytes() >= 2 * window) return;
     if (!may_prefetch(latest) || !has_room(latest.bytes + reserve)) return;
-    store_.fetch(latest);
+    if (!store_.fetch(latest, true)) return;
   }
 }
 

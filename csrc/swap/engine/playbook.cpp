@@ -17,6 +17,22 @@ bool begins_with(const Play& play, size_t count, uint64_t signature) {
   return count > 0 && count <= entries.size() && entries[count - 1].signature == signature;
 }
 
+void note_growth(Play& play, const Recording& run) {
+  play.growth.resize(run.entries.size());
+  for (size_t op = 0; op < play.growth.size(); ++op) {
+    play.growth[op] = std::max(play.growth[op], run.entries[op].growth());
+    if (op + 1 < play.growth.size()) play.usual_growth = std::max(play.usual_growth, play.growth[op]);
+  }
+}
+
+std::shared_ptr<Play> play_of(const std::shared_ptr<Recording>& recording, Bytes budget) {
+  auto play = std::make_shared<Play>(Play{recording});
+  play->fits = std::all_of(recording->entries.begin(), recording->entries.end(),
+                           [budget](auto& entry) { return entry.alive + entry.op.other_bytes <= budget; });
+  note_growth(*play, *recording);
+  return play;
+}
+
 // Other bytes are an upper bound, which may not fit although the step does. Then everything else makes way.
 // Only a storage that the program shrank can leave the buffers themselves too large.
 Trace fitted(Trace trace, Bytes& budget) {
@@ -37,8 +53,10 @@ Trace fitted(Trace trace, Bytes& budget) {
 std::shared_ptr<Play> Playbook::match(const std::shared_ptr<Play>& current, size_t count, uint64_t signature,
                                       Bytes baseline) {
   if (current && begins_with(*current, count, signature)) return current;
+  // While this may still be a step that fits, nothing is moved.
   const auto distance = [&](const Play& play) {
-    return std::abs(play.recording->baseline - baseline) / (margin_of(limits_.budget) + 1);
+    return std::pair(std::abs(play.recording->baseline - baseline) / (margin_of(limits_.budget) + 1),
+                     !play.fits);
   };
   std::shared_ptr<Play> best;
   for (const std::shared_ptr<Play>& play : plays_) {
@@ -50,24 +68,49 @@ std::shared_ptr<Play> Playbook::match(const std::shared_ptr<Play>& current, size
 
 std::shared_ptr<Play> Playbook::file(const std::shared_ptr<Recording>& recording) {
   const size_t count = recording->entries.size();
-  if (!recording->complete || count == 0) return std::make_shared<Play>(Play{recording});
+  if (!recording->complete || count == 0) return play_of(recording, limits_.budget);
   auto found = std::find_if(plays_.begin(), plays_.end(), [&](const std::shared_ptr<Play>& play) {
     const Recording& earlier = *play->recording;
     return earlier.entries.size() == count &&
            begins_with(*play, count, recording->entries.back().signature) &&
-           earlier.inherited == recording->inherited &&
-           std::abs(earlier.baseline - recording->baseline) <= margin_of(limits_.budget);
+           earlier.inherited == recording->inherited && starts_near(*play, recording->baseline);
   });
   if (found == plays_.end()) {
     if (plays_.size() == kMostPlays) plays_.pop_back();
-    return *plays_.insert(plays_.begin(), std::make_shared<Play>(Play{recording}));
+    return *plays_.insert(plays_.begin(), play_of(recording, limits_.budget));
   }
   std::rotate(plays_.begin(), found, found + 1);
   const std::shared_ptr<Play> repeated = plays_.front();
   // The first runs are slowed by warming up, so the 2nd, 4th, 8th and so on are planned from afresh.
   const int64_t runs = ++repeated->runs;
-  if ((runs & (runs - 1)) == 0) (plays_.front() = std::make_shared<Play>(Play{recording}))->runs = runs;
+  if ((runs & (runs - 1)) == 0) {
+    plays_.front() = play_of(recording, limits_.budget);
+    plays_.front()->runs = runs;
+  }
+  if (runs > 2) {
+    plays_.front()->growth = repeated->growth;
+    note_growth(*plays_.front(), *recording);
+  }
   return repeated;
+}
+
+bool Playbook::starts_near(const Play& play, Bytes baseline) const {
+  return std::abs(play.recording->baseline - baseline) <= margin_of(limits_.budget);
+}
+
+Bytes Playbook::growth_at(size_t op, uint64_t signature, Bytes baseline) const {
+  Bytes most = 0;
+  for (const std::shared_ptr<Play>& play : plays_) {
+    if (begins_with(*play, op + 1, signature) && starts_near(*play, baseline))
+      most = std::max(most, play->growth[op]);
+  }
+  return most;
+}
+
+Bytes Playbook::usual_growth() const {
+  Bytes most = 0;
+  for (const std::shared_ptr<Play>& play : plays_) most = std::max(most, play->usual_growth);
+  return most;
 }
 
 // The step's own copies decide, because they ran beside its work. Earlier ones fill in.
@@ -87,7 +130,6 @@ void Playbook::prepare(Play& play) {
   client_.while_waiting([&] {
     const Measured& measured = play.recording->measure();
     play.link = learn(measured.traffic);
-    play.fits = measured.timeline.unswapped_peak_bytes <= limits_.budget;
     // A persistent buffer is counted from the start, so the trace can need more than the step did.
     Limits limits = play.fits ? Limits{kUnlimited} : limits_;
     const Trace trace = play.fits ? measured.trace : fitted(measured.trace, limits.budget);

@@ -16,6 +16,8 @@ struct Play {
   Link link{};
   bool fits = false;
   int64_t runs = 1;
+  std::vector<Bytes> growth{};  // each op's most in any run, but for the first once there is another
+  Bytes usual_growth = 0;       // the most of those, but for the last op's, which may be the optimizer
 
   size_t ops() const { return recording->entries.size(); }
 };
@@ -30,9 +32,13 @@ class Playbook {
   // Takes a finished step. Returns the play that it repeated, or a new one.
   std::shared_ptr<Play> file(const std::shared_ptr<Recording>& recording);
   void prepare(Play& play);
+  // The most that an op has grown by, in any kind of step that began this way.
+  Bytes growth_at(size_t op, uint64_t signature, Bytes baseline) const;
+  Bytes usual_growth() const;
   bool empty() const { return plays_.empty(); }
 
  private:
+  bool starts_near(const Play& play, Bytes baseline) const;
   Link learn(const Traffic& traffic);
 
   Client& client_;

@@ -24,6 +24,7 @@ const Measured& Recording::measure() {
   if (measured_) return *measured_;
   Measured result{};
   Timeline& timeline = result.timeline;
+  Bytes sure_peak = 0;
   std::vector<size_t> used_until(lives_.size());
   for (size_t i = 0; i < entries.size(); ++i) {
     const Entry& entry = entries[i];
@@ -51,11 +52,13 @@ const Measured& Recording::measure() {
     for (const std::vector<int>* buffers : {&op.reads, &op.writes}) {
       for (const int buffer : *buffers) used_until[static_cast<size_t>(buffer)] = i + 1;
     }
-    timeline.min_budget = std::max(timeline.min_budget, entry.in_use + op.other_bytes);
+    timeline.min_budget = std::max(timeline.min_budget, entry.in_use + op.other_bytes - entry.doubt);
+    sure_peak = std::max(sure_peak, timeline.ops.back().bytes - entry.doubt);
     timeline.peak_bytes = std::max(timeline.peak_bytes, timeline.ops.back().bytes);
     timeline.unswapped_peak_bytes =
         std::max(timeline.unswapped_peak_bytes, timeline.ops.back().unswapped_bytes);
   }
+  timeline.peak_is_exact = sure_peak == timeline.peak_bytes;
   // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
   for (size_t i = 0; i < lives_.size(); ++i) {
     result.trace.sizes.push_back(lives_[i].bytes);

@@ -36,6 +36,7 @@ class Recording {
     Bytes alive = 0;
     Bytes in_use = 0;
     Bytes other_at_start = 0;  // op.other_bytes is the most
+    Bytes doubt = 0;           // by how much that may be too high
     timing::Mark called{};
     std::optional<timing::Mark> resumed{};  // if the call waited
     std::vector<std::shared_ptr<Copy>> copies{};

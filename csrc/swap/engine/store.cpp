@@ -24,6 +24,7 @@ void Store::remove(Buffer& buffer) {
   drop_host_copy(buffer);
   if (buffer.resident) free(buffer);
   absent_.erase(age(buffer));
+  in_use_bytes_ -= buffer.in_use ? buffer.bytes : 0;
   alive_bytes_ -= buffer.bytes;
   buffers_.erase(Id{buffer.id});
 }
@@ -36,12 +37,8 @@ Bytes Store::absent_bytes() const {
 
 // A buffer may have been written in any stream, and a piece of the host's space read or written behind any.
 void Store::switch_to(Stream stream) {
-  if (stream == stream_) return;
-  if (tier_) {
-    tier_->follow(stream_);
-  } else {
-    unfollowed_.insert(stream_);
-  }
+  streams_.insert(stream);
+  if (tier_ && stream != stream_) tier_->follow(stream_);
   stream_ = stream;
 }
 
@@ -88,7 +85,7 @@ void Store::free(Buffer& buffer) {
 
 void Store::begin_use(Buffer& buffer, bool writes) {
   idle_.erase(age(buffer));
-  buffer.in_use = true;
+  if (!std::exchange(buffer.in_use, true)) in_use_bytes_ += buffer.bytes;
   buffer.being_written |= writes;
 }
 
@@ -113,6 +110,7 @@ void Store::await(Buffer& buffer) {
 }
 
 void Store::end_use(Buffer& buffer) {
+  in_use_bytes_ -= buffer.bytes;
   buffer.in_use = buffer.being_written = false;
   if (!buffer.resident) return;
   buffer.last_used = ++clock_;
@@ -133,11 +131,14 @@ bool Store::copy_out(Buffer& buffer) {
   const auto [memory, bytes] = client_.locate(buffer.id);
   alive_bytes_ += bytes - buffer.bytes;
   resident_bytes_ += bytes - buffer.bytes;
+  in_use_bytes_ += buffer.in_use ? bytes - buffer.bytes : 0;
   buffer.bytes = bytes;
   if (bytes == 0) return true;
   if (!find_host_room(bytes)) return false;
-  if (!tier_) tier_ = client_.open_tier();
-  for (const Stream stream : std::exchange(unfollowed_, {})) tier_->follow(stream);
+  if (!tier_) {
+    tier_ = client_.open_tier();
+    for (const Stream stream : streams_) tier_->follow(stream);
+  }
   if (const Bytes capacity = space_.capacity_for(bytes); capacity > space_.capacity()) {
     client_.while_waiting([&] { tier_->grow(capacity); });
   }
@@ -151,8 +152,11 @@ bool Store::copy_out(Buffer& buffer) {
 void Store::release(Buffer& buffer) {
   if (buffer.copy_out) {
     try {
+      // The program's own memory may go back to any of them, whichever it was saved in.
       finish(*buffer.copy_out, stream_);
-      if (buffer.home != stream_) finish(*buffer.copy_out, buffer.home);
+      for (const Stream stream : streams_) {
+        if (stream != stream_) finish(*buffer.copy_out, stream);
+      }
     } catch (const std::runtime_error&) {
       drop_host_copy(buffer);
       throw;
@@ -163,8 +167,8 @@ void Store::release(Buffer& buffer) {
   if (!buffer.on_host.empty()) absent_.insert(age(buffer));
 }
 
-void Store::fetch(Buffer& buffer) {
-  client_.allocate(buffer.id, buffer.bytes);
+bool Store::fetch(Buffer& buffer, bool optional) {
+  if (!client_.allocate(buffer.id, buffer.bytes, optional)) return false;
   if (!buffer.on_host.empty()) {
     try {
       const Address memory = client_.locate(buffer.id).first;
@@ -181,6 +185,7 @@ void Store::fetch(Buffer& buffer) {
   buffer.resident = true;
   resident_bytes_ += buffer.bytes;
   if (!buffer.in_use) idle_.insert(age(buffer));
+  return true;
 }
 
 bool Store::trim_heap() {
@@ -190,7 +195,7 @@ bool Store::trim_heap() {
 
 void Store::close() {
   for (auto& [id, buffer] : buffers_) {
-    if (!buffer.resident && !buffer.on_host.empty()) fetch(buffer);
+    if (!buffer.resident && !buffer.on_host.empty()) fetch(buffer, false);
   }
   for (auto& [id, buffer] : buffers_) {
     if (buffer.ahead) await(buffer);

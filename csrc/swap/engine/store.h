@@ -36,6 +36,7 @@ class Store {
 
   Buffer* find(Id id);
   Buffer& at(Id id) { return buffers_.at(id); }
+  const Buffer& at(Id id) const { return buffers_.at(id); }
   // A buffer that is not resident has no contents yet.
   Buffer& add(Id id, Bytes bytes, Stream home, bool resident);
   void remove(Buffer& buffer);
@@ -53,7 +54,8 @@ class Store {
   bool copy_out(Buffer& buffer);
   // Frees the memory of an idle buffer after `copy_out`.
   void release(Buffer& buffer);
-  void fetch(Buffer& buffer);
+  // False if it is `optional` and the device is out of memory.
+  bool fetch(Buffer& buffer, bool optional);
   // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
   // time.
   bool trim_heap();
@@ -66,6 +68,7 @@ class Store {
   const ByAge& absent() const { return absent_; }
   Bytes alive_bytes() const { return alive_bytes_; }
   Bytes resident_bytes() const { return resident_bytes_; }
+  Bytes in_use_bytes() const { return in_use_bytes_; }
   Bytes absent_bytes() const;
   Bytes ahead_bytes() const { return ahead_bytes_; }
   Bytes host_capacity() const { return space_.capacity(); }
@@ -92,7 +95,7 @@ class Store {
   ByAge idle_;
   ByAge absent_;
   std::unique_ptr<Tier> tier_;
-  std::set<Stream> unfollowed_;  // streams left before there was a tier to follow them
+  std::set<Stream> streams_;  // all that have been current
   Space space_;
   cpu::HeapTrimmer heap_;
   std::vector<std::shared_ptr<Copy>> started_;
@@ -101,6 +104,7 @@ class Store {
   int64_t clock_ = 0;
   Bytes alive_bytes_ = 0;
   Bytes resident_bytes_ = 0;
+  Bytes in_use_bytes_ = 0;
   Bytes ahead_bytes_ = 0;
   Bytes host_bytes_ = 0;
 };

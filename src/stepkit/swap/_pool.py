@@ -21,6 +21,7 @@ Memory = tuple[Any]
 
 class _NumPyBackend:
     is_shared = usage = None
+    out_of_memory = MemoryError
 
     def __init__(self) -> None:
         import numpy
@@ -114,6 +115,9 @@ class PoolArray:
     def free(self) -> None:
         """Give its space back. Freeing twice does nothing."""
         self._handle.free()
+
+    def __array__(self, *arguments: object, **options: object) -> Any:
+        raise TypeError("a PoolArray may not be in memory; read it with get(), or inside pool.use()")
 
     def __repr__(self) -> str:
         return f"<PoolArray {self._shape} {self._dtype}{', freed' if self._handle.freed else ''}>"
@@ -211,5 +215,5 @@ class Pool(Swapping):
         self._engine.begin_step(with_empty_op=False)
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._engine.end_step(succeeded=kind is None)
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        self._engine.end_step(kind)

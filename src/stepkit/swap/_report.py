@@ -20,7 +20,7 @@ class Report:
     unswapped_peak_bytes: int
     """What the peak would have been with nothing moved."""
     min_budget: int
-    """The least that this step could have run in."""
+    """This step could not have run in less."""
     overshoot_bytes: int
     """How far the peak passed the budget."""
     moved_bytes: int
@@ -34,6 +34,7 @@ class Report:
     """The speeds that the plan assumes."""
     plan: Plan
     """The plan for this kind of step. A first step runs without it."""
+    _peak_is_exact: bool = field(repr=False)
     _forward_ms: float = field(repr=False)
     _ops: list[_chart.Work] = field(repr=False)
     _copies: list[_chart.Transfer] = field(repr=False)
@@ -52,11 +53,12 @@ class Report:
 
     def _figures(self) -> list[tuple[str, str]]:
         over = f", {size_text(self.overshoot_bytes)} over the budget" if self.overshoot_bytes else ""
+        peak = f"{'' if self._peak_is_exact else 'at most '}{size_text(self.peak_bytes)}{over}"
         figures = [
             ("budget", f"{size_text(self.budget)} (this step needs {size_text(self.min_budget)})"),
             (
                 "peak",
-                f"{size_text(self.peak_bytes)}{over} ({size_text(self.unswapped_peak_bytes)} unswapped)",
+                f"{peak} ({size_text(self.unswapped_peak_bytes)} unswapped)",
             ),
             ("moved out", size_text(self.moved_bytes)),
             ("time", f"{self.step_ms:.1f} ms, of which {self.stall_ms:.1f} stalled"),
@@ -68,14 +70,17 @@ class Report:
         return figures
 
     def _advice(self) -> list[str]:
+        notes = []
+        if self.overshoot_bytes and not self._peak_is_exact:
+            notes.append("For an exact peak, call torch.cuda.reset_peak_memory_stats() before the step.")
         # Checkpointing runs the forward pass once more. The plan's stall stands for later steps too.
         stall_ms = min(self.stall_ms, self.plan.predicted_ms - (self.step_ms - self.stall_ms))
-        if not 0 < self._forward_ms < stall_ms:
-            return []
-        return [
-            f"Checkpointing is likely to be faster: it would repeat at most {self._forward_ms:.1f} ms of "
-            f"forward work, and swapping stalls for {stall_ms:.1f} ms."
-        ]
+        if 0 < self._forward_ms < stall_ms:
+            notes.append(
+                f"Checkpointing is likely to be faster: it would repeat at most {self._forward_ms:.1f} ms of "
+                f"forward work, and swapping stalls for {stall_ms:.1f} ms."
+            )
+        return notes
 
 
 def make_report(
@@ -98,6 +103,7 @@ def make_report(
         host_bytes=host_bytes,
         link=link,
         plan=plan_of(forecast),
+        _peak_is_exact=timeline.peak_is_exact,
         _forward_ms=forward_ms,
         _ops=list(map(_chart.Work._make, timeline.ops)),
         _copies=list(map(_chart.Transfer._make, timeline.copies)),

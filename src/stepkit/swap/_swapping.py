@@ -24,8 +24,12 @@ class Backend(Protocol):
         """Whether the framework holds memory in some other way."""
 
     @property
-    def usage(self) -> Callable[[], tuple[int, int, int]] | None:
-        """The device's allocated bytes: now, ever, and at their peak. With it, the budget covers them all."""
+    def usage(self) -> Callable[[], tuple[int, int, int, int]] | None:
+        """The device's allocated bytes: now, ever, at their peak and at most. The budget covers all."""
+
+    @property
+    def out_of_memory(self) -> type[Exception]:
+        """What `allocate` raises then."""
 
     def allocate(self, nbytes: int) -> Any: ...
     def locate(self, memory: Any) -> tuple[int, int]:

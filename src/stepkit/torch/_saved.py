@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from .. import _core, _frameworks
 from .._devices import CPU
+from ..swap._sizes import memory_of
 
 _use_count = torch._C._storage_Use_Count
 
@@ -15,10 +16,13 @@ _use_count = torch._C._storage_Use_Count
 class Storages:
     """PyTorch's memory on one device. It is a `stepkit.swap._swapping.Backend`."""
 
+    out_of_memory = torch.OutOfMemoryError
+
     def __init__(self, index: int) -> None:
         self.index = index
         self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
-        self.usage: Callable[[], tuple[int, int, int]] | None = None if index == CPU else self._usage
+        self.usage: Callable[[], tuple[int, int, int, int]] | None = None if index == CPU else self._usage
+        self._total = self._capacity = memory_of(index)
 
     def allocate(self, nbytes: int) -> UntypedStorage:
         return UntypedStorage(nbytes, device=self.device)  # type: ignore[no-untyped-call]
@@ -38,11 +42,16 @@ class Storages:
     def keep_for_current_stream(self, tensor: Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream(self.device))
 
-    def _usage(self) -> tuple[int, int, int]:
+    def read_capacity(self) -> None:
+        """It may ask the driver, so it is done once a step."""
+        if self.device.type == "cuda" and hasattr(torch.cuda, "get_per_process_memory_fraction"):
+            self._capacity = int(self._total * torch.cuda.get_per_process_memory_fraction(self.index))
+
+    def _usage(self) -> tuple[int, int, int, int]:
         if not (statistics := torch.cuda.memory_stats_as_nested_dict(self.index)):
-            return 0, 0, 0
+            return 0, 0, 0, self._capacity
         count = statistics["allocated_bytes"]["all"]
-        return count["current"], count["allocated"], count["peak"]
+        return count["current"], count["allocated"], count["peak"], self._capacity
 
 
 class Saved:
@@ -83,6 +92,9 @@ class Swappable(Saved):
         self.is_neg = tensor.is_neg()
 
     def unpack(self) -> Tensor:
+        if torch.is_inference_mode_enabled():  # whose tensors cannot share a version counter
+            with torch.inference_mode(False):
+                return self.unpack()
         if self.tensor._version != self.version:
             self.refuse(self.layout[1])
         storage, stream = self.handle.restore()
@@ -103,27 +115,25 @@ class Packer:
 
     def __init__(self, swapper: _core.Swapper, storages: Storages) -> None:
         self._swapper = swapper
-        self._storages = storages
+        self.storages = storages
         self.saw_own_device = False
         self.other_device: torch.device | None = None
 
     def pack(self, tensor: Tensor) -> Saved:
         if type(tensor) is not Tensor:
             return Saved(tensor)
-        if tensor.device != self._storages.device:
+        if tensor.device != self.storages.device:
             self.other_device = tensor.device
             return Saved(tensor)
         self.saw_own_device = True
         base = tensor if tensor._base is None else tensor._base
-        if isinstance(base, torch.nn.Parameter) or not _is_plain(tensor) or self._storages.is_capturing():
+        if isinstance(base, torch.nn.Parameter) or not _is_plain(tensor) or self.storages.is_capturing():
             return Saved(tensor)
         storage = tensor.untyped_storage()
         # Memory that is not PyTorch's own, such as a NumPy array's, would not be freed.
         if not storage.resizable() or not (nbytes := storage.nbytes()):
             return Saved(tensor)
-        return Swappable(
-            tensor, self._swapper.save(storage, nbytes, not _is_activation(base)), self._storages
-        )
+        return Swappable(tensor, self._swapper.save(storage, nbytes, not _is_activation(base)), self.storages)
 
 
 def unpack(saved: Saved) -> Tensor:

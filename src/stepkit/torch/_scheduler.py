@@ -65,20 +65,21 @@ class SwapScheduler(Swapping):
             self._index = index
         assert self._swapper
         assert self._packer
+        self._packer.storages.read_capacity()
         self._hooks = _hooks_for(self._packer)
         try:
             self._swapper.begin_step(with_empty_op=True)
             self._hooks.__enter__()
-        except BaseException:
-            self._swapper.end_step(succeeded=False)
+        except BaseException as error:
+            self._swapper.end_step(type(error))
             raise
         _this_thread.scheduler = self
 
     def stop(self) -> None:
         """End the step. Its graph can still be backpropagated."""
-        self._stop(succeeded=True)
+        self._stop(None)
 
-    def _stop(self, succeeded: bool) -> None:
+    def _stop(self, error: type[BaseException] | None) -> None:
         if getattr(_this_thread, "scheduler", None) is not self:
             raise RuntimeError("SwapScheduler.stop: this thread has not started a step")
         assert self._swapper
@@ -87,8 +88,8 @@ class SwapScheduler(Swapping):
             _this_thread.scheduler = None
             self._hooks.__exit__()
         finally:
-            self._swapper.end_step(succeeded)
-        if succeeded and self._packer.other_device and not self._packer.saw_own_device:
+            self._swapper.end_step(error)
+        if not error and self._packer.other_device and not self._packer.saw_own_device:
             warnings.warn(
                 f"SwapScheduler: the step saved its tensors on {self._packer.other_device}, where this "
                 "scheduler manages nothing. Pass that as device=",
@@ -99,5 +100,5 @@ class SwapScheduler(Swapping):
         self.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._stop(succeeded=kind is None)
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        self._stop(kind)
