@@ -189,8 +189,7 @@ bool Store::fetch(Buffer& buffer, bool optional) {
 }
 
 bool Store::trim_heap() {
-  return device_ == kCpu && tier_ &&
-         heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
+  return device_ == kCpu && tier_ && heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
 }
 
 void Store::close() {
