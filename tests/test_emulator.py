@@ -8,7 +8,7 @@ import torch
 
 import stepkit
 from stepkit import _core
-from stepkit.torch import EMA
+from stepkit.torch import EMA, SwapScheduler
 
 pytestmark = [pytest.mark.emulator, pytest.mark.cuda]
 
@@ -110,3 +110,13 @@ def test_empty_cache_frees_the_buffer_that_benchmark_flushes_with(journal):
     assert "fill 1 71" in journal()
     stepkit.empty_cache()
     assert journal() == ["free 1"]
+
+
+def test_a_scheduler_follows_pytorch_when_only_something_else_uses_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    stepkit.synchronize("cuda:0")
+    with SwapScheduler("1MB") as scheduler:
+        torch.ones(4, requires_grad=True).exp().sum().backward()
+    assert scheduler.report().peak_bytes == 16
+    with pytest.raises(RuntimeError, match="PyTorch was built without CUDA"):
+        SwapScheduler("1MB", device="cuda").start()

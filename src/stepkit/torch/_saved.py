@@ -44,7 +44,11 @@ class Storages:
 
     def read_capacity(self) -> None:
         """It may ask the driver, so it is done once a step."""
-        if self.device.type == "cuda" and hasattr(torch.cuda, "get_per_process_memory_fraction"):
+        if self.device.type != "cuda":
+            return
+        if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+            raise RuntimeError(f"SwapScheduler: device is {self.device}, but PyTorch was built without CUDA")
+        if hasattr(torch.cuda, "get_per_process_memory_fraction"):
             self._capacity = int(self._total * torch.cuda.get_per_process_memory_fraction(self.index))
 
     def _usage(self) -> tuple[int, int, int, int]:

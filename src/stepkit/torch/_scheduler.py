@@ -58,7 +58,11 @@ class SwapScheduler(Swapping):
         self._require_open()
         if getattr(_this_thread, "scheduler", None) or (self._swapper and self._swapper.in_step):
             raise RuntimeError("SwapScheduler: a step is already running; `with` blocks cannot be nested")
-        index = resolve("SwapScheduler", None) if self._device is None else self._device
+        index = self._device
+        if index is None:
+            # Another framework may be on a GPU while PyTorch is not.
+            on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            index = resolve("SwapScheduler", None if on_gpu else "cpu")
         if index != self._index:
             storages = Storages(index)
             self._packer = Packer(self._open(storages, index), storages)
