@@ -39,6 +39,7 @@ def sweep(pool, arrays):
         for array in arrays:
             with pool.use(write=[array]) as (values,):
                 values += 1
+            del values  # or it would outlive its release, outside the budget, until the next is bound
 
 
 @pytest.mark.parametrize("seed", range(6))
