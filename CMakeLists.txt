@@ -37,6 +37,11 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/cpu/spill_file.cpp
   csrc/cpu/strided.cpp
   csrc/dispatch/dispatch.cpp
+  csrc/timing/clock.cpp
+  csrc/timing/layers.cpp
+  csrc/timing/phases.cpp
+  csrc/timing/recorder.cpp
+  csrc/timing/scopes.cpp
   csrc/timing/timer.cpp
   csrc/swap/simulator.cpp
   csrc/swap/trace.cpp
@@ -54,15 +59,18 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/swap/engine/recording.cpp
   csrc/swap/engine/store.cpp
   csrc/swap/engine/threaded_tier.cpp
+  csrc/python/backward_hooks.cpp
   csrc/python/call.cpp
   csrc/python/devices.cpp
   csrc/python/frameworks.cpp
   csrc/python/importer.cpp
+  csrc/python/layer_hooks.cpp
   csrc/python/module.cpp
   csrc/python/norms.cpp
   csrc/python/packing.cpp
   csrc/python/parameters.cpp
   csrc/python/planning.cpp
+  csrc/python/profiler.cpp
   csrc/python/swapping.cpp
   csrc/python/timing.cpp
   csrc/python/updates.cpp)

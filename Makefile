@@ -31,8 +31,8 @@ test-cpu-only:
 	$(PYTHON) -m venv --clear build/cpu-only
 	STEPKIT_CUDA=OFF build/cpu-only/bin/pip install --quiet . pytest
 	build/cpu-only/bin/stepkit info | grep 'built without CUDA'
-	build/cpu-only/bin/pytest -q $(addprefix tests/test_,cli.py devices.py numpy.py overlap.py process.py timing.py \
-	  swap_planner.py swap_pool.py swap_report.py swap_trace.py)
+	build/cpu-only/bin/pytest -q $(addprefix tests/test_,cli.py devices.py numpy.py overlap.py process.py profiler.py \
+	  timing.py swap_planner.py swap_pool.py swap_report.py swap_trace.py)
 
 # The suite under AddressSanitizer and UBSan, with the CUDA back end on the emulator. Python is not built with
 # the sanitizers, so their library is preloaded, and what it leaks at exit is no concern of ours.

@@ -1,6 +1,7 @@
 """Which CUDA calls each operation makes, read from the emulator's journal."""
 
 import ctypes
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import stepkit
 from stepkit import _core
-from stepkit.torch import EMA, SwapScheduler
+from stepkit.torch import EMA, LayerProfiler, SwapScheduler
 
 pytestmark = [pytest.mark.emulator, pytest.mark.cuda]
 
@@ -120,3 +121,62 @@ def test_a_scheduler_follows_pytorch_when_only_something_else_uses_the_gpu(monke
     assert scheduler.report().peak_bytes == 16
     with pytest.raises(RuntimeError, match="PyTorch was built without CUDA"):
         SwapScheduler("1MB", device="cuda").start()
+
+
+@pytest.fixture
+def lazy_stream(journal, emulated_torch, monkeypatch):
+    """The current stream, which gets nothing done until something waits for it."""
+    library = ctypes.CDLL(_core.__file__)
+    stream = library.stepkit_emulator_lazy_stream()
+    monkeypatch.setattr(emulated_torch, "stream", lambda device: stream)
+    yield SimpleNamespace(
+        number=stream, capture=lambda on: library.stepkit_emulator_capture(ctypes.c_void_p(stream * on))
+    )
+    library.stepkit_emulator_capture(None)
+
+
+def test_a_scope_is_two_events_and_an_nvtx_range_and_a_disabled_one_is_nothing(journal):
+    profiler = stepkit.Profiler("cuda:1")
+    for expected in (["record 1 71", "push load", "pop", "record 1 71"], []):
+        with profiler.scope("load"):
+            pass
+        assert journal() == expected
+        profiler.disable()
+    profiler.step()
+    assert journal() == []
+
+
+def test_only_reading_a_profile_waits_and_it_has_both_clocks(journal, lazy_stream, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+    optimizer = torch.optim.SGD(model.parameters())
+    with LayerProfiler(model, optimizer, device="cuda:0") as profiler:
+        for _ in range(301):
+            with profiler.scope("load"):
+                pass
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert {line.split()[0] for line in journal()} == {"record", "push", "pop"}
+    assert {row["calls"] for row in profiler.rows()} == {300}
+    assert set(journal()) == {f"wait 0 {lazy_stream.number}"}
+    assert all(row["total_ms"] != row["host_ms"] for row in profiler.rows())
+    assert "host" in profiler.table().splitlines()[1]
+    events = json.loads(profiler.save(tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["args"]["name"] for event in events if event["name"] == "process_name"} == {
+        "host",
+        "cuda:0",
+    }
+    on_host, on_gpu = ([e["ts"] for e in events if e["ph"] == "X" and e["pid"] == pid] for pid in (1, 2))
+    assert all(reached >= queued - 0.002 for queued, reached in zip(on_host, on_gpu, strict=True))
+    assert "cuda:0: layers" in profiler.save(tmp_path / "page.html").read_text()
+
+
+def test_a_profiler_adds_nothing_to_a_graph_and_reads_during_capture(journal, lazy_stream):
+    profiler = stepkit.Profiler("cuda:0")
+    with profiler.scope("before"):
+        pass
+    journal()
+    lazy_stream.capture(True)
+    with profiler.scope("captured"):
+        profiler.step()
+    assert journal() == ["push captured", "pop"]
+    assert [row["name"] for row in profiler.rows()] == ["before"]

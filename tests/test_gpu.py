@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import stepkit
-from stepkit.torch import EMA, clip_grad_norm_, guarded_step
+from stepkit.torch import EMA, LayerProfiler, clip_grad_norm_, guarded_step
 
 pytestmark = pytest.mark.gpu
 
@@ -104,6 +104,40 @@ def test_timer_agrees_with_pytorchs_events_and_waits_for_its_own_stop_alone():
     stop.synchronize()
     assert timer.ms == pytest.approx(start.elapsed_time(stop), rel=0.05)
     stream.synchronize()
+
+
+def test_a_layer_profiler_does_not_wait_and_finds_the_gpu_s_time():
+    class Busy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: (keep_busy(), grad)[1])
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Identity()).cuda()
+    model[1].forward, x = Busy.apply, torch.ones(4, device="cuda")
+    model(x).sum().backward()
+    torch.cuda.synchronize()
+    with LayerProfiler(model, warmup=0) as profiler:
+        model(x).sum().backward()
+        profiler.step()
+    assert not torch.cuda.current_stream().query()
+    _, linear, busy = profiler.layers()
+    row = next(row for row in profiler.rows() if row["name"] == "(step)/backward/Sequential/1")
+    assert busy["backward_ms"] > 10 * max(linear["backward_ms"], row["host_ms"])
+
+
+def test_a_profiler_follows_the_stream_and_lets_a_graph_be_captured():
+    profiler, graph, x = stepkit.Profiler(), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()), profiler.scope("busy"):
+            keep_busy()
+        profiler.step()
+    with torch.cuda.graph(graph), profiler.scope("captured"):
+        x += 1
+        profiler.step()
+    with profiler.scope("replay"):
+        graph.replay()
+    busy, replay = profiler.rows()
+    assert (replay["name"], x.item()) == ("replay", 1)
+    assert busy["total_ms"] > 10 * busy["host_ms"]
 
 
 def test_benchmark_measures_a_function_that_synchronises():

@@ -31,6 +31,8 @@ void synchronize_device(Device) { absent(); }
 void synchronize_stream(Queue) { absent(); }
 void follow(Queue, Stream) { absent(); }
 void copy_to_host(void*, Address, size_t, Queue) { absent(); }
+void push_range(const char*) { absent(); }
+void pop_range() { absent(); }
 void flush_cache(Queue) { absent(); }
 void hold(Queue, double) { absent(); }
 
@@ -46,9 +48,15 @@ double reduce(const Batch&, const Reduction&, Queue) { absent(); }
 
 Event::~Event() = default;
 void Event::record(Queue) { absent(); }
+bool Event::record_unless_capturing(Queue) { absent(); }
 bool Event::done() const { absent(); }
 void Event::wait() const { absent(); }
 void Event::hold_up(Stream) const { absent(); }
 double Event::ms_since(const Event&) const { absent(); }
+
+struct EventReader::State {};
+EventReader::EventReader(Device) { absent(); }
+EventReader::~EventReader() = default;
+std::optional<double> EventReader::ms_between(const Event&, const Event&) const { absent(); }
 
 }  // namespace stepkit::cuda

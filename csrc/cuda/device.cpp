@@ -2,6 +2,14 @@
 
 #include "cuda/runtime.h"
 
+// Some packagings of the toolkit leave NVTX out.
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#else
+static void nvtxRangePushA(const char*) {}
+static void nvtxRangePop() {}
+#endif
+
 namespace stepkit::cuda {
 namespace {
 
@@ -59,6 +67,9 @@ void follow(Queue queue, Stream other) {
   cudaEventDestroy(event);
   check(status, "order two streams");
 }
+
+void push_range(const char* name) { nvtxRangePushA(name); }
+void pop_range() { nvtxRangePop(); }
 
 void copy_to_host(void* dst, Address src, size_t bytes, Queue queue) {
   const DeviceScope scope(queue.device);

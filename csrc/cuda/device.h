@@ -48,6 +48,10 @@ void follow(Queue queue, Stream other);
 // Waits for the queue.
 void copy_to_host(void* dst, Address src, size_t bytes, Queue queue);
 
+// NVTX ranges of this thread, for Nsight.
+void push_range(const char* name);
+void pop_range();
+
 // For benchmarks: pushes everything out of the L2 cache, using a buffer that release_cached_memory frees.
 void flush_cache(Queue queue);
 void release_cached_memory();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <utility>
 
 #include "cuda/device.h"
@@ -21,6 +23,8 @@ class Event {
 
   // During graph capture this adds a node that records the event on every replay.
   void record(Queue queue);
+  // Returns whether it did.
+  bool record_unless_capturing(Queue queue);
   bool done() const;
   void wait() const;
   // Makes later work in a stream of the same device wait.
@@ -29,9 +33,25 @@ class Event {
   double ms_since(const Event& start) const;
 
  private:
+  friend class EventReader;
+  bool record(Queue queue, bool even_if_capturing);
+
   void* handle_ = nullptr;
   Device device_ = kCpu;
   bool captured_ = false;
+};
+
+// Reads many events of one device. It is safe while any thread is capturing a graph.
+class EventReader {
+ public:
+  explicit EventReader(Device device);
+  ~EventReader();
+  // Nothing, if the GPU has yet to reach either event.
+  std::optional<double> ms_between(const Event& start, const Event& end) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace stepkit::cuda

@@ -12,6 +12,9 @@ void bind_packing(pybind11::module_& module);
 void bind_parameters(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
 void bind_timing(pybind11::module_& module);
+void bind_profiler(pybind11::module_& module);
+void bind_layer_hooks(pybind11::module_& module);
+void bind_backward_hooks(pybind11::module_& module);
 void bind_planning(pybind11::module_& module);
 void bind_swapping(pybind11::module_& module);
 

@@ -10,6 +10,9 @@ PYBIND11_MODULE(_core, module) {
   bind_parameters(module);
   bind_devices(module);
   bind_timing(module);
+  bind_profiler(module);
+  bind_layer_hooks(module);
+  bind_backward_hooks(module);
   bind_planning(module);
   bind_swapping(module);
 }

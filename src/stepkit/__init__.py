@@ -12,11 +12,13 @@ from ._devices import (
 )
 from ._kernels import clamp_, clip_, gather, lerp_, norm, offsets, scale_, scatter, sqnorm, views
 from ._timing.benchmark import BenchmarkResult, benchmark
+from ._timing.profiler import Profiler
 from ._timing.timer import Timer
 from ._version import __version__
 
 __all__ = [
     "BenchmarkResult",
+    "Profiler",
     "Timer",
     "__version__",
     "benchmark",

@@ -19,11 +19,11 @@ def at_least_zero(caller: str, argument: str, value: Any) -> float:
     return number
 
 
-def whole_number(caller: str, argument: str, value: Any, most: float = math.inf) -> int:
+def whole_number(caller: str, argument: str, value: Any, most: float = math.inf, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{caller}: {argument} is {value!r}; expected an integer")
     number = operator.index(value)
-    if not 1 <= number <= most:
-        expected = "at least 1" if number < 1 else f"at most {most}"
+    if not least <= number <= most:
+        expected = f"at least {least}" if number < least else f"at most {most}"
         raise ValueError(f"{caller}: {argument} is {number}; expected {expected}")
     return number

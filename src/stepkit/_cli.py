@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from . import _script
 from ._bench import report
 from ._bench.workloads import WORKLOADS
 from ._devices import info
@@ -23,6 +24,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     bench.add_argument("--workload", action="append", choices=WORKLOADS, default=[], help="may be repeated")
     bench.add_argument("--rounds", type=int, default=7, help="timed calls of each way (default: 7)")
+
+    profile = commands.add_parser("profile", help="time each layer of an unmodified PyTorch script")
+    profile.add_argument("-o", "--output", metavar="DIR", default=".", help="for the files (default: here)")
+    profile.add_argument("--steps", metavar="N", type=int, help="stop the script after N profiled steps")
+    profile.add_argument("--warmup", metavar="N", type=int, default=1, help="steps to leave out (default: 1)")
+    profile.add_argument("--depth", metavar="N", type=int, help="deepest layers to time; the model is 0")
+    profile.add_argument("script", nargs=argparse.PARSER, help="a Python file, then its own arguments")
 
     plan = commands.add_parser("plan", help="plan the swapping for a saved trace")
     plan.add_argument("trace", help="a file from Trace.save")
@@ -44,8 +52,9 @@ def _plan(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    if options.command == "bench" and options.rounds < 1:
-        parser.error(f"--rounds is {options.rounds}; expected at least 1")
+    for name, least in (("rounds", 1), ("steps", 1), ("warmup", 0), ("depth", 0)):
+        if (count := getattr(options, name, None)) is not None and count < least:
+            parser.error(f"--{name} is {count}; expected at least {least}")
     if options.command == "plan" and not 0 < options.bandwidth < float("inf"):
         parser.error(f"--bandwidth is {options.bandwidth}; expected a number above 0")
     try:
@@ -53,6 +62,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(info())
         elif options.command == "plan":
             _plan(options)
+        elif options.command == "profile":
+            return _script.profile(
+                options.script, options.output, options.steps, options.warmup, options.depth
+            )
         else:
             report.run(options.device, options.workload, options.rounds)
     except (ValueError, RuntimeError, MemoryError, OSError) as error:

@@ -1,5 +1,6 @@
 // The emulator's runtime and driver: two devices whose memory is the host's.
 #include <cuda_runtime.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <atomic>
 #include <chrono>
@@ -29,6 +30,9 @@ int contexts[kDevices];
 thread_local int* context = nullptr;
 std::atomic<int> first_used = stepkit::kCpu;
 thread_local std::vector<double> shuffled[kMostThreads];  // what each thread has offered, in order
+
+std::atomic<cudaStream_t> capturing = nullptr;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 thread_local bool journal_open = false;
 thread_local std::string journal;
@@ -91,6 +95,25 @@ extern "C" __attribute__((visibility("default"))) size_t stepkit_emulator_limit_
   const std::lock_guard lock(mutex);
   pin_limit = limit;
   return pinned_bytes;
+}
+
+// A stream that gets nothing done until something waits for it.
+extern "C" __attribute__((visibility("default"))) cudaStream_t stepkit_emulator_lazy_stream() {
+  cudaStream_t stream;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  return stream;
+}
+
+// Makes a stream say that it is capturing a graph; null for none.
+extern "C" __attribute__((visibility("default"))) void stepkit_emulator_capture(cudaStream_t stream) {
+  capturing = stream;
+}
+
+void nvtxRangePushA(const char* name) {
+  if (journal_open) journal += stepkit::concat("push ", name, "\n");
+}
+void nvtxRangePop() {
+  if (journal_open) journal += "pop\n";
 }
 
 namespace stepkit::cuda {
@@ -159,7 +182,13 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   catch_up(stream);
   return note("wait", stream);
 }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* out) { return answer(out, {}); }
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* out) {
+  return answer(out, stream == capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+}
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   catch_up(event->stream, event);
   return note("follow", stream, event->stream);
@@ -190,6 +219,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t stop) {
   if (!start->time || !stop->time) return cudaErrorInvalidValue;
+  if (capturing && capture_mode != cudaStreamCaptureModeRelaxed) return cudaErrorInvalidValue;
   if (*start->time < 0 || *stop->time < 0) return cudaErrorNotReady;
   return answer(ms, static_cast<float>(*stop->time - *start->time) / 1e6f);
 }

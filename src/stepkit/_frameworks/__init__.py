@@ -52,6 +52,12 @@ def current_stream(device: int) -> int:
     return 0
 
 
+def torch_stream_table() -> object:
+    """PyTorch's DLPack exchange table, once it is safe to ask that for the current stream."""
+    in_use = (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized()
+    return named("torch").traits(sys.modules["torch"].Tensor).exchange if in_use else None
+
+
 def dtype_name(caller: str, dtype: Any) -> str | None:
     if dtype is None or isinstance(dtype, str):
         return dtype

@@ -1,4 +1,4 @@
-"""The report as a page with one SVG chart. It has no scripts and loads nothing."""
+"""The report as a page with one SVG chart."""
 
 import itertools
 import math
@@ -7,20 +7,14 @@ from html import escape
 from typing import NamedTuple
 
 from .._core import size_text
+from .._pages import document, svg_line, svg_text, ticks
 
 _WIDTH, _LEFT, _RIGHT = 960, 84, 944
 _TOP, _BOTTOM = 16, 316
 _LANES_TOP, _LANE = 328, 22
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _STYLE = """
-:root { color-scheme: light dark; --ink: #1c2330; --faint: #dde1e8; --grey: #7b8494; --paper: #fff;
-  --blue: #2563c9; --red: #cc3340; --green: #178a63; --amber: #b8790a; }
-@media (prefers-color-scheme: dark) { :root { --ink: #e4e8ef; --faint: #343b48; --grey: #98a1b1;
-  --paper: #161a22; --blue: #6ba1f7; --red: #f2717c; --green: #43c59a; --amber: #e6b04a; } }
-body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-  max-width: 960px; margin: 1.5em auto; padding: 0 1em; }
-h1 { font-size: 1.3em; } th { text-align: left; padding-right: 1.5em; font-weight: 600; }
-svg { width: 100%; font-size: 13px; } text { fill: var(--ink); } .grid { stroke: var(--faint); }
+th { text-align: left; padding-right: 1.5em; font-weight: 600; }
 .unswapped { stroke: var(--grey); fill: var(--grey); fill-opacity: .15; }
 .swapped { stroke: var(--blue); fill: var(--blue); fill-opacity: .3; }
 .budget { stroke: var(--ink); stroke-width: 1.5; stroke-dasharray: 7 4; }
@@ -53,28 +47,13 @@ def page(
     rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in figures)
     notes = "".join(f"<p>{escape(note)}</p>" for note in advice)
     drawing = "\n".join(_Chart(ops, copies, budget, step_ms).elements())
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>stepkit: memory over one step</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>Memory over one step</h1><table>{rows}</table>{notes}\n"
+    return document(
+        "Memory over one step",
+        _STYLE,
+        f"<table>{rows}</table>{notes}\n"
         f'<svg viewBox="0 0 {_WIDTH} 456" role="img" aria-label="Memory, copies and stalls over time">\n'
-        f"{drawing}\n</svg></body></html>\n"
+        f"{drawing}\n</svg>",
     )
-
-
-def _ticks(most: float) -> list[float]:
-    decade = 10.0 ** math.floor(math.log10(most / 6))
-    step = next(decade * factor for factor in (1, 2, 5, 10) if most / (decade * factor) <= 8)
-    return [i * step for i in range(int(most / step) + 1)]
-
-
-def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
-
-
-def _line(kind: str, x1: float, y1: float, x2: float, y2: float) -> str:
-    return f'<line class="{kind}" x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
 
 
 class _Chart:
@@ -99,7 +78,7 @@ class _Chart:
         yield self._area("unswapped", [op.unswapped_bytes for op in self._ops])
         yield self._area("swapped", [op.bytes for op in self._ops])
         if self._shows_budget:
-            yield _line("budget", _LEFT, self._y(self._budget), _RIGHT, self._y(self._budget))
+            yield svg_line("budget", _LEFT, self._y(self._budget), _RIGHT, self._y(self._budget))
         ends, starts = (
             [0, *(op.end_ms for op in self._ops)],
             [*(op.start_ms for op in self._ops), self._step_ms],
@@ -112,15 +91,15 @@ class _Chart:
 
     def _axes(self) -> Iterator[str]:
         power = max(0, int(math.log(self._most_bytes / 2, 1024)))
-        for tick in _ticks(self._most_bytes / 1024**power):
+        for tick in ticks(self._most_bytes / 1024**power):
             y = self._y(tick * 1024**power)
-            yield _line("grid", _LEFT, y, _RIGHT, y)
-            yield _text(_LEFT - 8, y + 4, f"{tick:g} {_UNITS[power]}", "end")
+            yield svg_line("grid", _LEFT, y, _RIGHT, y)
+            yield svg_text(_LEFT - 8, y + 4, f"{tick:g} {_UNITS[power]}", "end")
         floor = _LANES_TOP + 3 * _LANE
-        for tick in _ticks(self._most_ms):
+        for tick in ticks(self._most_ms):
             x = self._x(tick)
-            yield _line("grid", x, _TOP, x, floor)
-            yield _text(x, floor + 16, f"{tick:g} ms", "middle" if x < _RIGHT - 20 else "end")
+            yield svg_line("grid", x, _TOP, x, floor)
+            yield svg_text(x, floor + 16, f"{tick:g} ms", "middle" if x < _RIGHT - 20 else "end")
 
     def _area(self, kind: str, sizes: list[int]) -> str:
         starts = [_LEFT, *(round(self._x(op.start_ms)) for op in self._ops[1:])]
@@ -132,7 +111,7 @@ class _Chart:
 
     def _lane(self, row: int, kind: str, name: str, spans: list[tuple[float, float, int]]) -> Iterator[str]:
         top = _LANES_TOP + row * _LANE
-        yield _text(_LEFT - 8, top + 13, name, "end")
+        yield svg_text(_LEFT - 8, top + 13, name, "end")
         for _, group in itertools.groupby(sorted(spans), key=lambda span: int(self._x(span[0]))):
             starts, ends, sizes = zip(*group, strict=True)
             ms = sum(ends) - sum(starts)
@@ -149,7 +128,7 @@ class _Chart:
             (_LEFT + 170, "swapped", "with swapping"),
         ):
             yield f'<rect class="{kind}" x="{x}" y="{y - 12}" width="24" height="14"/>'
-            yield _text(x + 32, y, name)
+            yield svg_text(x + 32, y, name)
         if self._shows_budget:
-            yield _line("budget", _LEFT + 320, y - 5, _LEFT + 344, y - 5)
-            yield _text(_LEFT + 352, y, "budget")
+            yield svg_line("budget", _LEFT + 320, y - 5, _LEFT + 344, y - 5)
+            yield svg_text(_LEFT + 352, y, "budget")

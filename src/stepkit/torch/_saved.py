@@ -9,8 +9,9 @@ from torch import Tensor, UntypedStorage
 from .. import _core, _frameworks
 from .._devices import CPU
 from ..swap._sizes import memory_of
+from . import _private
 
-_use_count = torch._C._storage_Use_Count
+_use_count = _private.storage_use_count
 
 
 class Storages:
@@ -31,7 +32,7 @@ class Storages:
         return storage.data_ptr(), storage.nbytes()
 
     def is_shared(self, storage: UntypedStorage) -> bool:
-        return _use_count(storage._cdata) > 1
+        return bool(_use_count(storage._cdata) > 1)
 
     def stream(self) -> int:
         return _frameworks.named("torch").stream(self.index) or 0

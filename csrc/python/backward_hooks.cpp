@@ -1,0 +1,159 @@
+// Follows a backward pass from layer to layer, with hooks on as few of autograd's nodes as that needs.
+#include "python/bindings.h"
+#include "python/callable.h"
+#include "python/watch.h"
+
+namespace stepkit::python {
+namespace {
+
+// The number of every node that accumulates a leaf's gradient. One runs as soon as its input is ready, so it
+// counts towards the layer that produced that input.
+constexpr uint64_t kAccumulator = UINT64_MAX;
+
+struct Names {
+  py::str number{"_sequence_nr"}, next{"next_functions"}, hook{"register_prehook"}, hooks{"hooks_dict_ref"},
+      key{"id"};
+};
+const Names& names() {
+  static const Names& all = *new Names;
+  return all;
+}
+
+struct Node {
+  py::object object;  // keeps its address, by which it is known
+  uint64_t number;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<std::pair<size_t, size_t>> edges;  // in the direction that gradients flow
+};
+
+Graph walk(py::handle outputs) {
+  Graph graph;
+  std::unordered_map<PyObject*, size_t> places;
+  PyTypeObject* accumulator_type = nullptr;
+  const auto visit = [&](py::handle node) -> std::optional<size_t> {
+    if (node.is_none() || Py_TYPE(node.ptr()) == accumulator_type) return std::nullopt;
+    if (const auto found = places.find(node.ptr()); found != places.end()) return found->second;
+    const auto number = checked(PyObject_CallMethodNoArgs(node.ptr(), names().number.ptr())).cast<uint64_t>();
+    if (number == kAccumulator) return accumulator_type = Py_TYPE(node.ptr()), std::nullopt;
+    graph.nodes.push_back({py::reinterpret_borrow<py::object>(node), number});
+    return places[node.ptr()] = graph.nodes.size() - 1;
+  };
+  // An output is a tensor or a GradientEdge.
+  for (const py::handle output : outputs)
+    visit(py::getattr(output, py::isinstance(output, torch_calls().tensor_type) ? "grad_fn" : "node",
+                      py::none()));
+  for (size_t place = 0; place < graph.nodes.size(); ++place) {
+    const py::tuple next = graph.nodes[place].object.attr(names().next);
+    for (const py::handle edge : next) {
+      if (const auto target = visit(PyTuple_GET_ITEM(edge.ptr(), 0)))
+        graph.edges.emplace_back(place, *target);
+    }
+  }
+  return graph;
+}
+
+// One call of autograd's engine, for one watch. Reentrant checkpointing nests these within a pass.
+class Run {
+ public:
+  explicit Run(const WatchRef& watch) : profiler_(watch->profiler) {
+    timing::Layers& layers = profiler_->layers;
+    if (torch_calls().graph_task_id().cast<int>() >= 0) pass_ = layers.current_pass();
+    nested_ = pass_ != nullptr;
+    if (!nested_) pass_ = layers.begin_backward();
+    outer_visit_ = pass_->reached;
+  }
+
+  // Autograd runs the latest node that is ready, so the nodes of one turn run together. A hook is needed only
+  // on those that no other node of their turn leads to.
+  void hook(const Graph& graph, bool with_exchange) {
+    const timing::Authorship& authorship = profiler_->layers.authorship();
+    std::vector<size_t> turns;
+    for (const Node& node : graph.nodes) turns.push_back(authorship.turn_of(node.number));
+    std::vector<bool> is_entry(turns.size(), true);
+    for (const auto& [from, to] : graph.edges) is_entry[to] = is_entry[to] && turns[from] != turns[to];
+    std::vector<std::pair<size_t, timing::VisitRef>> entries;
+    for (size_t i = 0; i < turns.size(); ++i) {
+      const timing::VisitRef author = is_entry[i] ? authorship.author_of(turns[i]) : nullptr;
+      if (is_entry[i]) entries.emplace_back(i, author ? author : outer_visit_);
+    }
+    for (auto& [place, author] : entries) {
+      attach(graph.nodes[place],
+             callable([profiler = profiler_, pass = pass_, visit = std::move(author)](const Arguments&) {
+               profiler->layers.reach(*pass, visit);
+               return none();
+             }));
+    }
+    if (with_exchange && !nested_ && !graph.nodes.empty()) attach(graph.nodes.front(), exchange_hook());
+  }
+
+  void end() {
+    nested_ ? profiler_->layers.reach(*pass_, outer_visit_) : profiler_->layers.end_backward(pass_);
+    for (const auto& [hooks, key] : attached_) {
+      if (PyObject_DelItem(hooks.ptr(), key.ptr()) != 0) PyErr_Clear();
+    }
+  }
+
+ private:
+  // Keeping the handle would double the objects that live through the pass, and so set off Python's
+  // collector.
+  void attach(const Node& node, const py::object& function) {
+    const py::object handle =
+        checked(PyObject_CallMethodOneArg(node.object.ptr(), names().hook.ptr(), function.ptr()));
+    attached_.emplace_back(checked(PyObject_CallMethodNoArgs(handle.ptr(), names().hooks.ptr())),
+                           handle.attr(names().key));
+  }
+
+  // DistributedDataParallel waits for its all-reduce in a callback at the end of the pass. Ours comes first.
+  py::object exchange_hook() const {
+    const py::object last = callable([profiler = profiler_, pass = pass_](const Arguments&) {
+      profiler->layers.begin_exchange(*pass);
+      return none();
+    });
+    return callable([last](const Arguments&) { return torch_calls().queue_callback(last), none(); });
+  }
+
+  std::shared_ptr<Profiler> profiler_;
+  timing::PassRef pass_;
+  bool nested_;
+  timing::VisitRef outer_visit_;
+  std::vector<std::pair<py::object, py::object>> attached_;
+};
+
+void begin_runs(std::vector<Run>& runs, py::handle outputs, const py::object& conditions) {
+  const OutsideCompiler untraced;
+  // A backward pass inside a layer's forward is part of that layer.
+  for (const WatchRef& watch : std::vector(active_watches())) {
+    if (watch->enabled() && watch->profiler->layers.current_layer() < 0) runs.emplace_back(watch);
+  }
+  if (runs.empty()) return;
+  const auto [takes_hooks, distributed] = conditions().cast<std::pair<bool, bool>>();
+  if (!takes_hooks) return;
+  const Graph graph = walk(outputs);
+  for (Run& run : runs) run.hook(graph, distributed);
+}
+
+// `conditions()` says whether nodes may be hooked, and whether other processes may be waited for.
+py::object timed_backward(const py::object& run_engine, const py::object& conditions) {
+  return callable([run_engine, conditions](const Arguments& arguments) {
+    std::vector<Run> runs;
+    auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
+      begin_runs(runs, arguments.first(), conditions);
+      return arguments.pass_to(run_engine);
+    }));
+    const py::error_scope keep_error;
+    const OutsideCompiler untraced;
+    for (Run& run : runs) run.end();
+    return result.release().ptr();
+  });
+}
+
+}  // namespace
+
+void bind_backward_hooks(py::module_& module) {
+  module.def("timed_backward", timed_backward, py::arg("run_engine"), py::arg("conditions"));
+}
+
+}  // namespace stepkit::python

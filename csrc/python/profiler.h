@@ -1,0 +1,46 @@
+// What a Python Profiler holds. The GIL is its lock.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+
+#include "python/dlpack.h"
+#include "timing/layers.h"
+#include "timing/scopes.h"
+
+namespace stepkit::python {
+
+namespace py = pybind11;
+
+class Profiler {
+ public:
+  // `frameworks` is the module stepkit._frameworks.
+  Profiler(std::optional<Device> device, int64_t warmup, bool enabled, py::object frameworks);
+  Profiler(const Profiler&) = delete;
+
+  void place_on(Device device) { device_ = device; }
+  // The current stream; the CPU while disabled.
+  cuda::Queue queue();
+  timing::StampRef now() { return recorder.clock().now(queue()); }
+
+  void step();
+  void set_enabled(bool enabled);
+  // Whether a model's hooks are on.
+  void set_watching(bool watching);
+  void wait_for_gpu();
+
+  timing::Recorder recorder;
+  timing::Scopes scopes{recorder};
+  timing::Layers layers{recorder, [this] { return now(); }};
+
+ private:
+  cuda::Stream stream(Device device);
+
+  std::optional<Device> device_;
+  py::object frameworks_;
+  const dlpack::Exchange* torch_streams_ = nullptr;
+  bool watching_ = false;
+};
+
+}  // namespace stepkit::python

@@ -1,0 +1,182 @@
+#include "timing/layers.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace stepkit::timing {
+namespace {
+
+// Two for each call of a layer.
+constexpr size_t kMostTurns = 1 << 17;
+// A graph may be made in one step and backpropagated in a later one.
+constexpr int64_t kStepsKept = 16;
+constexpr size_t kMostIdleThreads = 16;
+
+}  // namespace
+
+void Authorship::note(uint64_t first_node, const VisitRef& author, int64_t step) {
+  if (!turns_.empty() && turns_.back().first_node >= first_node) turns_.pop_back();
+  turns_.push_back({first_node, author, step});
+  while (turns_.size() > kMostTurns || turns_.front().step < step - kStepsKept) turns_.pop_front();
+}
+
+size_t Authorship::turn_of(uint64_t node) const {
+  const auto is_before = [](uint64_t number, const auto& turn) { return number < turn.first_node; };
+  return static_cast<size_t>(std::upper_bound(turns_.begin(), turns_.end(), node, is_before) -
+                             turns_.begin());
+}
+
+Layers::Thread& Layers::this_thread() {
+  if (const auto found = threads_.find(thread_number()); found != threads_.end()) return found->second;
+  if (threads_.size() > kMostIdleThreads) {
+    for (auto entry = threads_.begin(); entry != threads_.end();) {
+      const bool idle = entry->second.frames.empty() && entry->first != last_author_;
+      entry = idle ? threads_.erase(entry) : std::next(entry);
+    }
+  }
+  return threads_[thread_number()];
+}
+
+// If the GPU has failed, the model's own error says more, and the next layer to start reports it anyway.
+StampRef Layers::now_at_end() {
+  try {
+    return now_();
+  } catch (const std::runtime_error&) {
+    return recorder_.clock().now({kCpu, 0});
+  }
+}
+
+int Layers::current_layer() {
+  const Thread& thread = this_thread();
+  return thread.frames.empty() ? -1 : thread.frames.back().visit->layer;
+}
+
+const Authorship& Layers::authorship() {
+  const Authorship& own = this_thread().authorship;
+  return own.empty() && last_author_ >= 0 ? threads_[last_author_].authorship : own;
+}
+
+void Layers::enter(int layer, uint64_t next_node, const PassRef& pass) {
+  const StampRef at = now_();
+  Thread& thread = this_thread();
+  Frame outer;
+  if (!thread.frames.empty()) {
+    outer = thread.frames.back();
+  } else if (pass && !pass->exchange) {
+    begin_recompute(*pass, at);
+    thread.pass = pass;
+    outer = {pass->reached, pass->recompute};
+  } else {
+    outer.call = thread.forward = phases_.begin("forward", at);
+    last_author_ = thread_number();
+  }
+  const auto visit = std::make_shared<const Visit>(Visit{layer, std::move(outer.visit)});
+  thread.frames.push_back({visit, recorder_.open(outer.call, layer, "", outer.call->thread, at)});
+  thread.authorship.note(next_node, visit, recorder_.steps_seen());
+}
+
+void Layers::leave(uint64_t next_node) {
+  const StampRef at = now_at_end();
+  Thread& thread = this_thread();
+  const CallRef call = std::move(thread.frames.back().call);
+  thread.frames.pop_back();
+  thread.authorship.note(next_node, thread.frames.empty() ? nullptr : thread.frames.back().visit,
+                         recorder_.steps_seen());
+  recorder_.close(call, at);
+  if (thread.frames.empty()) {
+    if (const PassRef pass = std::exchange(thread.pass, nullptr)) {
+      --pass->recomputing;
+      pass->recomputed_until = at;
+    } else {
+      phases_.end(std::exchange(thread.forward, nullptr), at);
+    }
+  }
+}
+
+PassRef Layers::begin_backward() {
+  const auto pass = std::make_shared<Pass>();
+  pass->backward = phases_.begin("backward", now_());
+  passes_.push_back(pass);
+  return pass;
+}
+
+PassRef Layers::current_pass() const {
+  for (const PassRef& pass : passes_) {
+    if (pass->backward->thread == thread_number()) return pass;
+  }
+  return passes_.empty() ? nullptr : passes_.back();
+}
+
+void Layers::begin_recompute(Pass& pass, const StampRef& at) {
+  if (pass.recomputing++ || std::exchange(pass.recomputed_until, nullptr)) return;
+  for (auto entry = pass.path.rbegin(); entry != pass.path.rend(); ++entry)
+    recorder_.pause(entry->second, at);
+  recorder_.pause(pass.backward, at);
+  if (pass.recompute) {
+    recorder_.resume(pass.recompute, at);
+  } else {
+    pass.recompute = phases_.open_part("recompute", pass.backward->thread, at);
+  }
+}
+
+void Layers::settle_recompute(Pass& pass) {
+  const StampRef at = std::exchange(pass.recomputed_until, nullptr);
+  if (!at) return;
+  recorder_.pause(pass.recompute, at);
+  recorder_.resume(pass.backward, at);
+  for (const auto& entry : pass.path) recorder_.resume(entry.second, at);
+}
+
+void Layers::shorten_path(Pass& pass, size_t length, const StampRef& at) {
+  for (; pass.path.size() > length; pass.path.pop_back()) recorder_.pause(pass.path.back().second, at);
+}
+
+void Layers::reach(Pass& pass, const VisitRef& visit) {
+  if (pass.over || pass.exchange || pass.recomputing) return;
+  settle_recompute(pass);
+  if (visit == pass.reached) return;
+  const StampRef at = now_();
+  std::vector<const VisitRef*> wanted;
+  for (const VisitRef* link = &visit; *link; link = &(*link)->caller) wanted.push_back(link);
+  size_t shared = 0;
+  for (; shared < pass.path.size() && !wanted.empty(); ++shared, wanted.pop_back()) {
+    if (pass.path[shared].first != wanted.back()->get()) break;
+  }
+  shorten_path(pass, shared, at);
+  for (; !wanted.empty(); wanted.pop_back()) {
+    const VisitRef& next = *wanted.back();
+    CallRef& call = pass.calls[next];
+    if (call) {
+      recorder_.resume(call, at);
+    } else {
+      const CallRef& outer = pass.path.empty() ? pass.backward : pass.path.back().second;
+      call = recorder_.open(outer, next->layer, "", outer->thread, at);
+    }
+    pass.path.emplace_back(next.get(), call);
+  }
+  pass.reached = visit;
+}
+
+void Layers::begin_exchange(Pass& pass) {
+  if (pass.over || pass.exchange) return;
+  const StampRef at = now_();
+  settle_recompute(pass);
+  shorten_path(pass, 0, at);
+  recorder_.pause(pass.backward, at);
+  pass.exchange = phases_.open_part("all-reduce", pass.backward->thread, at);
+}
+
+void Layers::end_backward(const PassRef& pass) {
+  pass->over = true;
+  passes_.erase(std::find(passes_.begin(), passes_.end(), pass));
+  const StampRef at = now_at_end();
+  settle_recompute(*pass);
+  shorten_path(*pass, 0, at);
+  for (const auto& entry : pass->calls) recorder_.close(entry.second, at);
+  for (const CallRef& part : {pass->recompute, pass->exchange}) {
+    if (part) recorder_.close(part, at);
+  }
+  phases_.end(pass->backward, at);
+}
+
+}  // namespace stepkit::timing

@@ -1,0 +1,37 @@
+// Named scopes, which nest within each thread.
+#pragma once
+
+#include "timing/recorder.h"
+
+namespace stepkit::timing {
+
+// Not thread-safe: threads take turns.
+class Scopes {
+ public:
+  explicit Scopes(Recorder& recorder) : recorder_(recorder) {}
+
+  // While the recorder is disabled this only keeps track of the nesting.
+  void start(const std::string& name, cuda::Queue queue);
+  // Stops the innermost scope, in the queue where it began. With another name it throws, and changes nothing.
+  void stop(const std::string& name);
+  // Ends a `with` block: scopes left open inside it are stopped too. That is an error unless `failing`.
+  void leave(const std::string& name, bool failing);
+
+ private:
+  struct Open {
+    std::string name;
+    CallRef call;       // null if it is not timed
+    CallRef innermost;  // of the timed scopes, this one included
+    cuda::Queue queue;
+  };
+  using Stack = std::vector<Open>;
+
+  Stack& stack();
+  void pop(Stack& stack);
+  static std::string misuse(const Stack& stack, const std::string& name);
+
+  Recorder& recorder_;
+  std::unordered_map<int, Stack> stacks_;
+};
+
+}  // namespace stepkit::timing

@@ -1,0 +1,235 @@
+"""Where a PyTorch step's time goes, layer by layer."""
+
+import warnings
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import torch
+from torch.nn import Module
+
+from .. import _core
+from .._arguments import whole_number
+from .._timing.figures import PHASE, Profile
+from .._timing.profiler import Profiler
+from .._timing.tables import Table, Unit
+from . import _interception, _private
+from ._layer_tables import layer_table, phase_table
+from ._layers import LayerTree
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_MOST_WRAPPERS = 8
+
+
+class LayerRow(TypedDict):
+    name: str
+    type: str
+    input_shapes: list[tuple[int, ...]]
+    params: int
+    calls: float
+    forward_ms: float
+    backward_ms: float
+    recompute_ms: float
+
+
+class ModelsProfiler(Profiler):
+    """Times the layers of whichever models `_roots` gives."""
+
+    def __init__(self, device: Any, warmup: int, depth: int | None) -> None:
+        super().__init__(device, warmup=warmup)
+        self._tree = LayerTree(
+            None if depth is None else whole_number(type(self).__name__, "depth", depth, least=0)
+        )
+        self._watch = _core.Watch(self._recording)
+        self._follows_model = device is None
+        self._on = False
+        self._handles: list[Any] = []
+        self._warned_of_compiler = False
+
+    def _roots(self) -> dict[str, Module]:
+        raise NotImplementedError
+
+    def _hook_optimizers(self, before: Any, after: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def _before_update(self, optimizer: object, args: object, kwargs: object) -> None:
+        raise NotImplementedError
+
+    def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> "Self":
+        if self._on:
+            raise RuntimeError(f"{type(self).__name__}: it is on already; `with` blocks cannot be nested")
+        _interception.acquire()
+        self._on = True
+        try:
+            self._read_models()
+            self._handles = self._hook_optimizers(
+                *map(_private.untraced, (self._before_update, self._after_update))
+            )
+            self._watch.start(self._meet)
+        except BaseException:
+            self._switch_off()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._switch_off()
+
+    def _switch_off(self) -> None:
+        if not self._on:
+            return
+        self._on = False
+        while self._handles:
+            self._handles.pop().remove()
+        _interception.release()
+        self._watch.stop()
+
+    def _read_models(self) -> None:
+        timed = self._tree.read(roots := self._roots())
+        if not self._on:
+            return
+        for module, layer in timed:
+            self._watch.add(module, layer.number, layer.compiled)
+        gpus = (p.device.index for root in roots.values() for p in root.parameters() if p.is_cuda)
+        if self._follows_model and (gpu := next(gpus, None)) is not None and _core.census()[0] > gpu:
+            self._recording.place_on(gpu)
+        self._warn_of_compiler()
+
+    def _warn_of_compiler(self) -> None:
+        compiled = [layer.label for layer in self._tree.listed if layer.compiled]
+        if compiled and not self._warned_of_compiler:
+            self._warned_of_compiler = True
+            which = (
+                f"{compiled[0]} is"
+                if len(compiled) == 1
+                else f"{compiled[0]} and {len(compiled) - 1} more are"
+            )
+            warnings.warn(
+                f"{type(self).__name__}: {which} compiled, and so timed as a whole. "
+                "To see the layers inside, profile without compiling",
+                stacklevel=4,
+            )
+
+    def _meet(self, module: Module, inside_layer: bool) -> None:
+        """Called for a module that is not being timed, and for one that has since been compiled."""
+        original = _private.compiled_original(module)
+        if layer := self._tree.find(module if original is None else original):
+            layer.compiled |= _private.is_compiled(module)
+            self._watch.add(module, layer.number, layer.compiled)
+            self._warn_of_compiler()
+
+    def layers(self) -> list[LayerRow]:
+        """A dict for each module, in `named_modules` order. Figures are per step, children included."""
+        times = self._tree.times(self._profile())
+        return [
+            LayerRow(
+                name=layer.name,
+                type=layer.type,
+                input_shapes=[tuple(shape) for shape in self._watch.input_shapes(layer.number)],
+                params=layer.params,
+                calls=int(own.calls) if own.calls == int(own.calls) else own.calls,
+                forward_ms=own.ms["forward"],
+                backward_ms=own.ms["backward"],
+                recompute_ms=own.ms["recompute"],
+            )
+            for layer in self._tree.listed
+            for own in [times[layer.number]]
+        ]
+
+    def _profile(self, with_timeline: bool = False) -> Profile:
+        if self._tree.has_lazy_parameters:
+            self._read_models()
+        return super()._profile(with_timeline)
+
+    def _layer_label(self, layer: int, parent_tag: int) -> str:
+        return self._tree.label(layer, parent_tag)
+
+    def _tables(self, profile: Profile, unit: Unit) -> list[Table]:
+        tables = [phase_table(profile, unit)] if any(profile.nodes(PHASE)) else []
+        if tables and self._tree.listed:
+            times = self._tree.times(profile)
+            tables.append(
+                layer_table(self._tree.listed, times, self._watch.input_shapes, profile.on_gpu, unit)
+            )
+        return tables + super()._tables(profile, unit)
+
+
+class LayerProfiler(ModelsProfiler):
+    """A `Profiler` that times each module's forward, backward and recomputation while it is on, in `with`.
+
+    With `optimizer`, its step is timed too, and ends the iteration; otherwise call `step()`. `depth` is the
+    deepest level to time, and the model's is 0. The model is not changed, and gives the same bits.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        optimizer: Any = None,
+        *,
+        device: Any = None,
+        warmup: int = 1,
+        depth: int | None = None,
+    ) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(
+                f"LayerProfiler: model is of type {type(model).__name__}; expected a torch.nn.Module"
+            )
+        super().__init__(device, warmup, depth)
+        self._model = model
+        self._optimizer = None if optimizer is None else _with_hooks(optimizer)
+        self._read_models()
+
+    def _roots(self) -> dict[str, Module]:
+        return {"": self._model}
+
+    def _hook_optimizers(self, before: Any, after: Any) -> list[Any]:
+        if self._optimizer is None:
+            return []
+        return [
+            self._optimizer.register_step_pre_hook(before),
+            self._optimizer.register_step_post_hook(after),
+        ]
+
+    def _before_update(self, optimizer: object, args: object, kwargs: object) -> None:
+        if _is_outermost(optimizer):
+            self._watch.begin_optimizer()
+
+    def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
+        if _is_outermost(optimizer):
+            self._watch.end_optimizer()
+            super().step()
+
+    def step(self) -> None:
+        """End an iteration, unless the optimizer just has."""
+        if self._optimizer is None or not self._watch.step_is_empty:
+            super().step()
+
+    def _profile(self, with_timeline: bool = False) -> Profile:
+        profile = super()._profile(with_timeline)
+        nodes = list(profile.nodes(PHASE))
+        if nodes and all(node.tag == PHASE for node in nodes):
+            warnings.warn(
+                "LayerProfiler: the model was never called. A call from inside a compiled function or a CUDA "
+                "graph cannot be seen",
+                stacklevel=3,
+            )
+        return profile
+
+
+def _is_outermost(optimizer: object) -> bool:
+    """A subclass's step that calls its parent's runs the hooks twice."""
+    return sum(other is optimizer for other in _private.enclosing_steps()) <= 1
+
+
+def _with_hooks(optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate's and Lightning's wrappers pass for optimizers, but only the one inside runs hooks."""
+    found = optimizer
+    for _ in range(_MOST_WRAPPERS):
+        if _private.runs_step_hooks(found):
+            return found  # type: ignore[no-any-return]
+        found = getattr(found, "optimizer", None) or getattr(found, "_optimizer", None)
+    raise TypeError(
+        f"LayerProfiler: optimizer is of type {type(optimizer).__name__}; expected a torch.optim.Optimizer"
+    )

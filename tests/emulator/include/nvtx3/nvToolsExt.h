@@ -1,0 +1,4 @@
+#pragma once
+
+void nvtxRangePushA(const char* name);
+void nvtxRangePop();
