@@ -50,29 +50,12 @@ def random_windows(text: Tensor, count: int) -> Tensor:
     return windows[torch.randint(len(windows), (count,), device=text.device)].long()
 
 
-class Phases:
-    """Adds up the time of each phase. Timers are read late, so that the host never waits for the GPU."""
-
-    def __init__(self) -> None:
-        self.total_ms: dict[str, float] = {}
-        self._unread: list[tuple[str, stepkit.Timer]] = []
-
-    def __call__(self, name: str) -> stepkit.Timer:
-        self._unread.append((name, stepkit.Timer()))
-        return self._unread[-1][1]
-
-    def collect(self) -> None:
-        for name, timer in self._unread:
-            self.total_ms[name] = self.total_ms.get(name, 0) + timer.ms
-        self._unread.clear()
-
-
 def train(model: TinyTransformer, text: Tensor, seconds: float) -> None:
     training, held_out = text.tensor_split([len(text) * 9 // 10])
     validation = random_windows(held_out, 128)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.99), fused=True)
     ema = EMA(model, EMA_DECAY)
-    phase = Phases()
+    profiler = stepkit.Profiler()
     losses: list[Tensor] = []
     norms: list[Tensor] = []
 
@@ -82,7 +65,6 @@ def train(model: TinyTransformer, text: Tensor, seconds: float) -> None:
         recent = f"{torch.stack(losses).mean():.3f}" if losses else "-"
         tqdm.write(f"{len(norms):>6} {recent:>14} {averaged:>22.3f}")
         losses.clear()
-        phase.collect()
 
     print(f"\n{'step':>6} {'training loss':>14} {'validation loss (EMA)':>22}")
     report()
@@ -93,14 +75,15 @@ def train(model: TinyTransformer, text: Tensor, seconds: float) -> None:
                 warm_up = min(1, (len(norms) + 1) / 30)
                 optimizer.param_groups[0]["lr"] = LEARNING_RATE * warm_up * (1 - 0.7 * bar.n / seconds)
                 optimizer.zero_grad()
-                with phase("forward"):
+                with profiler.scope("forward"):
                     loss = model(random_windows(training, BATCH))
-                with phase("backward"):
+                with profiler.scope("backward"):
                     loss.backward()
-                with phase("clip and step"):
+                with profiler.scope("clip and step"):
                     norms.append(guarded_step(optimizer, MAX_NORM))
-                with phase("EMA"):
+                with profiler.scope("EMA"):
                     ema.update()
+                profiler.step()
                 losses.append(loss.detach())
                 bar.update(min(time.perf_counter() - start, seconds) - bar.n)
             report()
@@ -110,9 +93,7 @@ def train(model: TinyTransformer, text: Tensor, seconds: float) -> None:
     print(
         f"\n{len(norms)} steps: {int((every_norm > MAX_NORM).sum())} clipped, {skipped} skipped as non-finite"
     )
-    print(
-        "A step, in ms: " + ", ".join(f"{name} {ms / len(norms):.2f}" for name, ms in phase.total_ms.items())
-    )
+    print("A step, in ms: " + ", ".join(f"{row['name']} {row['mean_ms']:.2f}" for row in profiler.rows()))
 
 
 def compare_with_pytorch(model: TinyTransformer) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES_WITH_CODE = ("kernels", "pytorch", "timing", "swapping", "planner")
+PAGES_WITH_CODE = ("kernels", "pytorch", "timing", "profiling", "swapping", "planner")
 
 
 def demo(*arguments):

@@ -189,14 +189,17 @@ PyObject* timed_call(const Arguments& arguments) {
   return call_from(*seats_of(module), 0, module, arguments.without_first());
 }
 
-void end_optimizer(Watch& watch) {
-  if (const timing::CallRef phase = std::exchange(watch.optimizer_phase, nullptr))
-    watch.profiler->layers.phases().end(phase, watch.profiler->now());
+void end_optimizer(Watch& watch, bool ends_step) {
+  if (!watch.optimizer_phase && !ends_step) return;
+  timing::Phases& phases = watch.profiler->layers.phases();
+  const timing::StampRef at = watch.profiler->now();
+  if (const timing::CallRef phase = std::exchange(watch.optimizer_phase, nullptr)) phases.end(phase, at);
+  if (ends_step) phases.step(at);
 }
 
 // A step that raised is still open.
 void begin_optimizer(Watch& watch) {
-  end_optimizer(watch);
+  end_optimizer(watch, false);
   if (watch.enabled())
     watch.optimizer_phase = watch.profiler->layers.phases().begin("optimizer", watch.profiler->now());
 }
@@ -217,7 +220,7 @@ void stop(const WatchRef& watch) {
   }
   watch->meet = {};
   watch->before_forward = py::none();
-  end_optimizer(*watch);
+  end_optimizer(*watch, false);
   watch->profiler->set_watching(false);
 }
 
@@ -260,7 +263,7 @@ void bind_layer_hooks(py::module_& module) {
       .def("add", add, "module"_a, "layer"_a, "opaque"_a)
       .def("input_shapes", input_shapes, "layer"_a)
       .def("begin_optimizer", begin_optimizer)
-      .def("end_optimizer", end_optimizer)
+      .def("end_optimizer", end_optimizer, "ends_step"_a)
       .def_property_readonly(
           "step_is_empty", [](const Watch& self) { return self.profiler->layers.phases().step_is_empty(); });
 }

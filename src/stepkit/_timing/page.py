@@ -23,7 +23,7 @@ rect:hover { fill-opacity: .7; }
 .tree { font-size: 13px; font-variant-numeric: tabular-nums; overflow-x: auto; }
 .line { display: grid; grid-template-columns: var(--columns); gap: 1em; align-items: center; padding: 1px 0;
   border-bottom: 1px solid var(--faint); }
-.line:hover { background: var(--faint); } summary { cursor: pointer; } .head { font-weight: 600; }
+.line:hover { background: var(--faint); } summary { cursor: pointer; } .head > * { font-weight: 600; }
 .line > span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; } .n { text-align: right; }
 .line > :first-child::before { content: ""; display: inline-block; width: 1.1em; color: var(--grey); }
 summary.line > :first-child::before { content: "\\25B8"; }

@@ -84,6 +84,7 @@ class ScriptProfiler(ModelsProfiler):
     def _before_forward(self, layer: int) -> None:
         if layer in self._seen_this_step:
             self.step()
+            self._stepped()
         self._seen_this_step.add(layer)
 
     def _hook_optimizers(self, before: Any, after: Any) -> list[Any]:
@@ -98,18 +99,17 @@ class ScriptProfiler(ModelsProfiler):
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
         if _private.graph_task_id() >= 0 or len(_private.enclosing_steps()) > 1:
             return
-        self._watch.end_optimizer()
         if self._watch.before_forward:  # what counted as steps until now came before the training
             self._watch.before_forward = None
             self._steps_to_drop = max(self._warmup, self._recording.steps > 0)
         if not (self._leader and self._leader()) or id(optimizer) in self._seen_this_step:
             self._leader = weakref.ref(optimizer)
         self._seen_this_step.add(id(optimizer))
-        if self._leader() is optimizer:
-            self.step()
+        self._watch.end_optimizer(ends_step := self._leader() is optimizer)
+        if ends_step:
+            self._stepped()
 
-    def step(self) -> None:
-        super().step()
+    def _stepped(self) -> None:
         self._seen_this_step.clear()
         if self._steps_to_drop:
             self._steps_to_drop -= 1

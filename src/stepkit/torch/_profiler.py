@@ -198,8 +198,7 @@ class LayerProfiler(ModelsProfiler):
 
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
         if _is_outermost(optimizer):
-            self._watch.end_optimizer()
-            super().step()
+            self._watch.end_optimizer(ends_step=True)
 
     def step(self) -> None:
         """End an iteration, unless the optimizer just has."""
