@@ -9,7 +9,7 @@ from .exports import Track, placed
 from .figures import PHASE, Node, Profile, Span
 from .tables import NOTHING, Line, Table
 
-_WIDTH, _LEVEL, _LETTER = 1160, 19, 6.6
+_WIDTH, _LEVEL, _LETTER = 1160, 19, 7.2
 _DEEPEST_DRAWN, _DEEPEST_FOLD, _OPEN_LINES = 12, 100, 40
 _COLOURS = ("forward", "backward", "recompute", "optimizer", "all-reduce", "scope")
 _STYLE = """
