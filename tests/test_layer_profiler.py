@@ -97,7 +97,7 @@ def test_a_planted_delay_is_found_in_its_layer(phase, place, device):
     layers = layers_of(profiler)
     assert list(layers) == ["", "0", "1", "1.0", "1.1"]
     assert layers[["0", "1.0", "1.1"][place]][phase] >= NAP
-    assert layers[""][phase] >= layers["0"][phase] + layers["1"][phase]
+    assert layers[""][phase] >= layers["0"][phase] + layers["1"][phase] - 1e-6
     assert layers["1"][phase] >= layers["1.0"][phase] + layers["1.1"][phase] - 1e-6
     assert_consistent(profiler)
 
@@ -129,7 +129,7 @@ def test_a_module_called_three_times_counts_each_once():
     profiler = profiled(Custom(lambda self, x: self.f(self.f(self.f(x))), f=Slow(NAP / 4, NAP / 4)))
     whole, part = profiler.layers()
     assert (whole["calls"], part["calls"]) == (1, 3)
-    assert all(0.75 * NAP <= part[key] <= whole[key] for key in ("forward_ms", "backward_ms"))
+    assert all(0.75 * NAP <= part[key] <= whole[key] + 1e-6 for key in ("forward_ms", "backward_ms"))
     assert [row["calls"] for row in profiler.rows() if row["name"].endswith("/f")] == [6, 6]
 
 
@@ -169,6 +169,32 @@ def test_recomputation_is_neither_forward_nor_backward(reentrant, device):
     assert_consistent(profiler)
 
 
+@pytest.mark.parametrize("depth", [None, 1])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_a_layer_s_forward(reentrant, depth):
+    def block(self, x):
+        def work(x):
+            y = self.inner(x)
+            time.sleep(NAP / 1e3)
+            return y.sin()
+
+        return checkpoint(work, x, use_reentrant=reentrant)
+
+    model = nn.Sequential(Slow(), Custom(block, inner=Slow(0, NAP)), Custom(block, inner=Slow(0, NAP)))
+    profiler = profiled(model, depth=depth, steps=1)
+    layers = layers_of(profiler)
+    assert all(layers[name][key] >= NAP for name in "12" for key in ("recompute_ms", "backward_ms"))
+    assert layers["0"]["recompute_ms"] == 0
+    assert_consistent(profiler)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_works_while_it_is_on():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(4)
+    with LayerProfiler(model, device="cpu"):
+        assert torch.equal(torch.jit.script(model)(x), torch.jit.trace(model, x)(x))
+
+
 def test_gradients_of_some_inputs_and_a_second_backward():
     model = nn.Sequential(Slow(), Slow(0, NAP))
 
@@ -205,7 +231,9 @@ def test_the_parts_of_a_step_add_up_to_the_clock_around_it(with_closure, device)
     optimizer, ends = SlowSGD(model.parameters()), []
 
     def closure():
-        model(torch.ones(4)).sum().backward()
+        loss = model(torch.ones(4)).sum()
+        time.sleep(NAP / 1e3)
+        loss.backward()
 
     with LayerProfiler(model, optimizer, device=device) as profiler:
         for _ in range(3):
@@ -216,7 +244,7 @@ def test_the_parts_of_a_step_add_up_to_the_clock_around_it(with_closure, device)
             profiler.step()  # not needed, and harmless
             ends.append(time.perf_counter())
     phases = phases_of(profiler)
-    for name in ("between steps", "forward", "backward", "optimizer"):
+    for name in ("between steps", "forward", "before backward", "backward", "optimizer"):
         assert (phases[name]["calls"], phases[name]["min_ms"] >= NAP) == (2, True)
     assert sum(row["total_ms"] for row in phases.values()) <= (ends[-1] - ends[0]) * 1e3 - NAP
     assert profiler.rows()[0]["calls"] == profiler.rows()[-1]["calls"] == 2

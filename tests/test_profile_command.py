@@ -106,6 +106,23 @@ def test_with_no_optimizer_a_step_is_a_call_and_a_part_leads_to_the_whole(profil
     assert (done.own["(step)"], done.own["(step)/forward/body"], done.own["(step)/forward/head"]) == (5, 5, 5)
 
 
+def test_training_in_a_thread_by_hand_with_slices_of_the_model(profile):
+    code = """
+import threading
+def work():
+    time.sleep(0.2)
+    model = nn.Sequential(Net(), nn.Tanh())
+    model(torch.ones(4)).backward()
+    for _ in range(40):
+        (model[:1](torch.ones(4)) + model[:1](torch.ones(4))).backward()
+threading.Thread(target=work).start()
+"""
+    done = profile(code)
+    assert (done.own["(step)"], done.own["(step)/forward/0"]) == (39, 80)
+    assert "#" not in done.stdout
+    assert "No optimizer had made an update" in done.stdout
+
+
 def test_an_evaluation_before_the_training_is_no_step(profile):
     code = """
 model = Net()

@@ -1,4 +1,6 @@
 // Follows a backward pass from layer to layer, with hooks on as few of autograd's nodes as that needs.
+#include <cstring>
+
 #include "python/bindings.h"
 #include "python/callable.h"
 #include "python/watch.h"
@@ -23,6 +25,11 @@ struct Node {
   py::object object;  // keeps its address, by which it is known
   uint64_t number;
 };
+
+// PyTorch's reentrant checkpoint, or a library's copy of it, recomputes and then starts a run of its own.
+bool is_checkpoint(const Node& node) {
+  return std::strstr(Py_TYPE(node.object.ptr())->tp_name, "CheckpointFunction");
+}
 
 struct Graph {
   std::vector<Node> nodes;
@@ -60,7 +67,7 @@ class Run {
  public:
   explicit Run(const WatchRef& watch) : profiler_(watch->profiler) {
     timing::Layers& layers = profiler_->layers;
-    if (torch_calls().graph_task_id().cast<int>() >= 0) pass_ = layers.current_pass();
+    if (in_backward()) pass_ = layers.current_pass();
     nested_ = pass_ != nullptr;
     if (!nested_) pass_ = layers.begin_backward();
     outer_visit_ = pass_->reached;
@@ -76,13 +83,15 @@ class Run {
     for (const auto& [from, to] : graph.edges) is_entry[to] = is_entry[to] && turns[from] != turns[to];
     std::vector<std::pair<size_t, timing::VisitRef>> entries;
     for (size_t i = 0; i < turns.size(); ++i) {
-      const timing::VisitRef author = is_entry[i] ? authorship.author_of(turns[i]) : nullptr;
-      if (is_entry[i]) entries.emplace_back(i, author ? author : outer_visit_);
+      if (!is_entry[i] && !is_checkpoint(graph.nodes[i])) continue;
+      const timing::VisitRef author = authorship.author_of(turns[i]);
+      entries.emplace_back(i, author ? author : outer_visit_);
     }
     for (auto& [place, author] : entries) {
-      attach(graph.nodes[place],
-             callable([profiler = profiler_, pass = pass_, visit = std::move(author)](const Arguments&) {
+      attach(graph.nodes[place], callable([profiler = profiler_, pass = pass_, visit = std::move(author),
+                                           recomputes = is_checkpoint(graph.nodes[place])](const Arguments&) {
                profiler->layers.reach(*pass, visit);
+               if (recomputes) profiler->layers.begin_region(pass, visit, next_node());
                return none();
              }));
     }
@@ -90,7 +99,8 @@ class Run {
   }
 
   void end() {
-    nested_ ? profiler_->layers.reach(*pass_, outer_visit_) : profiler_->layers.end_backward(pass_);
+    nested_ ? profiler_->layers.reach(*pass_, outer_visit_)
+            : profiler_->layers.end_backward(pass_, next_node());
     for (const auto& [hooks, key] : attached_) {
       if (PyObject_DelItem(hooks.ptr(), key.ptr()) != 0) PyErr_Clear();
     }
@@ -124,8 +134,10 @@ class Run {
 
 void begin_runs(std::vector<Run>& runs, py::handle outputs, const py::object& conditions) {
   const OutsideCompiler untraced;
-  // A backward pass inside a layer's forward is part of that layer.
   for (const WatchRef& watch : std::vector(active_watches())) {
+    if (const timing::PassRef pass = watch->profiler->layers.current_pass(); pass && in_backward())
+      watch->profiler->layers.end_region(*pass);
+    // A backward pass inside a layer's forward is part of that layer.
     if (watch->enabled() && watch->profiler->layers.current_layer() < 0) runs.emplace_back(watch);
   }
   if (runs.empty()) return;
@@ -150,10 +162,32 @@ py::object timed_backward(const py::object& run_engine, const py::object& condit
   });
 }
 
+// For a checkpoint that is being made now, and is not reentrant.
+py::object timed_recomputation(const py::object& recompute) {
+  std::vector<std::pair<std::shared_ptr<Profiler>, timing::VisitRef>> owners;
+  for (const WatchRef& watch : active_watches())
+    owners.emplace_back(watch->profiler, watch->profiler->layers.current_visit());
+  return callable([recompute, owners](const Arguments& arguments) {
+    std::vector<std::pair<Profiler*, timing::PassRef>> regions;
+    auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
+      for (const auto& [profiler, owner] : owners) {
+        const timing::PassRef pass = profiler->layers.current_pass();
+        if (pass && in_backward() && profiler->layers.begin_region(pass, owner, next_node()))
+          regions.emplace_back(profiler.get(), pass);
+      }
+      return arguments.pass_to(recompute);
+    }));
+    const py::error_scope keep_error;
+    for (const auto& [profiler, pass] : regions) profiler->layers.end_region(*pass);
+    return result.release().ptr();
+  });
+}
+
 }  // namespace
 
 void bind_backward_hooks(py::module_& module) {
   module.def("timed_backward", timed_backward, py::arg("run_engine"), py::arg("conditions"));
+  module.def("timed_recomputation", timed_recomputation, py::arg("recompute"));
 }
 
 }  // namespace stepkit::python

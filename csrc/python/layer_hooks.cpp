@@ -140,16 +140,12 @@ void add_shapes(Shapes& shapes, py::handle value, int nesting) {
                nesting - 1);
 }
 
-uint64_t next_node() {
-  return checked(PyObject_CallNoArgs(torch_calls().next_node_number.ptr())).cast<uint64_t>();
-}
-
 void enter(const Seat& seat, py::handle module, bool compiled, const Arguments& inputs) {
   Watch& watch = *seat.watch;
   const auto number = static_cast<size_t>(seat.layer);
   if (compiled && !std::exchange(watch.layers[number].opaque, true)) introduce(seat.watch, module);
   timing::PassRef pass = watch.profiler->layers.current_pass();
-  if (pass && torch_calls().graph_task_id().cast<int>() < 0) pass = nullptr;
+  if (pass && !in_backward()) pass = nullptr;
   if (const py::object told = watch.before_forward;
       !told.is_none() && !pass && watch.profiler->layers.current_layer() < 0) {
     const OutsideCompiler untraced;
@@ -202,6 +198,21 @@ void begin_optimizer(Watch& watch) {
   end_optimizer(watch, false);
   if (watch.enabled())
     watch.optimizer_phase = watch.profiler->layers.phases().begin("optimizer", watch.profiler->now());
+}
+
+// Runs the optimizer's closure, whose time belongs to other phases.
+py::object outside_optimizer(const WatchRef& watch, const py::object& closure) {
+  return callable([watch, closure](const Arguments& arguments) {
+    timing::Phases& phases = watch->profiler->layers.phases();
+    const timing::CallRef phase = std::exchange(watch->optimizer_phase, nullptr);
+    if (phase) phases.end(phase, watch->profiler->now(), false);
+    auto result = py::reinterpret_steal<py::object>(arguments.pass_to(closure));
+    if (phase && result) {
+      end_optimizer(*watch, false);
+      watch->optimizer_phase = phases.begin("optimizer", watch->profiler->now(), phase);
+    }
+    return result.release().ptr();
+  });
 }
 
 void start(const WatchRef& watch, py::object meet) {
@@ -262,10 +273,11 @@ void bind_layer_hooks(py::module_& module) {
       .def_readwrite("before_forward", &Watch::before_forward)
       .def("add", add, "module"_a, "layer"_a, "opaque"_a)
       .def("input_shapes", input_shapes, "layer"_a)
+      .def("outside_optimizer", outside_optimizer, "closure"_a)
       .def("begin_optimizer", begin_optimizer)
       .def("end_optimizer", end_optimizer, "ends_step"_a)
-      .def_property_readonly(
-          "step_is_empty", [](const Watch& self) { return self.profiler->layers.phases().step_is_empty(); });
+      .def_property_readonly("last_phase",
+                             [](const Watch& self) { return self.profiler->layers.phases().last_phase(); });
 }
 
 }  // namespace stepkit::python

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "python/callable.h"
 #include "python/profiler.h"
 
 namespace stepkit::python {
@@ -43,6 +44,11 @@ inline TorchCalls& torch_calls() {
   static auto& calls = *new TorchCalls;
   return calls;
 }
+
+inline uint64_t next_node() {
+  return checked(PyObject_CallNoArgs(torch_calls().next_node_number.ptr())).cast<uint64_t>();
+}
+inline bool in_backward() { return torch_calls().graph_task_id().cast<int>() >= 0; }
 
 // Keeps torch.compile from tracing the Python that a hook runs.
 class OutsideCompiler {

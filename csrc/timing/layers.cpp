@@ -46,9 +46,39 @@ StampRef Layers::now_at_end() {
   }
 }
 
+VisitRef Layers::current_visit() {
+  const Thread& thread = this_thread();
+  return thread.frames.empty() ? nullptr : thread.frames.back().visit;
+}
+
 int Layers::current_layer() {
   const Thread& thread = this_thread();
-  return thread.frames.empty() ? -1 : thread.frames.back().visit->layer;
+  return thread.frames.empty() || !thread.frames.back().visit ? -1 : thread.frames.back().visit->layer;
+}
+
+bool Layers::begin_region(const PassRef& pass, const VisitRef& owner, uint64_t next_node) {
+  if (pass->over || pass->exchange || pass->recomputing || !this_thread().frames.empty()) return false;
+  const StampRef at = now_();
+  settle_recompute(*pass);
+  begin_recompute(*pass, at);
+  const CallRef& phase = pass->recompute;
+  Thread& thread = this_thread();
+  thread.frames.push_back(
+      {owner, owner ? recorder_.open(phase, owner->layer, "", phase->thread, at) : phase});
+  thread.authorship.note(next_node, owner, recorder_.steps_seen());
+  pass->region_thread = thread_number();
+  return true;
+}
+
+void Layers::end_region(Pass& pass) {
+  if (pass.region_thread < 0 || threads_[pass.region_thread].frames.size() != 1) return;
+  const StampRef at = now_at_end();
+  Thread& thread = threads_[std::exchange(pass.region_thread, -1)];
+  if (thread.frames.back().visit) recorder_.close(thread.frames.back().call, at);
+  thread.frames.clear();
+  --pass.recomputing;
+  pass.recomputed_until = at;
+  settle_recompute(pass);
 }
 
 const Authorship& Layers::authorship() {
@@ -132,6 +162,7 @@ void Layers::shorten_path(Pass& pass, size_t length, const StampRef& at) {
 }
 
 void Layers::reach(Pass& pass, const VisitRef& visit) {
+  end_region(pass);
   if (pass.over || pass.exchange || pass.recomputing) return;
   settle_recompute(pass);
   if (visit == pass.reached) return;
@@ -159,6 +190,7 @@ void Layers::reach(Pass& pass, const VisitRef& visit) {
 
 void Layers::begin_exchange(Pass& pass) {
   if (pass.over || pass.exchange) return;
+  end_region(pass);
   const StampRef at = now_();
   settle_recompute(pass);
   shorten_path(pass, 0, at);
@@ -166,8 +198,11 @@ void Layers::begin_exchange(Pass& pass) {
   pass.exchange = phases_.open_part("all-reduce", pass.backward->thread, at);
 }
 
-void Layers::end_backward(const PassRef& pass) {
+void Layers::end_backward(const PassRef& pass, uint64_t next_node) {
+  end_region(*pass);
   pass->over = true;
+  if (Authorship& own = this_thread().authorship; !own.empty())
+    own.note(next_node, nullptr, recorder_.steps_seen());
   passes_.erase(std::find(passes_.begin(), passes_.end(), pass));
   const StampRef at = now_at_end();
   settle_recompute(*pass);

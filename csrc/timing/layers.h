@@ -45,6 +45,7 @@ struct Pass {
   int recomputing = 0;
   // Set between recomputed layers: what follows is more recomputation, or else it was backward already.
   StampRef recomputed_until;
+  int region_thread = -1;  // that is in a region
   bool over = false;
 };
 using PassRef = std::shared_ptr<Pass>;
@@ -62,6 +63,13 @@ class Layers {
   void leave(uint64_t next_node);
   // The innermost layer that this thread is in, or -1.
   int current_layer();
+  VisitRef current_visit();
+
+  // A region is all of one checkpoint's recomputation, for the call that made the checkpoint. False if this
+  // thread is recomputing already.
+  bool begin_region(const PassRef& pass, const VisitRef& owner, uint64_t next_node);
+  // Does nothing if there is none, or while a layer is running inside it.
+  void end_region(Pass& pass);
 
   PassRef begin_backward();
   // The pass that this thread began, or else the latest: on a GPU, autograd has threads of its own.
@@ -71,7 +79,7 @@ class Layers {
   void reach(Pass& pass, const VisitRef& visit);
   // The rest of the pass is spent waiting for other processes' gradients.
   void begin_exchange(Pass& pass);
-  void end_backward(const PassRef& pass);
+  void end_backward(const PassRef& pass, uint64_t next_node);
 
  private:
   struct Frame {

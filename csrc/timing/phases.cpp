@@ -51,21 +51,22 @@ CallRef Phases::innermost(int thread) const {
   return found == open_.rend() ? nullptr : found->call;
 }
 
-CallRef Phases::begin(const std::string& name, const StampRef& at) {
+CallRef Phases::begin(const std::string& name, const StampRef& at, const CallRef& paused) {
   end_gap(step_is_empty() ? "between steps" : "before " + name, at);
   if (const CallRef outer = innermost(thread_number())) recorder_.pause(outer, at);
   last_phase_ = name;
-  open_.push_back({name, open_part(name, thread_number(), at)});
+  if (paused) recorder_.resume(paused, at);
+  open_.push_back({name, paused ? paused : open_part(name, thread_number(), at)});
   return open_.back().call;
 }
 
-void Phases::end(const CallRef& phase, const StampRef& at) {
+void Phases::end(const CallRef& phase, const StampRef& at, bool for_good) {
   const auto found =
       std::find_if(open_.begin(), open_.end(), [&](const Open& other) { return other.call == phase; });
   if (!step_is_empty()) last_phase_ = found->name;
   const bool was_innermost = innermost(phase->thread) == phase;
   open_.erase(found);
-  recorder_.close(phase, at);
+  for_good ? recorder_.close(phase, at) : recorder_.pause(phase, at);
   if (const CallRef outer = innermost(phase->thread); outer && was_innermost) recorder_.resume(outer, at);
   if (open_.empty() && running_) idle_since_ = at;
 }

@@ -16,10 +16,12 @@ class Phases {
   // Also steps the recorder.
   void step(const StampRef& at);
   bool step_is_empty() const { return last_phase_.empty(); }
+  const std::string& last_phase() const { return last_phase_; }
 
   // A phase that begins inside another of its thread pauses that one.
-  CallRef begin(const std::string& name, const StampRef& at);
-  void end(const CallRef& phase, const StampRef& at);
+  // With `paused`, it is that one which goes on.
+  CallRef begin(const std::string& name, const StampRef& at, const CallRef& paused = nullptr);
+  void end(const CallRef& phase, const StampRef& at, bool for_good = true);
   // A row beside the phases, for a part that its caller cuts out of one.
   CallRef open_part(const std::string& name, int thread, const StampRef& at);
 

@@ -1,12 +1,14 @@
 """`stepkit profile`: runs a script as Python would, with a layer profiler around it."""
 
 import builtins
+import contextlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import os
 import signal
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -108,6 +110,9 @@ def profile(command: Sequence[str], output: str, steps: int | None, warmup: int,
     status = _run(script, source, arguments)
     if os.getpid() != process:
         return status
+    # As Python does at exit, wait for the script's threads, once its pools have been told to stop.
+    with contextlib.suppress(KeyboardInterrupt):
+        threading._shutdown()  # type: ignore[attr-defined]
     if not profilers:
         print("stepkit: the script did not import PyTorch, so there is no profile", file=sys.stderr)
         return status

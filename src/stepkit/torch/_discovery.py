@@ -48,7 +48,8 @@ class ScriptProfiler(ModelsProfiler):
         self._after_step = after_step
         self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._members: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
-        self._searches = 0
+        self._searches = {False: 0, True: 0}  # for a new model, and for a new layer of a known one
+        self._trains = False
         self._leader: Callable[[], object] | None = None
         self._seen_this_step: set[int] = set()  # layers, or the ids of optimizers
         self._steps_to_drop = 0
@@ -58,15 +59,19 @@ class ScriptProfiler(ModelsProfiler):
 
     def _meet(self, module: Module, inside_layer: bool) -> None:
         super()._meet(module, inside_layer)
-        if id(module) in self._members or next(module.parameters(), None) is None:
+        # A slice of a Sequential is a new module around known ones.
+        owners = (part for part in module.modules() if next(part.parameters(recurse=False), None) is not None)
+        if all(id(part) in self._members for part in owners):
             return
-        if self._searches == _MOST_SEARCHES:
+        self._searches[inside_layer] += 1
+        if self._searches[inside_layer] > _MOST_SEARCHES:
             return
-        self._searches += 1
         if not inside_layer:
+            self.disable()  # the search is no part of the step
             self._adopt(module)
         self._members.update({id(part): part for model in self._models.values() for part in model.modules()})
         self._read_models()
+        self.enable()
 
     def _adopt(self, module: Module) -> None:
         model, has_optimizer = _search(module)
@@ -78,11 +83,12 @@ class ScriptProfiler(ModelsProfiler):
         names = [name for name, known in self._models.items() if id(known) in parts]
         for name in names:
             del self._models[name]
-        fresh = f"{type(model).__name__}#{self._searches}" if self._tree.numbered else ""
+        fresh = f"{type(model).__name__}#{self._searches[False]}" if self._tree.numbered else ""
         self._models[names[0] if names else fresh] = model
 
     def _before_forward(self, layer: int) -> None:
-        if layer in self._seen_this_step:
+        self._trains |= self._watch.last_phase == "backward"
+        if self._watch.last_phase == "backward" if self._trains else layer in self._seen_this_step:
             self.step()
             self._stepped()
         self._seen_this_step.add(layer)
@@ -90,11 +96,12 @@ class ScriptProfiler(ModelsProfiler):
     def _hook_optimizers(self, before: Any, after: Any) -> list[Any]:
         return [register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)]
 
-    def _before_update(self, optimizer: object, args: object, kwargs: object) -> None:
+    def _before_update(self, optimizer: object, args: Any, kwargs: Any) -> object:
         if _private.graph_task_id() >= 0:  # one of many, each updating a parameter during backward
             self._watch.before_forward = self._before_forward
         elif len(_private.enclosing_steps()) <= 1:
-            self._watch.begin_optimizer()
+            return self._begin_update(args, kwargs)
+        return None
 
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
         if _private.graph_task_id() >= 0 or len(_private.enclosing_steps()) > 1:
@@ -124,4 +131,14 @@ class ScriptProfiler(ModelsProfiler):
         text = as_text(
             [shortened(table, _MOST_LINES) for table in self._tables(profile, Unit("profile", "ms"))]
         )
-        return text if self._tree.listed else f"{text}\nNo PyTorch module with parameters was called."
+        notes = {
+            "No call of a module with parameters was seen. One from inside a compiled function cannot be.": (
+                not self._tree.listed
+            ),
+            f"Models after the first {_MOST_SEARCHES} were not timed.": self._searches[False]
+            > _MOST_SEARCHES,
+            "No optimizer had made an update, so a step here is one pass of the model.": (
+                self._tree.listed and self._leader is None
+            ),
+        }
+        return "\n".join([text, *(note for note, applies in notes.items() if applies)])

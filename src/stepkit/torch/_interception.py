@@ -11,7 +11,13 @@ from . import _private
 
 _lock = threading.RLock()
 _users = 0
-_run_engine: Any = None
+_originals: Any = None
+
+
+class _UnscriptedProperty(property):
+    """TorchScript compiles the `fget` of each property that a module's class has."""
+
+    fget = staticmethod(torch.jit.unused(lambda module: None))
 
 
 @functools.cache
@@ -19,7 +25,15 @@ def _module_call() -> property:
     def forget(module: torch.nn.Module) -> None:
         _private.set_own_compiled_call(module, None)
 
-    return property(_core.module_call_getter(_private), _private.set_own_compiled_call, forget)
+    return _UnscriptedProperty(_core.module_call_getter(_private), _private.set_own_compiled_call, forget)
+
+
+@functools.cache
+def _timed_frame(original: Any) -> type:
+    def construct(frame: object, recompute: Any, *args: Any, **kwargs: Any) -> None:
+        original.__init__(frame, _core.timed_recomputation(recompute), *args, **kwargs)
+
+    return type(original.__name__, (original,), {"__init__": construct})
 
 
 def _backward_conditions() -> tuple[bool, bool]:
@@ -28,11 +42,12 @@ def _backward_conditions() -> tuple[bool, bool]:
 
 
 def acquire() -> None:
-    global _users, _run_engine
+    global _users, _originals
     with _lock:
         if _users == 0:
-            descriptor, _run_engine = _module_call(), _private.run_engine
-            _private.set_run_engine(_core.timed_backward(_run_engine, _backward_conditions))
+            descriptor, _originals = _module_call(), (_private.run_engine, _private.checkpoint_frame)
+            _private.set_run_engine(_core.timed_backward(_originals[0], _backward_conditions))
+            _private.set_checkpoint_frame(_timed_frame(_originals[1]))
             _private.set_module_call(descriptor)
         _users += 1
 
@@ -43,4 +58,5 @@ def release() -> None:
         _users -= 1
         if _users == 0:
             _private.set_module_call(None)
-            _private.set_run_engine(_run_engine)
+            _private.set_run_engine(_originals[0])
+            _private.set_checkpoint_frame(_originals[1])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 _PATHS = {
     "storage_use_count": "_C._storage_Use_Count",
@@ -15,6 +16,7 @@ _PATHS = {
     "module_call_code": "nn.Module._wrapped_call_impl.__code__",
     "queue_callback": "autograd.Variable._execution_engine.queue_callback",
     "disable_dynamo": "_disable_dynamo",
+    "checkpoint_frame": "utils.checkpoint._CheckpointFrame",
     "run_engine": "autograd._engine_run_backward",
 }
 tensor_type = torch.Tensor
@@ -40,6 +42,11 @@ def untraced(function: Callable[..., Any]) -> Any:
 def set_run_engine(function: object) -> None:
     """`backward` and `grad` both call this."""
     torch.autograd._engine_run_backward = function  # type: ignore[attr-defined, assignment]
+
+
+def set_checkpoint_frame(kind: object) -> None:
+    """A checkpoint that is not reentrant makes one of these, with the function that recomputes."""
+    torch.utils.checkpoint._CheckpointFrame = kind  # type: ignore[assignment, misc]
 
 
 def set_module_call(descriptor: property | None) -> None:

@@ -52,11 +52,20 @@ class ModelsProfiler(Profiler):
     def _hook_optimizers(self, before: Any, after: Any) -> list[Any]:
         raise NotImplementedError
 
-    def _before_update(self, optimizer: object, args: object, kwargs: object) -> None:
+    def _before_update(self, optimizer: object, args: Any, kwargs: Any) -> object:
         raise NotImplementedError
 
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
         raise NotImplementedError
+
+    def _begin_update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Returns the arguments for the optimizer's step, with its closure wrapped."""
+        self._watch.begin_optimizer()
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watch.outside_optimizer(kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._watch.outside_optimizer(args[1])), kwargs
+        return None
 
     def __enter__(self) -> "Self":
         if self._on:
@@ -192,9 +201,8 @@ class LayerProfiler(ModelsProfiler):
             self._optimizer.register_step_post_hook(after),
         ]
 
-    def _before_update(self, optimizer: object, args: object, kwargs: object) -> None:
-        if _is_outermost(optimizer):
-            self._watch.begin_optimizer()
+    def _before_update(self, optimizer: object, args: Any, kwargs: Any) -> object:
+        return self._begin_update(args, kwargs) if _is_outermost(optimizer) else None
 
     def _after_update(self, optimizer: object, args: object, kwargs: object) -> None:
         if _is_outermost(optimizer):
@@ -202,7 +210,7 @@ class LayerProfiler(ModelsProfiler):
 
     def step(self) -> None:
         """End an iteration, unless the optimizer just has."""
-        if self._optimizer is None or not self._watch.step_is_empty:
+        if self._optimizer is None or self._watch.last_phase:
             super().step()
 
     def _profile(self, with_timeline: bool = False) -> Profile:
