@@ -53,10 +53,12 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/swap/planner/selection.cpp
   csrc/swap/engine/advice.cpp
   csrc/swap/engine/engine.cpp
+  csrc/swap/engine/homes.cpp
   csrc/swap/engine/moves.cpp
   csrc/swap/engine/pinned_tier.cpp
   csrc/swap/engine/playbook.cpp
   csrc/swap/engine/recording.cpp
+  csrc/swap/engine/state.cpp
   csrc/swap/engine/store.cpp
   csrc/swap/engine/threaded_tier.cpp
   csrc/python/backward_hooks.cpp

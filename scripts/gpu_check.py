@@ -102,7 +102,16 @@ def benchmark() -> list[Outcome]:
 
 def benchmark_swapping() -> list[Outcome]:
     return run_together(
-        {"benchmarks": [*PYTEST, "bench/test_swap_gpu.py", "--device=cuda", "--tb=short"]}, 400
+        {
+            "benchmarks": [
+                *PYTEST,
+                "bench/test_swap_gpu.py",
+                "bench/test_swap_large_model.py",
+                "--device=cuda",
+                "--tb=short",
+            ]
+        },
+        400,
     )
 
 

@@ -1,4 +1,4 @@
-"""Three kinds of model, each as a module that maps a batch to a loss."""
+"""Several kinds of model, each as a module that maps a batch to a loss."""
 
 import torch
 from tiny_transformer import TinyTransformer
@@ -62,6 +62,39 @@ class ResNet(nn.Module):
 def resnet(batch=4, side=64, width=8, stages=(2, 2, 2), device="cpu"):
     torch.manual_seed(0)
     return ResNet(width, stages).to(device), torch.randn(batch, 3, side, side).to(device)
+
+
+class GatedLayer(nn.Module):
+    def __init__(self, width, dilation):
+        super().__init__()
+        self.dilated = nn.Conv1d(width, 2 * width, 2, dilation=dilation)
+        self.residual, self.skip = nn.Conv1d(width, width, 1), nn.Conv1d(width, width, 1)
+
+    def forward(self, both):
+        x, skips = both.chunk(2, 1)
+        signal, gate = self.dilated(nn.functional.pad(x, (self.dilated.dilation[0], 0))).chunk(2, 1)
+        z = signal.tanh() * gate.sigmoid()
+        return torch.cat([x + self.residual(z), skips + self.skip(z)], 1)
+
+
+class WaveNet(nn.Module):
+    """Its output layer shares the embedding's weight, and is never called as a module."""
+
+    def __init__(self, width, depth):
+        super().__init__()
+        self.embedding = nn.Embedding(64, width)
+        self.blocks = nn.Sequential(*(GatedLayer(width, 2 ** (index % 5)) for index in range(depth)))
+
+    def forward(self, samples):
+        x = self.embedding(samples[:, :-1]).transpose(1, 2)
+        skips = self.blocks(torch.cat([x, torch.zeros_like(x)], 1)).chunk(2, 1)[1]
+        logits = nn.functional.linear(skips.relu().transpose(1, 2), self.embedding.weight)
+        return nn.functional.cross_entropy(logits.flatten(0, 1), samples[:, 1:].flatten())
+
+
+def wavenet(batch=2, length=32, width=32, depth=10, device="cpu"):
+    torch.manual_seed(0)
+    return WaveNet(width, depth).to(device), torch.randint(64, (batch, length + 1)).to(device)
 
 
 class CausalLoss(nn.Module):

@@ -16,18 +16,19 @@ class Tier:
         self.stream = 70  # the emulator's current one
         self.allocator = None  # with one, a budget covers all of the device's memory
 
-    def scheduler(self, budget, **options):
+    def scheduler(self, budget, *state, **options):
         from stepkit.torch import SwapScheduler
 
-        return SwapScheduler(budget, device=self.name, **options)
+        return SwapScheduler(budget, *state, device=self.name, **options)
 
 
 def prepare(name, emulated, monkeypatch):
     import torch
 
     from stepkit.torch._saved import Storages
+    from stepkit.torch._state import Tenants
 
-    tier, construct = Tier(name, emulated), Storages.__init__
+    tier, construct, storage_of = Tier(name, emulated), Storages.__init__, Tenants.storage_of
 
     def adapted(self, index):
         construct(self, index)
@@ -42,7 +43,13 @@ def prepare(name, emulated, monkeypatch):
                 self.usage = lambda: (counter.current, counter.ever, counter.most, counter.capacity)
                 self.allocate = lambda nbytes: counter.count(torch.UntypedStorage(nbytes))
 
+    def uncounted(capsule):
+        storage = storage_of(capsule)
+        storage.counted = True
+        return storage
+
     monkeypatch.setattr(Storages, "__init__", adapted)
+    monkeypatch.setattr(Tenants, "storage_of", staticmethod(uncounted))
     if tier.device == "cuda":
         torch.use_deterministic_algorithms(True)
     yield tier

@@ -12,16 +12,16 @@
 namespace stepkit::cpu {
 namespace {
 
-// 0 where there is no /proc.
+// Not counting mapped files; 0 where there is no /proc.
 int64_t resident_bytes() {
   char text[128] = {};
   const int descriptor = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) return 0;
   const ssize_t count = read(descriptor, text, sizeof text - 1);
   close(descriptor);
-  int64_t pages = 0;
-  if (count > 0) std::sscanf(text, "%*s %" SCNd64, &pages);
-  return pages * sysconf(_SC_PAGESIZE);
+  int64_t pages = 0, of_files = 0;
+  if (count > 0) std::sscanf(text, "%*s %" SCNd64 " %" SCNd64, &pages, &of_files);
+  return (pages - of_files) * sysconf(_SC_PAGESIZE);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -56,6 +57,25 @@ void SpillFile::write(int64_t offset, Address source, int64_t bytes) const {
 
 void SpillFile::read(int64_t offset, Address target, int64_t bytes) const {
   repeat(pread, "read", offset, target, bytes);
+}
+
+std::shared_ptr<char> SpillFile::append_and_map(int64_t bytes) {
+  const int64_t offset = mapped_bytes_;
+  int code = EINTR;
+  while (code == EINTR) code = posix_fallocate(descriptor_, offset, bytes);
+  if (code != 0) {
+    [[maybe_unused]] const int ignored = ftruncate(descriptor_, offset);
+    throw FileError(code, "cannot extend the spill file in spill_dir", directory_);
+  }
+  const auto size = static_cast<size_t>(bytes);
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, offset);
+  if (memory == MAP_FAILED) throw FileError(errno, "cannot map the spill file in spill_dir", directory_);
+  mapped_bytes_ += bytes;
+  return {static_cast<char*>(memory), [file = shared_from_this(), offset, bytes, size](char* mapping) {
+            munmap(mapping, size);
+            if (getpid() == file->creator_)
+              fallocate(file->descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+          }};
 }
 
 bool is_in_memory(const std::string& directory) {

@@ -34,14 +34,17 @@ void destroy_stream(Queue queue) {
 Address pin(size_t bytes, Device device) {
   const DeviceScope scope(device);
   void* memory = nullptr;
-  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable);
+  const cudaError_t status = cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
   if (status == cudaErrorMemoryAllocation || status == cudaErrorOperatingSystem) return 0;
   check(status, "pin host memory");
   return reinterpret_cast<Address>(memory);
 }
 
 void unpin(Address memory, Device device) {
-  release_quietly(device, [&] { cudaFreeHost(reinterpret_cast<void*>(memory)); });
+  release_quietly(device, [&] {
+    cudaDeviceSynchronize();  // kernels may be using it
+    cudaFreeHost(reinterpret_cast<void*>(memory));
+  });
 }
 
 void copy_async(Address dst, Address src, size_t bytes, Queue queue) {

@@ -153,7 +153,7 @@ py::object timed_backward(const py::object& run_engine, const py::object& condit
     std::vector<Run> runs;
     auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
       begin_runs(runs, arguments.first(), conditions);
-      return arguments.pass_to(run_engine);
+      return tell_listeners("begin_backward", "end_backward", [&] { return arguments.pass_to(run_engine); });
     }));
     const py::error_scope keep_error;
     const OutsideCompiler untraced;

@@ -11,7 +11,6 @@ enum Flag : uint64_t { kReadOnly = 1, kIsCopy = 2 };
 
 inline constexpr uint32_t kMajorVersion = 1;
 
-// An unversioned capsule, named "dltensor", points to a struct that starts with this.
 struct Tensor {
   void* data;
   int32_t device_type;
@@ -23,6 +22,13 @@ struct Tensor {
   const int64_t* shape;
   const int64_t* strides;
   uint64_t byte_offset;
+};
+
+// In a capsule named "dltensor".
+struct ManagedTensor {
+  Tensor tensor;
+  void* owner;
+  void (*deleter)(ManagedTensor*);
 };
 
 // In a capsule named "dltensor_versioned".

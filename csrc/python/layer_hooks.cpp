@@ -1,4 +1,4 @@
-// Times the calls of PyTorch modules.
+// Follows the calls of PyTorch modules, for layer profilers and listeners.
 //
 // Module.__call__ goes through `self._compiled_call_impl` when that is not None. A property of that name on
 // the class reaches every call and leaves the instances alone. Forward hooks would be copied and pickled with
@@ -103,7 +103,7 @@ bool is_about_to_be_called() {
 PyObject* get_compiled_call(const Arguments& arguments) {
   const py::handle module = arguments.first();
   if (!is_about_to_be_called()) return own_compiled_call(module).release().ptr();
-  bool timed = false;
+  bool timed = !listeners().empty();
   for (size_t i = 0; i < active_watches().size(); ++i) {
     const WatchRef watch = active_watches()[i];
     if (!watch->enabled() || in_opaque_layer(*watch)) continue;
@@ -177,7 +177,8 @@ PyObject* call_from(const std::vector<Seat>& seats, size_t first, py::handle mod
     }
     return result.release().ptr();
   }
-  return inputs.pass_to(compiled.is_none() ? module.attr(shared().call_name) : compiled);
+  const py::object function = compiled.is_none() ? module.attr(shared().call_name) : compiled;
+  return tell_listeners("enter", "leave", [&] { return inputs.pass_to(function); }, module);
 }
 
 PyObject* timed_call(const Arguments& arguments) {
@@ -261,11 +262,37 @@ py::object module_call_getter(const py::object& names) {
   return callable([](const Arguments& arguments) { return get_compiled_call(arguments); });
 }
 
+void listen(const py::object& listener, bool on) {
+  std::vector<py::object>& all = listeners();
+  all.erase(
+      std::remove_if(all.begin(), all.end(), [&](const py::object& other) { return other.is(listener); }),
+      all.end());
+  if (on) all.push_back(listener);
+}
+
+// The compiler would try to compile a function that is written in Python.
+py::object noting_argument(const py::object& function, const py::set& ids) {
+  return callable([function, ids](const Arguments& arguments) {
+    const py::object id = checked(PyLong_FromVoidPtr(arguments.first().ptr()));
+    return PySet_Add(ids.ptr(), id.ptr()) == 0 ? arguments.pass_to(function) : nullptr;
+  });
+}
+
+py::object outside_compiler(const py::object& function) {
+  return callable([function](const Arguments& arguments) {
+    const OutsideCompiler untraced;
+    return arguments.pass_to(function);
+  });
+}
+
 }  // namespace
 
 void bind_layer_hooks(py::module_& module) {
   using namespace py::literals;
   module.def("module_call_getter", module_call_getter, "torch_calls"_a);
+  module.def("listen", listen, "listener"_a, "on"_a);
+  module.def("noting_argument", noting_argument, "function"_a, "ids"_a);
+  module.def("outside_compiler", outside_compiler, "function"_a);
   py::class_<Watch, WatchRef>(module, "Watch", py::module_local())
       .def(py::init<std::shared_ptr<Profiler>>(), "recording"_a)
       .def("start", start, "meet"_a)

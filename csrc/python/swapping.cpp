@@ -8,6 +8,7 @@
 
 #include "cpu/spill_file.h"
 #include "python/bindings.h"
+#include "python/tenants.h"
 #include "swap/engine/engine.h"
 #include "swap/engine/pinned_tier.h"
 #include "swap/engine/threaded_tier.h"
@@ -63,10 +64,53 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
   }
 
   // Backward may write to what it is given. Also returns the stream that the memory belongs to.
-  py::tuple restore(const Handle& handle) {
+  py::tuple restore(const Handle& handle, bool writes) {
     const Turn turn(*this);
-    engine_->use({{handle.id, true}}, Occasion::kRestore);
-    return py::make_tuple(slots_.at(handle.id).memory, engine_->home_of(handle.id));
+    engine_->use({{handle.id, writes}}, Occasion::kRestore);
+    const Slot& slot = slots_.at(handle.id);
+    return py::make_tuple(slot.tenants ? slot.tenants->storage() : slot.memory, engine_->home_of(handle.id));
+  }
+
+  // With `on_host`, the storage is the CPU's, and its tenants become the device's without taking its memory.
+  std::shared_ptr<Handle> adopt(const py::object& storage, const py::object& tenants, bool on_host) {
+    std::shared_ptr<Handle> handle;
+    const Turn turn(*this);
+    const auto [address, bytes] = locate_(storage).cast<std::pair<Address, Bytes>>();
+    handle = std::make_shared<Handle>(shared_from_this(), next_id_++);
+    Slot& slot = slots_[handle->id];
+    slot.handle = handle;
+    slot.tenants.emplace(tenants, storage);
+    if (!on_host) attach(handle->id, storage);
+    engine_->add_state(handle->id, bytes, on_host ? address : 0);
+    return handle;
+  }
+
+  // A storage's handle and its tenants, which an activation lacks; or None.
+  py::object find(const py::object& storage) const {
+    const auto known = ids_.find(storage.ptr());
+    if (known == ids_.end()) return py::none();
+    const Slot& slot = slots_.at(known->second);
+    const std::shared_ptr<Handle> handle = slot.handle.lock();
+    const py::object tenants = slot.tenants ? slot.tenants->object() : py::none();
+    return handle ? py::object(py::make_tuple(handle, tenants)) : py::none();
+  }
+
+  void pin(const std::vector<std::pair<const Handle*, bool>>& handles, bool in_backward) {
+    const Turn turn(*this);
+    if (handles.empty()) return engine_->unpin();
+    engine_->pin(uses_of(handles), in_backward ? Occasion::kRestore : Occasion::kSave);
+  }
+
+  void settle() {
+    const Turn turn(*this);
+    engine_->settle();
+  }
+
+  // Comes before a part of an update, which will make `coming` bytes of state. The last part made `made`.
+  void update(Bytes made, Bytes coming) {
+    const Turn turn(*this);
+    engine_->note_growth(made);
+    engine_->use({}, Occasion::kUpdate, coming);
   }
 
   std::shared_ptr<Handle> create(Bytes bytes) {
@@ -76,11 +120,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
 
   py::list use(const std::vector<std::pair<const Handle*, bool>>& handles) {
     const Turn turn(*this);
-    std::vector<Use> uses;
-    for (const auto& [handle, writes] : handles) {
-      if (handle->swapper.get() != this) throw std::invalid_argument("an array has been freed");
-      uses.push_back({handle->id, writes});
-    }
+    const std::vector<Use> uses = uses_of(handles);
     engine_->use(uses, Occasion::kUse);
     py::list memories;
     for (const Use& use : uses) memories.append(slots_.at(use.buffer).memory);
@@ -129,10 +169,10 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
                           found.link.in_gb_per_s, found.host_bytes, measured.forward_ms);
   }
 
-  void close() {
-    if (is_inherited()) return;
+  Bytes close() {
+    if (is_inherited()) return 0;
     const Turn turn(*this);
-    engine_->close();
+    return engine_->close();
   }
 
   // Handles die on any thread, and in the garbage collector in the middle of a call, so this only queues.
@@ -146,6 +186,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
   struct Slot {
     std::weak_ptr<Handle> handle;
     py::object memory;
+    std::optional<Tenants> tenants;  // of state
   };
 
   // The engine's lock. It is taken with the GIL, which the holder gives up while it waits.
@@ -180,6 +221,15 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
   // A forked child has the parent's file, but not its threads or streams.
   bool is_inherited() const { return tier_process_ != 0 && tier_process_ != getpid(); }
 
+  std::vector<Use> uses_of(const std::vector<std::pair<const Handle*, bool>>& handles) const {
+    std::vector<Use> uses;
+    for (const auto& [handle, writes] : handles) {
+      if (handle->swapper.get() != this) throw std::invalid_argument("an array has been freed");
+      uses.push_back({handle->id, writes});
+    }
+    return uses;
+  }
+
   void sweep() noexcept {
     while (!dead_.empty()) {
       const Id id = dead_.back();
@@ -190,7 +240,8 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
         // CUDA has failed for good, and the next call will say so.
       }
       free(id);
-      slots_.erase(id);
+      const auto gone = slots_.extract(id);
+      if (gone.mapped().tenants) forget(gone.mapped().tenants->storage(), id);
     }
   }
 
@@ -225,14 +276,31 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
 
   void free(Id id) override {
     const py::object memory = std::move(slots_.at(id).memory);
-    ids_.erase(memory.ptr());
+    forget(memory, id);
   }
+
+  // A storage whose handle has died may have been given a new one already.
+  void forget(const py::object& memory, Id id) {
+    if (const auto known = ids_.find(memory.ptr()); known != ids_.end() && known->second == id)
+      ids_.erase(known);
+  }
+
+  void point_at(Id id, const Home& home, Bytes bytes) override {
+    Slot& slot = slots_.at(id);
+    const py::object before = slot.tenants->storage();
+    slot.tenants->move_to(home ? slot.tenants->storage_in(home, bytes) : slot.memory);
+    forget(before, id);
+    ids_[slot.tenants->storage().ptr()] = id;
+  }
+
+  int64_t mark(Id id) override { return slots_.at(id).tenants->mark(); }
 
   std::pair<Address, Bytes> locate(Id id) override {
     return locate_(slots_.at(id).memory).cast<std::pair<Address, Bytes>>();
   }
 
   bool is_held(Id id) override {
+    if (const std::optional<Tenants>& tenants = slots_.at(id).tenants) return tenants->are_held();
     const py::object& memory = slots_.at(id).memory;
     return memory.ref_count() > 1 || (!is_shared_.is_none() && is_shared_(memory).cast<bool>());
   }
@@ -276,11 +344,18 @@ void bind_swapping(py::module_& module) {
   py::class_<Handle, std::shared_ptr<Handle>>(module, "SwapHandle", py::module_local())
       .def("free", &Handle::free)
       .def_property_readonly("freed", [](const Handle& self) { return !self.swapper; })
-      .def("restore", [](const Handle& self) { return self.swapper->restore(self); });
+      .def(
+          "restore", [](const Handle& self, bool writes) { return self.swapper->restore(self, writes); },
+          "writes"_a);
   py::class_<Swapper, std::shared_ptr<Swapper>>(module, "Swapper", py::module_local())
       .def(py::init<py::object, Device, Bytes, Bytes, Bytes, std::string>(), "backend"_a, "device"_a,
            "budget"_a, "prefetch"_a, "host_budget"_a, "spill_dir"_a)
       .def("save", &Swapper::save, "memory"_a, "bytes"_a, "borrowed"_a)
+      .def("adopt", &Swapper::adopt, "storage"_a, "tenants"_a, "on_host"_a)
+      .def("find", &Swapper::find, "storage"_a)
+      .def("pin", &Swapper::pin, "handles"_a, "in_backward"_a)
+      .def("settle", &Swapper::settle)
+      .def("update", &Swapper::update, "made"_a, "coming"_a)
       .def("create", &Swapper::create, "bytes"_a)
       .def("use", &Swapper::use, "handles"_a)
       .def("begin_step", &Swapper::begin_step, "with_empty_op"_a)

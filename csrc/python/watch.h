@@ -36,6 +36,13 @@ inline std::vector<WatchRef>& active_watches() {
   return watches;
 }
 
+// Python objects that are told of every module's call and every backward pass: `enter(module)` and
+// `begin_backward()` return whether to be told of the end too, by `leave()` and `end_backward()`.
+inline std::vector<py::object>& listeners() {
+  static auto& all = *new std::vector<py::object>;
+  return all;
+}
+
 // PyTorch's private parts, as stepkit.torch._private names them.
 struct TorchCalls {
   py::object tensor_type, next_node_number, graph_task_id, set_eval_frame, module_call_code, queue_callback;
@@ -63,5 +70,28 @@ class OutsideCompiler {
  private:
   py::object before_;
 };
+
+// `call` returns a new reference, or null with a Python error set. That error comes before any of `end`'s.
+template <class Call, class... Details>
+PyObject* tell_listeners(const char* begin, const char* end, const Call& call, const Details&... details) {
+  if (listeners().empty()) return call();
+  std::vector<py::object> told;
+  auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
+    {
+      const OutsideCompiler untraced;
+      for (const py::object& listener : std::vector(listeners())) {
+        if (listener.attr(begin)(details...).template cast<bool>()) told.push_back(listener);
+      }
+    }
+    return call();
+  }));
+  for (const py::object& listener : told) {
+    std::optional<py::error_scope> keep_error;
+    if (!result) keep_error.emplace();
+    const OutsideCompiler untraced;
+    if (!py::reinterpret_steal<py::object>(PyObject_CallMethod(listener.ptr(), end, nullptr))) result = {};
+  }
+  return result.release().ptr();
+}
 
 }  // namespace stepkit::python

@@ -23,7 +23,7 @@ constexpr Bytes kLargest = 12'000;
 constexpr unsigned char kPoison = 0xdd;
 
 struct Tally {
-  long copies = 0, planned_steps = 0, disk_errors = 0, budget_errors = 0;
+  long copies = 0, planned_steps = 0, disk_errors = 0, budget_errors = 0, uses_at_home = 0;
 } tally;
 unsigned current_seed;
 
@@ -40,15 +40,22 @@ class Machine : public Client {
   Machine(Bytes budget, bool counts) : budget_(budget), counts_(counts) {}
 
   std::unique_ptr<Tier> open_tier() override {
-    return make_threaded_tier([this](bool outward, Extent extent, Address address) {
-      if (const unsigned dice = dice_[outward]() % 8; dice < 3) {
-        std::this_thread::sleep_for(std::chrono::microseconds(dice * 150));
-      }
-      if (failing && dice_[outward]() % 6 == 0) throw FileError(EIO, "cannot copy", "the test tier");
-      void *device = reinterpret_cast<void*>(address), *host = &host_.at(static_cast<size_t>(extent.offset));
-      std::memcpy(outward ? host : device, outward ? device : host, static_cast<size_t>(extent.bytes));
-      copies.fetch_add(1, std::memory_order_relaxed);
-    });
+    return make_threaded_tier(
+        [this](bool outward, Extent extent, Address address) {
+          if (const unsigned dice = dice_[outward]() % 8; dice < 3) {
+            std::this_thread::sleep_for(std::chrono::microseconds(dice * 150));
+          }
+          if (failing && dice_[outward]() % 6 == 0) throw FileError(EIO, "cannot copy", "the test tier");
+          void* device = reinterpret_cast<void*>(address);
+          void* host =
+              extent.home ? static_cast<void*>(extent.home) : &host_.at(static_cast<size_t>(extent.offset));
+          std::memcpy(outward ? host : device, outward ? device : host, static_cast<size_t>(extent.bytes));
+          copies.fetch_add(1, std::memory_order_relaxed);
+        },
+        [this](Bytes bytes) {
+          if (failing) throw FileError(ENOSPC, "cannot map", "the test tier");
+          return Home(new char[static_cast<size_t>(bytes)], std::default_delete<char[]>());
+        });
   }
 
   bool allocate(Id buffer, Bytes bytes, bool optional) override {
@@ -66,7 +73,8 @@ class Machine : public Client {
   }
 
   void free(Id buffer) override {
-    require(!held.count(buffer), "the engine freed what the program holds");
+    require(!held.count(buffer) || homes.count(buffer), "the engine freed what the program holds");
+    require(!marks.count(buffer) || homes.count(buffer), "the engine freed memory that state points at");
     auto node = resident_.extract(buffer);
     if (!node) return;
     Memory& memory = spare_.emplace_back(std::move(node.mapped().memory));
@@ -75,9 +83,18 @@ class Machine : public Client {
   }
 
   std::pair<Address, Bytes> locate(Id buffer) override {
-    return {reinterpret_cast<Address>(data(buffer)), resident_.at(buffer).bytes};
+    return {reinterpret_cast<Address>(resident_.at(buffer).memory.data()), resident_.at(buffer).bytes};
   }
-  unsigned char* data(Id buffer) { return resident_.at(buffer).memory.data(); }
+  // What the program sees.
+  unsigned char* data(Id buffer) {
+    if (homes.count(buffer)) return reinterpret_cast<unsigned char*>(homes.at(buffer).get());
+    return resident_.at(buffer).memory.data();
+  }
+  void point_at(Id buffer, const Home& home, Bytes) override {
+    require(!held.count(buffer), "the engine moved state that the program holds");
+    home ? void(homes[buffer] = home) : void(homes.erase(buffer));
+  }
+  int64_t mark(Id buffer) override { return marks.at(buffer); }
   bool is_held(Id buffer) override { return held.count(buffer); }
   Stream current_stream() override { return 0; }
   std::optional<Usage> usage() override { return counts_ ? std::optional(usage_) : std::nullopt; }
@@ -90,6 +107,8 @@ class Machine : public Client {
   Bytes bytes() const { return usage_.current; }
 
   std::set<Id> held;
+  std::map<Id, int64_t> marks;  // of all state
+  std::map<Id, Home> homes;
   bool enforcing = true;
   std::atomic<bool> failing = false;
   std::atomic<long> copies = 0;
@@ -125,6 +144,7 @@ class Program {
     const unsigned scripts[] = {static_cast<unsigned>(random_()), static_cast<unsigned>(random_())};
     kept_ = static_cast<size_t>(below(8));
     while (live_.size() < kept_) add(Engine::Origin::kBlank, 1 + below(kLargest));
+    for (int count = host_budget_ == kUnlimited ? 10 * below(2) : 0; count > 0; --count, ++kept_) add_state();
     for (int step = 0; step < 10; ++step) {
       machine_.failing = below(8) == 0;
       run_step(scripts[below(3) == 0], below(4) == 0 ? below(60) : -1);
@@ -145,7 +165,8 @@ class Program {
     Id id;
     Bytes bytes;
     bool borrowed;
-    Memory expected{};  // empty until it is written
+    bool was_written = false;  // by its last use
+    Memory expected{};         // empty until it is written
   };
 
   int below(Bytes count) { return static_cast<int>(random_() % static_cast<unsigned>(count)); }
@@ -177,6 +198,7 @@ class Program {
     machine_.held.clear();
     while (live_.size() > kept_) remove(live_.size() - 1);
     attempt([&] { engine_.end_step(succeeded ? Engine::Ending::kSuccess : Engine::Ending::kFailure); });
+    touch_all_state();
     if (below(3) == 0) tally.planned_steps += !engine_.summarise().forecast->plan.actions.empty();
   }
 
@@ -198,6 +220,14 @@ class Program {
       machine_.count(scratch);
       machine_.count(-scratch);
     }
+    if (const Id id = below(static_cast<Bytes>(kept_) + 1); machine_.marks.count(id)) {
+      check(live_[static_cast<size_t>(id)]);
+      if (below(20) == 0) machine_.held.insert(id);
+    }
+    if (dice() % 16 == 0) {
+      dice() % 2 ? engine_.settle() : engine_.use({}, Occasion::kUpdate);
+      touch_all_state(true);
+    }
     if (below(4) == 0) std::this_thread::sleep_for(std::chrono::microseconds(below(200)));
   }
 
@@ -208,6 +238,28 @@ class Program {
       write(value);
     }
     engine_.add(value.id, bytes, origin);
+  }
+
+  void add_state() {
+    Value& value = live_.emplace_back(Value{next_id_++, 1 + below(kLargest), false});
+    value.expected.assign(static_cast<size_t>(value.bytes), 1);
+    machine_.marks[value.id] = 0;
+    engine_.add_state(value.id, value.bytes, reinterpret_cast<Address>(value.expected.data()));
+  }
+
+  // Between steps any write may go unmarked. Within one, a write to what was only read may not.
+  void touch_all_state(bool in_step = false) {
+    for (Value& value : live_) {
+      if (!machine_.marks.count(value.id)) continue;
+      check(value);
+      if (in_step && !machine_.homes.count(value.id) && !value.was_written) continue;
+      if (below(2)) write(value);
+    }
+  }
+
+  void check(const Value& value) {
+    require(std::equal(value.expected.begin(), value.expected.end(), machine_.data(value.id)),
+            "wrong contents");
   }
 
   void write(Value& value) {
@@ -222,6 +274,7 @@ class Program {
   void use(const std::vector<size_t>& chosen, size_t writes, Occasion occasion) {
     std::vector<Use> uses;
     for (const size_t index : chosen) uses.push_back({live_[index].id, uses.size() < writes});
+    for (const size_t index : chosen) live_[index].was_written = false;
     // Without a count of all memory, a buffer is outside the budget while it is borrowed.
     const bool was_enforcing = machine_.enforcing;
     const auto is_borrowed = [](const Value& value) { return value.borrowed; };
@@ -238,17 +291,19 @@ class Program {
     for (size_t i = 0; i < chosen.size(); ++i) {
       Value& value = live_[chosen[i]];
       machine_.held.insert(value.id);
-      require(std::equal(value.expected.begin(), value.expected.end(), machine_.data(value.id)),
-              "wrong contents");
-      if (i < writes) write(value);
+      check(value);
+      tally.uses_at_home += machine_.homes.count(value.id) > 0;
+      if (i < writes) write(value), value.was_written = !machine_.homes.count(value.id);
     }
   }
 
   void remove(size_t index) {
     const Id id = live_[index].id;
     machine_.held.erase(id);
+    machine_.marks.erase(id);
     engine_.remove(id);
     machine_.free(id);
+    machine_.homes.erase(id);
     live_.erase(live_.begin() + static_cast<ptrdiff_t>(index));
   }
 
@@ -271,6 +326,7 @@ int main(int count, char** arguments) {
   for (current_seed = first; current_seed < first + seeds; ++current_seed) Program(current_seed).run();
   std::printf("%u programs: %ld copies, %ld plans read, %ld disk errors, %ld budgets refused\n", seeds,
               tally.copies, tally.planned_steps, tally.disk_errors, tally.budget_errors);
-  require(seeds < 100 || (tally.copies && tally.planned_steps && tally.disk_errors && tally.budget_errors),
+  require(seeds < 100 || (tally.copies && tally.planned_steps && tally.disk_errors && tally.budget_errors &&
+                          tally.uses_at_home),
           "the programs missed a path");
 }

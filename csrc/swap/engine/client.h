@@ -29,8 +29,12 @@ class Client {
   virtual void free(Id buffer) = 0;
   // The program can move or resize memory while it holds it, so this is asked before each copy.
   virtual std::pair<Address, Bytes> locate(Id buffer) = 0;
-  // Whether the program can still reach the buffer's memory.
+  // Whether the program can still reach the buffer's memory; for state, in a way that cannot be repointed.
   virtual bool is_held(Id buffer) = 0;
+  // For state. Points the program at a home, or with null at the buffer's memory; or throws, and does not.
+  virtual void point_at(Id buffer, const Home& home, Bytes bytes) = 0;
+  // For state. It changes with every write that the framework knows of.
+  virtual int64_t mark(Id buffer) = 0;
   virtual Stream current_stream() = 0;
   // With a count, the budget covers all of the device's memory; without, only the buffers.
   virtual std::optional<Usage> usage() = 0;

@@ -58,15 +58,29 @@ std::optional<Stream> Engine::home_of(Id id) {
   return buffer ? std::optional(buffer->home) : std::nullopt;
 }
 
-void Engine::use(const std::vector<Use>& uses, Occasion occasion) {
+void Engine::use(const std::vector<Use>& uses, Occasion occasion, Bytes coming) {
   store_.switch_to(client_.current_stream());
-  strict_ = in_step() || occasion == Occasion::kUse;
+  const bool updates = occasion == Occasion::kUpdate;
+  strict_ = !updates && (in_step() || occasion == Occasion::kUse);
+  if (updates) settle();
   std::vector<Use> own;
-  const auto is_own = [&](const Use& use) { return store_.find(use.buffer) != nullptr; };
+  // Outside a step nothing would settle state again, so it is used where it lies.
+  const auto is_own = [&](const Use& use) {
+    Buffer* buffer = store_.find(use.buffer);
+    return buffer && (!buffer->is_state || (in_step() && (!buffer->at_home || store_.can_arrive(*buffer))));
+  };
   std::copy_if(uses.begin(), uses.end(), std::back_inserter(own), is_own);
-  if (!own.empty() || in_step()) run_op(own, occasion);
+  if (!own.empty() || in_step() || updates) run_op(own, occasion, coming);
   if (!closed_) admit_borrowed(uses, std::move(own), occasion);
 }
+
+void Engine::pin(const std::vector<Use>& uses, Occasion occasion) {
+  unpin();
+  use(uses, occasion);
+  for (const Use& used : uses) pinned_.insert(used.buffer);
+}
+
+bool Engine::is_held(Id buffer) { return pinned_.count(buffer) || client_.is_held(buffer); }
 
 // Each gets an op of its own, because many can come at once, as autocast's copies of the weights do.
 void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, Occasion occasion) {
@@ -88,7 +102,7 @@ void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, 
   }
 }
 
-void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
+void Engine::run_op(const std::vector<Use>& uses, Occasion occasion, Bytes coming) {
   const cuda::Queue queue{device_, store_.stream()};
   const bool is_recorded = recording_ && recording_->complete;
   Recording::Entry entry;
@@ -106,21 +120,22 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion) {
   // GPU.
   if (is_recorded && !ids_.empty()) {
     advice_.follow(playbook_.match(advice_.play(), op + 1, entry.signature, recording_->baseline),
-                   static_cast<int>(op), ids_, recording_->inherited);
+                   static_cast<int>(op), ids_, recording_->inherited, store_.state());
     // Planning is no part of any op or stall.
     if (advice_.is_new()) entry.called.set(queue);
   }
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
-  start_advised_copies();
+  const bool looks_ahead = occasion != Occasion::kUpdate;
+  if (looks_ahead) start_advised_copies();
   for (const Use& use : uses) {
     Buffer& buffer = store_.at(use.buffer);
     advice_.drop(use.buffer);
     if (!buffer.resident) demand(buffer, uses);
   }
   if (!closed_) {
-    const Bytes reserve = headroom(op, entry.signature);
-    prefetch_advised(reserve);
+    const Bytes reserve = std::max(coming, headroom(op, entry.signature));
+    if (looks_ahead) prefetch_advised(reserve);
     demand_room(0, uses);
     make_room(reserve);
     if (!advice_.play()) guess(occasion, reserve);
@@ -145,7 +160,7 @@ void Engine::begin_uses(const std::vector<Use>& uses) {
 }
 
 void Engine::let_go() {
-  const auto is_free = [this](Id id) { return !store_.at(id).resident || !client_.is_held(id); };
+  const auto is_free = [this](Id id) { return !store_.at(id).resident || !is_held(id); };
   for (const Id id : in_use_.poll(is_free)) store_.end_use(store_.at(id));
 }
 
@@ -153,7 +168,7 @@ void Engine::let_go() {
 void Engine::let_go_of_all_but(const std::vector<Use>& uses) {
   const auto is_free = [&](Id id) {
     return std::none_of(uses.begin(), uses.end(), [id](const Use& use) { return use.buffer == id; }) &&
-           !client_.is_held(id);
+           !is_held(id);
   };
   for (const Id id : in_use_.poll(is_free, true)) store_.end_use(store_.at(id));
   begin_uses(uses);
@@ -169,7 +184,11 @@ void Engine::require_fit(const std::vector<Use>& uses) {
       other_ ? concat("at once, of which ", size_text(other_), " cannot be swapped") : "in use at once";
   if (held > needed() / 2) {
     cause += concat("; the program still holds ", size_text(held),
-                    " of it, perhaps as kept outputs, a key-value cache or one large compiled graph");
+                    " of it, perhaps as kept outputs, a key-value cache",
+                    store_.state().empty() ? "" : ", views of the weights such as a state_dict has,",
+                    " or one large compiled graph");
+  } else if (other_ > needed() / 2 && store_.state().empty()) {
+    cause += "; to swap weights and their state too, pass model= and optimizer=";
   }
   throw refusal(needed(), cause);
 }
@@ -237,6 +256,7 @@ void Engine::begin_step() {
   if (const std::optional<BudgetError> overrun = std::exchange(overrun_, std::nullopt)) throw *overrun;
   recording_ = std::make_shared<Recording>();
   for (const Id id : admitted_) number(store_.at(id));
+  for (const Id id : store_.state()) store_.at(id).used_in_step = false;
   recording_->inherited = static_cast<int>(ids_.size());
   pressured_ = false;
   most_growth_ = 0;
@@ -251,17 +271,28 @@ void Engine::end_step(Ending ending) {
     store_.switch_to(client_.current_stream());
     // The optimizer may have stepped by now, and an error must mean that it has not.
     if (std::optional<BudgetError> overrun = close_op(); succeeded) overrun_ = std::move(overrun);
+    unpin();
     if (succeeded) admit_borrowed({}, {}, Occasion::kSave);
     let_go();
     if (const size_t ops = recording_->entries.size();
         succeeded && advice_.play() && advice_.play()->ops() == ops) {
-      advice_.follow(advice_.play(), static_cast<int>(ops), ids_, recording_->inherited);
+      advice_.follow(advice_.play(), static_cast<int>(ops), ids_, recording_->inherited, store_.state());
       start_advised_copies();
       prefetch_advised(0);
-      for (auto& copy : store_.take_copies()) recording_->entries.back().copies.push_back(std::move(copy));
+    }
+    if (succeeded && !store_.state().empty()) {
+      if (recording_->complete) recording_->begin_leaving({device_, store_.stream()});
+      settle();
+      send_state_home();
     }
   } catch (...) {
     failure = std::current_exception();
+  }
+  unpin();
+  distrust_state();
+  for (auto& copy : store_.take_copies()) {
+    if (recording_->complete && !recording_->entries.empty())
+      recording_->entries.back().copies.push_back(std::move(copy));
   }
   advice_.clear();
   ids_.clear();
@@ -280,10 +311,11 @@ Summary Engine::summarise() {
   return {last_, last_play_->forecast, last_play_->link, store_.host_capacity()};
 }
 
-void Engine::close() {
+Bytes Engine::close() {
   store_.switch_to(client_.current_stream());
-  store_.close();
+  const Bytes left_at_home = store_.close();
   closed_ = true;
+  return left_at_home;
 }
 
 BudgetError Engine::refusal(Bytes needed, const std::string& cause) const {

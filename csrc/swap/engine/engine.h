@@ -35,7 +35,18 @@ class Engine {
   void add(Id buffer, Bytes bytes, Origin origin);
   void remove(Id buffer);
   // Makes the buffers resident and ready in the current stream. They stay so while the program holds them.
-  void use(const std::vector<Use>& uses, Occasion occasion);
+  // Room is made for `coming` bytes more.
+  void use(const std::vector<Use>& uses, Occasion occasion, Bytes coming = 0);
+
+  // State is resident, unless its contents are `on_host`. If the program holds it at home, it is used there.
+  void add_state(Id buffer, Bytes bytes, Address on_host);
+  // Uses state, and keeps it resident until the next call of `pin`, `unpin` or `settle`.
+  void pin(const std::vector<Use>& uses, Occasion occasion);
+  void unpin() { pinned_.clear(); }
+  // Ends all copies of state, so that the program can write to it in any way, except to what was only read.
+  void settle();
+  // Counts memory that the current op made, where no allocator does.
+  void note_growth(Bytes bytes);
 
   // A step is recorded, and follows the plan of an earlier one that began the same way.
   void begin_step();
@@ -45,8 +56,8 @@ class Engine {
   std::shared_ptr<Recording> last_recording() const { return last_; }
   Summary summarise();
 
-  // Brings everything back for good.
-  void close();
+  // Brings everything back for good. Returns the bytes of state that the device had no room for.
+  Bytes close();
   bool has_tier() const { return store_.has_tier(); }
   std::optional<Stream> home_of(Id buffer);
 
@@ -59,7 +70,8 @@ class Engine {
   void admit(Id buffer, Bytes bytes, Stream home, bool resident);
   void number(const Buffer& buffer);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, Occasion occasion);
-  void run_op(const std::vector<Use>& uses, Occasion occasion);
+  void run_op(const std::vector<Use>& uses, Occasion occasion, Bytes coming = 0);
+  bool is_held(Id buffer);
   void begin_uses(const std::vector<Use>& uses);
   void let_go();
   void let_go_of_all_but(const std::vector<Use>& uses);
@@ -82,6 +94,11 @@ class Engine {
   void guess(Occasion occasion, Bytes reserve);
   BudgetError refusal(Bytes needed, const std::string& cause) const;
 
+  bool can_leave(Buffer& buffer);
+  void evict(Buffer& buffer);
+  void distrust_state();
+  void send_state_home();
+
   Client& client_;
   Device device_;
   Limits limits_;
@@ -93,6 +110,7 @@ class Engine {
   std::unordered_map<Id, Borrowed> borrowed_;
   Watchlist lent_;  // the borrowed ones
   Watchlist in_use_;
+  std::set<Id> pinned_;
   bool closed_ = false;
   bool strict_ = false;                 // an unmet budget is an error
   bool pressured_ = false;              // this step has had to make room

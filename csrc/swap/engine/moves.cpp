@@ -26,7 +26,7 @@ void Engine::start_advised_copies() {
   while (const std::optional<Id> id = advice_.next(Action::kCopyOut)) {
     advice_.drop(Action::kCopyOut, *id);
     Buffer* buffer = store_.find(*id);
-    if (buffer && buffer->resident && !buffer->being_written) store_.copy_out(*buffer);
+    if (buffer && buffer->resident && !buffer->being_written && can_leave(*buffer)) store_.copy_out(*buffer);
   }
 }
 
@@ -38,7 +38,7 @@ bool Engine::release_advised(Bytes bytes) {
     advice_.drop(Action::kRelease, *id);
     pressured_ = true;
     Buffer* buffer = store_.find(*id);
-    if (buffer && buffer->resident && !buffer->in_use && store_.copy_out(*buffer)) store_.release(*buffer);
+    if (buffer && buffer->resident && !buffer->in_use) evict(*buffer);
   }
   return true;
 }
@@ -48,7 +48,7 @@ bool Engine::make_room(Bytes bytes) {
   for (auto next = store_.idle().begin(); next != store_.idle().end() && !has_room(bytes);) {
     Buffer& oldest = store_.at((next++)->second);
     pressured_ = true;
-    if (store_.copy_out(oldest)) store_.release(oldest);
+    evict(oldest);
   }
   return has_room(bytes);
 }
@@ -57,6 +57,7 @@ void Engine::demand_room(Bytes bytes, const std::vector<Use>& uses) {
   if (closed_ || make_room(bytes) || !strict_) return;
   let_go_of_all_but(uses);
   if (make_room(bytes)) return;
+  require_fit(uses);
   const Bytes everything = store_.resident_bytes() + store_.absent_bytes() + other_;
   throw refusal(std::max(limits_.budget + 1, everything - host_budget_),
                 concat("while host_budget holds only ", size_text(host_budget_)));
@@ -67,14 +68,16 @@ void Engine::demand(Buffer& buffer, const std::vector<Use>& uses) {
   demand_room(buffer.bytes, uses);
   for (bool can_evict = !closed_; !store_.fetch(buffer, can_evict &= !store_.idle().empty());) {
     Buffer& oldest = store_.at(store_.idle().begin()->second);
-    if ((can_evict = store_.copy_out(oldest))) store_.release(oldest);
+    evict(oldest);
+    can_evict = !oldest.resident || oldest.in_use;
   }
 }
 
 void Engine::prefetch_advised(Bytes reserve) {
   while (const std::optional<Id> id = advice_.next(Action::kCopyIn)) {
     Buffer* buffer = store_.find(*id);
-    if (buffer && !buffer->resident && !buffer->on_host.empty()) {
+    if (buffer && !buffer->resident && !buffer->on_host.empty() &&
+        (!buffer->is_state || store_.can_arrive(*buffer))) {
       if (!may_prefetch(*buffer) || !release_advised(buffer->bytes + reserve)) return;
       if (!store_.fetch(*buffer, true)) return;
     }
@@ -95,8 +98,9 @@ void Engine::guess(Occasion occasion, Bytes reserve) {
   const Bytes window = limits_.budget / 8;
   if (occasion == Occasion::kSave && pressured_) {
     Bytes coming = limits_.budget - store_.resident_bytes() - other_ - reserve;
-    for (auto next = store_.idle().begin(); next != store_.idle().end() && coming < window; ++next) {
-      Buffer& victim = store_.at(next->second);
+    for (auto next = store_.idle().begin(); next != store_.idle().end() && coming < window;) {
+      Buffer& victim = store_.at((next++)->second);
+      if (!can_leave(victim)) continue;
       if (!store_.copy_out(victim)) return;
       coming += victim.bytes;
     }

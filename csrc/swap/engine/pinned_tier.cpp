@@ -46,16 +46,18 @@ class Arena {
     if (capacity <= now) return;
     constexpr Bytes kHugePage = 2 << 20;
     const Bytes bytes = (capacity - now + kHugePage - 1) / kHugePage * kHugePage;
-    const Address memory = cuda::pin(static_cast<size_t>(bytes), device_);
-    if (!memory) {
-      throw MemoryError(concat("the system refused to pin ", size_text(bytes), " of host memory on top of ",
-                               size_text(now), ". Raise the budget, or free host memory"));
-    }
+    const Address memory = pin(bytes);
     chunks_[now + bytes] = {now, memory};
+  }
+
+  Home map(Bytes bytes) {
+    return {reinterpret_cast<char*>(pin(bytes)),
+            [device = device_](char* memory) { cuda::unpin(reinterpret_cast<Address>(memory), device); }};
   }
 
   // The start of an extent, and how much of it is contiguous.
   std::pair<Address, Bytes> locate(Extent extent) const {
+    if (extent.home) return {reinterpret_cast<Address>(extent.home), extent.bytes};
     const auto& [end, chunk] = *chunks_.upper_bound(extent.offset);
     return {chunk.memory + static_cast<Address>(extent.offset - chunk.offset),
             std::min(extent.bytes, end - extent.offset)};
@@ -66,7 +68,19 @@ class Arena {
     Bytes offset;
     Address memory;
   };
+
+  Address pin(Bytes bytes) {
+    const Address memory = cuda::pin(static_cast<size_t>(bytes), device_);
+    if (!memory) {
+      throw MemoryError(concat("the system refused to pin ", size_text(bytes), " of host memory on top of ",
+                               size_text(pinned_), ". Raise the budget, or free host memory"));
+    }
+    pinned_ += bytes;
+    return memory;
+  }
+
   Device device_;
+  Bytes pinned_ = 0;
   std::map<Bytes, Chunk> chunks_;  // by where they end
 };
 
@@ -75,6 +89,7 @@ class PinnedTier : public Tier {
   explicit PinnedTier(Device device) : arena_(device), out_(device), in_(device) {}
 
   void grow(Bytes capacity) override { arena_.grow(capacity); }
+  Home map(Bytes bytes) override { return arena_.map(bytes); }
 
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                              Stream stream) override {

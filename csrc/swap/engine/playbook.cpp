@@ -136,6 +136,16 @@ void Playbook::prepare(Play& play) {
     Forecast forecast = make_plan(trace, limits, play.link);
     if (play.recording->hides_memory)
       forecast = postpone_fetches(trace, std::move(forecast), limits, play.link);
+    play.uses.assign(trace.sizes.size(), {-1, -1});
+    for (size_t op = 0; op < trace.ops.size(); ++op) {
+      for (const std::vector<int>* buffers : {&trace.ops[op].reads, &trace.ops[op].writes}) {
+        for (const int buffer : *buffers) {
+          auto& [first, last] = play.uses[static_cast<size_t>(buffer)];
+          last = static_cast<int>(op);
+          if (first < 0) first = last;
+        }
+      }
+    }
     play.forecast = std::make_shared<Forecast>(std::move(forecast));
   });
 }

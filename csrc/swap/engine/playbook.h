@@ -13,6 +13,7 @@ inline Bytes margin_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 <<
 struct Play {
   std::shared_ptr<Recording> recording;
   std::shared_ptr<const Forecast> forecast{};  // made when first wanted
+  std::vector<std::pair<int, int>> uses{};     // with that, each buffer's first and last op, or -1
   Link link{};
   bool fits = false;
   int64_t runs = 1;

@@ -39,8 +39,10 @@ const Measured& Recording::measure() {
     }
     const double stall = entry.resumed ? ms_between(entry.called, *entry.resumed) : 0;
     Op& op = result.trace.ops.emplace_back(entry.op);
-    op.ms = ms_between(entry.resumed ? *entry.resumed : entry.called,
-                       i + 1 < entries.size() ? entries[i + 1].called : ended_);
+    op.ms = ms_between(entry.resumed ? *entry.resumed : entry.called, i + 1 < entries.size()
+                                                                          ? entries[i + 1].called
+                                                                      : leaving_ ? *leaving_
+                                                                                 : ended_);
     const double start = timeline.total_ms + stall;
     timeline.ops.push_back(
         {start, start + op.ms, entry.resident + op.other_bytes, entry.alive + op.other_bytes});
@@ -58,6 +60,9 @@ const Measured& Recording::measure() {
     timeline.unswapped_peak_bytes =
         std::max(timeline.unswapped_peak_bytes, timeline.ops.back().unswapped_bytes);
   }
+  const double leaving_ms = leaving_ ? ms_between(*leaving_, ended_) : 0;
+  timeline.total_ms += leaving_ms;
+  timeline.stall_ms += leaving_ms;
   timeline.peak_is_exact = sure_peak == timeline.peak_bytes;
   // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
   for (size_t i = 0; i < lives_.size(); ++i) {

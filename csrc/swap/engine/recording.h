@@ -6,7 +6,8 @@
 namespace stepkit::swap {
 
 // Why the engine was called. Autograd restores in the reverse order of saving.
-enum class Occasion { kSave, kRestore, kUse };
+// An update is never refused, since it must not stop halfway, and leaves no copy of state under way.
+enum class Occasion { kSave, kRestore, kUse, kUpdate };
 
 // Bytes and milliseconds copied so far, each way.
 struct Traffic {
@@ -47,6 +48,8 @@ class Recording {
   int add_buffer(Bytes bytes);
   Bytes bytes_of(int buffer) const { return lives_[static_cast<size_t>(buffer)].bytes; }
   void remove_buffer(int buffer) { lives_[static_cast<size_t>(buffer)].ended_before = entries.size(); }
+  // From here to the end the step only waits for copies.
+  void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
   void finish(cuda::Queue queue);
   // Waits for the step's work and copies.
   const Measured& measure();
@@ -66,6 +69,7 @@ class Recording {
   };
 
   std::vector<Life> lives_;
+  std::optional<timing::Mark> leaving_;
   timing::Mark ended_;
   std::optional<Measured> measured_;
 };

@@ -1,5 +1,7 @@
 #include "swap/engine/store.h"
 
+#include <cstring>
+
 namespace stepkit::swap {
 
 Store::Store(Client& client, Device device, Bytes host_budget)
@@ -20,7 +22,29 @@ Buffer& Store::add(Id id, Bytes bytes, Stream home, bool resident) {
   return buffer;
 }
 
+Buffer& Store::add_state(Id id, Bytes bytes, Address on_host) {
+  Home home;
+  if (on_host) {
+    home = take_home(bytes);
+    // The GPU may still be at work on a home that has been used before.
+    if (device_ != kCpu) client_.while_waiting([&] { cuda::synchronize_device(device_); });
+    std::memcpy(home.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
+    client_.point_at(id, home, bytes);
+  }
+  Buffer& buffer = add(id, bytes, stream_, !home);
+  state_.insert(id);
+  buffer.is_state = true;
+  if (home) {
+    buffer.on_host = {{0, bytes, home.get()}};
+    buffer.host_home = std::move(home);
+    buffer.at_home = true;
+    host_bytes_ += bytes;
+  }
+  return buffer;
+}
+
 void Store::remove(Buffer& buffer) {
+  state_.erase(buffer.id);
   drop_host_copy(buffer);
   if (buffer.resident) free(buffer);
   absent_.erase(age(buffer));
@@ -31,7 +55,8 @@ void Store::remove(Buffer& buffer) {
 
 Bytes Store::absent_bytes() const {
   Bytes total = 0;
-  for (const auto& [age, id] : absent_) total += buffers_.at(id).bytes;
+  for (const auto& [id, buffer] : buffers_)
+    total += buffer.resident || buffer.on_host.empty() ? 0 : buffer.bytes;
   return total;
 }
 
@@ -64,7 +89,9 @@ void Store::drop_host_copy(Buffer& buffer) {
   if (buffer.on_host.empty()) return;
   // Callers have awaited a copy in that they still want.
   if (buffer.ahead) abandon(std::exchange(buffer.copy_in, nullptr), buffer);
-  space_.give(std::exchange(buffer.on_host, {}));
+  if (!buffer.is_state) space_.give(buffer.on_host);
+  buffer.on_host.clear();
+  buffer.host_home = nullptr;
   host_bytes_ -= buffer.bytes;
 }
 
@@ -87,6 +114,8 @@ void Store::begin_use(Buffer& buffer, bool writes) {
   idle_.erase(age(buffer));
   if (!std::exchange(buffer.in_use, true)) in_use_bytes_ += buffer.bytes;
   buffer.being_written |= writes;
+  buffer.only_read = !buffer.being_written;
+  buffer.used_in_step = true;
 }
 
 void Store::await(Buffer& buffer) {
@@ -95,9 +124,13 @@ void Store::await(Buffer& buffer) {
       finish(*buffer.copy_in, stream_);
     } catch (const std::runtime_error&) {
       free(buffer);
-      absent_.insert(age(buffer));
+      if (!buffer.is_state) absent_.insert(age(buffer));
       throw;
     }
+  }
+  if (buffer.at_home) {
+    client_.point_at(buffer.id, nullptr, buffer.bytes);
+    buffer.at_home = false;
   }
   if (buffer.last_stream != stream_ && buffer.last_stream != buffer.home) {
     cuda::follow({device_, buffer.home}, buffer.last_stream);
@@ -107,6 +140,16 @@ void Store::await(Buffer& buffer) {
   if (device_ == kCpu) buffer.copy_in = nullptr;
   set_ahead(buffer, false);
   if (buffer.being_written) drop_host_copy(buffer);
+}
+
+bool Store::can_arrive(Buffer& buffer) {
+  const bool is_held = client_.is_held(buffer.id);
+  if (buffer.resident && (is_held || client_.mark(buffer.id) != buffer.mark)) free(buffer);
+  return !is_held;
+}
+
+void Store::distrust(Buffer& buffer) {
+  if (buffer.resident) buffer.at_home ? free(buffer) : drop_host_copy(buffer);
 }
 
 void Store::end_use(Buffer& buffer) {
@@ -126,7 +169,26 @@ bool Store::find_host_room(Bytes bytes) {
   return host_bytes_ + bytes <= host_budget_;
 }
 
+void Store::open_tier() {
+  if (tier_) return;
+  tier_ = client_.open_tier();
+  for (const Stream stream : streams_) tier_->follow(stream);
+}
+
+Home Store::take_home(Bytes bytes) {
+  open_tier();
+  return homes_.take(bytes, [&](Bytes size) {
+    Home mapped;
+    client_.while_waiting([&] { mapped = tier_->map(size); });
+    return mapped;
+  });
+}
+
 bool Store::copy_out(Buffer& buffer) {
+  if (buffer.is_state && !buffer.at_home) {
+    const int64_t mark = client_.mark(buffer.id);
+    if (std::exchange(buffer.mark, mark) != mark) drop_host_copy(buffer);
+  }
   if (!buffer.on_host.empty()) return true;
   const auto [memory, bytes] = client_.locate(buffer.id);
   alive_bytes_ += bytes - buffer.bytes;
@@ -135,14 +197,16 @@ bool Store::copy_out(Buffer& buffer) {
   buffer.bytes = bytes;
   if (bytes == 0) return true;
   if (!find_host_room(bytes)) return false;
-  if (!tier_) {
-    tier_ = client_.open_tier();
-    for (const Stream stream : streams_) tier_->follow(stream);
+  open_tier();
+  std::vector<Extent> extents;
+  if (buffer.is_state) {
+    buffer.host_home = take_home(bytes);
+    extents = {{0, bytes, buffer.host_home.get()}};
+  } else {
+    if (const Bytes capacity = space_.capacity_for(bytes); capacity > space_.capacity())
+      client_.while_waiting([&] { tier_->grow(capacity); });
+    extents = space_.take(bytes);
   }
-  if (const Bytes capacity = space_.capacity_for(bytes); capacity > space_.capacity()) {
-    client_.while_waiting([&] { tier_->grow(capacity); });
-  }
-  std::vector<Extent> extents = space_.take(bytes);
   buffer.copy_out = started_.emplace_back(tier_->copy(true, memory, extents, bytes, stream_));
   buffer.on_host = std::move(extents);
   host_bytes_ += bytes;
@@ -163,11 +227,17 @@ void Store::release(Buffer& buffer) {
     }
     buffer.copy_out = nullptr;
   }
+  if (buffer.is_state && !buffer.at_home) {
+    if (!buffer.host_home) return;  // the program has emptied it
+    client_.point_at(buffer.id, buffer.host_home, buffer.bytes);
+    buffer.at_home = true;
+  }
   free(buffer);
-  if (!buffer.on_host.empty()) absent_.insert(age(buffer));
+  if (!buffer.on_host.empty() && !buffer.is_state) absent_.insert(age(buffer));
 }
 
 bool Store::fetch(Buffer& buffer, bool optional) {
+  if (buffer.is_state) buffer.mark = client_.mark(buffer.id);
   if (!client_.allocate(buffer.id, buffer.bytes, optional)) return false;
   if (!buffer.on_host.empty()) {
     try {
@@ -192,17 +262,25 @@ bool Store::trim_heap() {
   return device_ == kCpu && tier_ && heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
 }
 
-void Store::close() {
+Bytes Store::close() {
   for (auto& [id, buffer] : buffers_) {
-    if (!buffer.resident && !buffer.on_host.empty()) fetch(buffer, false);
+    if (!buffer.resident && !buffer.on_host.empty() && !buffer.is_state) fetch(buffer, false);
   }
+  // Filling the device with part of a model would leave no room to do anything with it.
+  const std::optional<Usage> usage = client_.usage();
+  const bool has_room = !usage || usage->current + absent_bytes() <= usage->capacity;
+  Bytes left_at_home = 0;
   for (auto& [id, buffer] : buffers_) {
+    if (buffer.at_home && can_arrive(buffer) && !buffer.resident && !(has_room && fetch(buffer, true)))
+      left_at_home += buffer.bytes;
     if (buffer.ahead) await(buffer);
     drop_host_copy(buffer);
   }
   client_.while_waiting([&] { tier_.reset(); });
   space_ = {};
+  homes_ = {};
   started_.clear();
+  return left_at_home;
 }
 
 }  // namespace stepkit::swap

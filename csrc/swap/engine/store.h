@@ -25,6 +25,14 @@ struct Buffer {
   std::shared_ptr<Copy> copy_out{};
   std::shared_ptr<Copy> copy_in{};
   bool ahead = false;  // fetched, and not used yet
+
+  // State is always in the program's reach: in its memory, or in its home, which then is what `on_host` has.
+  bool is_state = false;
+  bool at_home = false;    // it may be resident too, while it is being fetched
+  bool only_read = false;  // by its last use
+  bool used_in_step = false;
+  Home host_home{};
+  int64_t mark = 0;  // when its last copy began
 };
 
 // Whatever throws, every buffer keeps its contents on the device or on the host.
@@ -39,6 +47,8 @@ class Store {
   const Buffer& at(Id id) const { return buffers_.at(id); }
   // A buffer that is not resident has no contents yet.
   Buffer& add(Id id, Bytes bytes, Stream home, bool resident);
+  // It is resident, unless its contents are `on_host` and go straight to a home.
+  Buffer& add_state(Id id, Bytes bytes, Address on_host);
   void remove(Buffer& buffer);
 
   // Later calls are ordered within this stream.
@@ -50,6 +60,13 @@ class Store {
   // Makes a resident buffer's contents ready for the current stream.
   void await(Buffer& buffer);
 
+  // Whether state that is at home can be moved to its memory. Drops a fetch that has gone stale.
+  bool can_arrive(Buffer& buffer);
+  // Leaves state with one copy: the one that the program sees.
+  void distrust(Buffer& buffer);
+
+  // Whether the host budget has room, once copies that are not needed have made way.
+  bool find_host_room(Bytes bytes);
   // Starts a copy to the host unless there is one. False if the host budget has no room.
   bool copy_out(Buffer& buffer);
   // Frees the memory of an idle buffer after `copy_out`.
@@ -59,19 +76,21 @@ class Store {
   // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
   // time.
   bool trim_heap();
-  // Fetches everything, and gives the tier up.
-  void close();
+  // Fetches everything, and gives the tier up. State stays at home if the device has no room; returns its
+  // bytes.
+  Bytes close();
 
   // The resident buffers that are not in use, and the absent ones that have contents, least recently used
-  // first.
+  // first. State is never among the absent.
   const ByAge& idle() const { return idle_; }
   const ByAge& absent() const { return absent_; }
+  const std::set<Id>& state() const { return state_; }
   Bytes alive_bytes() const { return alive_bytes_; }
   Bytes resident_bytes() const { return resident_bytes_; }
   Bytes in_use_bytes() const { return in_use_bytes_; }
   Bytes absent_bytes() const;
   Bytes ahead_bytes() const { return ahead_bytes_; }
-  Bytes host_capacity() const { return space_.capacity(); }
+  Bytes host_capacity() const { return space_.capacity() + homes_.capacity(); }
   bool has_tier() const { return tier_ != nullptr; }
 
   // The copies started since the last call.
@@ -84,7 +103,8 @@ class Store {
   void finish(Copy& copy, Stream stream);
   void abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer);
   void drop_host_copy(Buffer& buffer);
-  bool find_host_room(Bytes bytes);
+  void open_tier();
+  Home take_home(Bytes bytes);
   void free(Buffer& buffer);
   void set_ahead(Buffer& buffer, bool ahead);
 
@@ -94,8 +114,10 @@ class Store {
   std::unordered_map<Id, Buffer> buffers_;
   ByAge idle_;
   ByAge absent_;
-  std::unique_ptr<Tier> tier_;
-  std::set<Stream> streams_;  // all that have been current
+  std::set<Id> state_;
+  Homes homes_;
+  std::unique_ptr<Tier> tier_;  // after what its copies touch, so that they end first
+  std::set<Stream> streams_;    // all that have been current
   Space space_;
   cpu::HeapTrimmer heap_;
   std::vector<std::shared_ptr<Copy>> started_;

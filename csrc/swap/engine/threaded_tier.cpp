@@ -1,6 +1,7 @@
 #include "swap/engine/threaded_tier.h"
 
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -105,9 +106,11 @@ class Lane {
 
 class ThreadedTier : public Tier {
  public:
-  explicit ThreadedTier(Transfer transfer) : transfer_(std::move(transfer)) {}
+  ThreadedTier(Transfer transfer, std::function<Home(Bytes)> map)
+      : transfer_(std::move(transfer)), map_(std::move(map)) {}
 
   void grow(Bytes) override {}
+  Home map(Bytes bytes) override { return map_(bytes); }
   void follow(Stream) override {}
 
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
@@ -119,24 +122,35 @@ class ThreadedTier : public Tier {
 
  private:
   Transfer transfer_;
+  std::function<Home(Bytes)> map_;
   Lane out_{transfer_};
   Lane in_{transfer_};
 };
 
 }  // namespace
 
-std::unique_ptr<Tier> make_threaded_tier(Transfer transfer) {
-  return std::make_unique<ThreadedTier>(std::move(transfer));
+std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<Home(Bytes)> map) {
+  return std::make_unique<ThreadedTier>(std::move(transfer), std::move(map));
 }
 
 std::unique_ptr<Tier> make_spill_tier(const std::string& directory) {
   const auto file = std::make_shared<cpu::SpillFile>(directory);
-  return make_threaded_tier([file](bool outward, Extent extent, Address memory) {
+  const auto transfer = [file](bool outward, Extent extent, Address memory) {
     // Either way this memory is soon freed, trimmed from the heap and faulted in again.
     cpu::prefer_huge_pages(memory, extent.bytes);
-    outward ? file->write(extent.offset, memory, extent.bytes)
-            : file->read(extent.offset, memory, extent.bytes);
-  });
+    if (char* const data = reinterpret_cast<char*>(memory); extent.home) {
+      std::memcpy(outward ? extent.home : data, outward ? data : extent.home,
+                  static_cast<size_t>(extent.bytes));
+    } else {
+      outward ? file->write(extent.offset, memory, extent.bytes)
+              : file->read(extent.offset, memory, extent.bytes);
+    }
+  };
+  const auto map = [directory, mapped = std::shared_ptr<cpu::SpillFile>()](Bytes bytes) mutable {
+    if (!mapped) mapped = std::make_shared<cpu::SpillFile>(directory);
+    return mapped->append_and_map(bytes);
+  };
+  return make_threaded_tier(transfer, map);
 }
 
 }  // namespace stepkit::swap

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "swap/trace.h"
+#include "swap/engine/homes.h"
 #include "timing/timer.h"
 
 namespace stepkit::swap {
@@ -15,6 +15,7 @@ using cuda::Stream;
 struct Extent {
   Bytes offset;
   Bytes bytes;
+  char* home = nullptr;  // if it is a home instead
 };
 
 class Copy {
@@ -43,6 +44,8 @@ class Tier {
 
   // Makes the space at least this large, or throws and stays as it was.
   virtual void grow(Bytes capacity) = 0;
+  // Memory for homes, apart from that space.
+  virtual Home map(Bytes bytes) = 0;
   // The copy follows the work now in `stream`.
   virtual std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                                      Stream stream) = 0;

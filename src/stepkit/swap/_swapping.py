@@ -105,5 +105,10 @@ class Swapping:
         if self._swapper:
             if self._swapper.in_step:
                 raise RuntimeError(f"{self._name}.close: a step is running; close it after the `with` block")
-            self._swapper.close()
+            if left := self._swapper.close():
+                warnings.warn(
+                    f"{self._name}.close: the device has no room for {_core.size_text(left)} of weights "
+                    "and state. They stay in host memory, where they work but are slow",
+                    stacklevel=3,
+                )
         self._closed = True

@@ -1,4 +1,4 @@
-"""Puts the native hooks into PyTorch while any layer profiler is on, and takes them out again."""
+"""Puts the native hooks into PyTorch while a profiler or a scheduler needs them, and takes them out again."""
 
 import functools
 import threading
@@ -10,8 +10,11 @@ from .. import _core
 from . import _private
 
 _lock = threading.RLock()
-_users = 0
+_users: dict[int, bool] = {}  # by identity: whether each needs `touched`
 _originals: Any = None
+
+touched: set[int] = set()
+"""The ids of parameters whose `data` has been read. `_version` does not count a write through that."""
 
 
 class _UnscriptedProperty(property):
@@ -41,22 +44,35 @@ def _backward_conditions() -> tuple[bool, bool]:
     return not _private.compiles_backward(), distributed
 
 
-def acquire() -> None:
-    global _users, _originals
+@functools.cache
+def _noted_data() -> property:
+    plain: Any = torch.Tensor.data
+    return property(_core.noting_argument(plain.__get__, touched), plain.__set__)
+
+
+def acquire(user: object, note_data: bool = False) -> None:
+    global _originals
     with _lock:
-        if _users == 0:
+        if not _users:
             descriptor, _originals = _module_call(), (_private.run_engine, _private.checkpoint_frame)
+        was_off, _users[id(user)] = not _users, note_data
+        if was_off:
             _private.set_run_engine(_core.timed_backward(_originals[0], _backward_conditions))
             _private.set_checkpoint_frame(_timed_frame(_originals[1]))
             _private.set_module_call(descriptor)
-        _users += 1
+        if note_data:
+            torch.nn.Parameter.data = _noted_data()  # type: ignore[assignment]
 
 
-def release() -> None:
-    global _users
+def release(user: object) -> None:
+    """It does no harm if `acquire` was never called, or was cut short."""
     with _lock:
-        _users -= 1
-        if _users == 0:
+        if _users.pop(id(user), None) is None:
+            return
+        if not any(_users.values()) and "data" in vars(torch.nn.Parameter):
+            del torch.nn.Parameter.data
+            touched.clear()
+        if not _users:
             _private.set_module_call(None)
             _private.set_run_engine(_originals[0])
             _private.set_checkpoint_frame(_originals[1])

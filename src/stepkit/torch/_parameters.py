@@ -1,15 +1,17 @@
-"""From a `parameters` argument to tensors that the kernels can take."""
+"""From `parameters` and `optimizer` arguments to what stepkit can work with."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import _core
+from . import _private
 
 Parameters = torch.nn.Module | Tensor | Iterable[Tensor]
 T = TypeVar("T")
+_MOST_WRAPPERS = 8
 
 # DTensors, other kinds of device, and GPUs in a build without CUDA.
 BEYOND_THE_KERNELS = (_core.UnreadableError, _core.UnreachableError)
@@ -65,3 +67,15 @@ def _unshare_gradients(parameters: list[Tensor]) -> None:
             parameters[index].grad = grad.clone()
         else:
             reach = end
+
+
+def with_hooks(caller: str, optimizer: Any) -> torch.optim.Optimizer:
+    """Accelerate's and Lightning's wrappers pass for optimizers, but only the one inside runs hooks."""
+    found = optimizer
+    for _ in range(_MOST_WRAPPERS):
+        if _private.runs_step_hooks(found):
+            return found  # type: ignore[no-any-return]
+        found = getattr(found, "optimizer", None) or getattr(found, "_optimizer", None)
+    raise TypeError(
+        f"{caller}: optimizer is of type {type(optimizer).__name__}; expected a torch.optim.Optimizer"
+    )

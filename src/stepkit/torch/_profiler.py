@@ -3,7 +3,6 @@
 import warnings
 from typing import TYPE_CHECKING, Any, TypedDict
 
-import torch
 from torch.nn import Module
 
 from .. import _core
@@ -14,11 +13,10 @@ from .._timing.tables import Table, Unit
 from . import _interception, _private
 from ._layer_tables import layer_table, phase_table
 from ._layers import LayerTree
+from ._parameters import with_hooks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_MOST_WRAPPERS = 8
 
 
 class LayerRow(TypedDict):
@@ -70,7 +68,7 @@ class ModelsProfiler(Profiler):
     def __enter__(self) -> "Self":
         if self._on:
             raise RuntimeError(f"{type(self).__name__}: it is on already; `with` blocks cannot be nested")
-        _interception.acquire()
+        _interception.acquire(self)
         self._on = True
         try:
             self._read_models()
@@ -92,7 +90,7 @@ class ModelsProfiler(Profiler):
         self._on = False
         while self._handles:
             self._handles.pop().remove()
-        _interception.release()
+        _interception.release(self)
         self._watch.stop()
 
     def _read_models(self) -> None:
@@ -187,7 +185,7 @@ class LayerProfiler(ModelsProfiler):
             )
         super().__init__(device, warmup, depth)
         self._model = model
-        self._optimizer = None if optimizer is None else _with_hooks(optimizer)
+        self._optimizer = None if optimizer is None else with_hooks("LayerProfiler", optimizer)
         self._read_models()
 
     def _roots(self) -> dict[str, Module]:
@@ -228,15 +226,3 @@ class LayerProfiler(ModelsProfiler):
 def _is_outermost(optimizer: object) -> bool:
     """A subclass's step that calls its parent's runs the hooks twice."""
     return sum(other is optimizer for other in _private.enclosing_steps()) <= 1
-
-
-def _with_hooks(optimizer: Any) -> torch.optim.Optimizer:
-    """Accelerate's and Lightning's wrappers pass for optimizers, but only the one inside runs hooks."""
-    found = optimizer
-    for _ in range(_MOST_WRAPPERS):
-        if _private.runs_step_hooks(found):
-            return found  # type: ignore[no-any-return]
-        found = getattr(found, "optimizer", None) or getattr(found, "_optimizer", None)
-    raise TypeError(
-        f"LayerProfiler: optimizer is of type {type(optimizer).__name__}; expected a torch.optim.Optimizer"
-    )

@@ -32,7 +32,15 @@ class Storages:
         return storage.data_ptr(), storage.nbytes()
 
     def is_shared(self, storage: UntypedStorage) -> bool:
-        return bool(_use_count(storage._cdata) > 1)
+        return self.users(storage) > 0
+
+    def users(self, storage: UntypedStorage) -> int:
+        """How many tensors it has."""
+        return int(_use_count(storage._cdata)) - 1
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        """Whether it would have to cross to this device."""
+        return self.index != CPU and tensor.is_cpu
 
     def stream(self) -> int:
         return _frameworks.named("torch").stream(self.index) or 0
@@ -85,10 +93,13 @@ class Saved:
 class Swappable(Saved):
     """A view of a storage that the engine owns. `tensor` is empty, and only shares the version counter."""
 
-    __slots__ = ("handle", "is_conj", "is_neg", "layout", "storages")
+    __slots__ = ("handle", "is_conj", "is_neg", "layout", "storages", "writes")
 
-    def __init__(self, tensor: Tensor, handle: _core.SwapHandle, storages: Storages) -> None:
+    def __init__(
+        self, tensor: Tensor, handle: _core.SwapHandle, storages: Storages, writes: bool = True
+    ) -> None:
         super().__init__(tensor)
+        self.writes = writes
         self.tensor.data = tensor.new_empty(0)
         self.handle = handle
         self.storages = storages
@@ -102,7 +113,7 @@ class Swappable(Saved):
                 return self.unpack()
         if self.tensor._version != self.version:
             self.refuse(self.layout[1])
-        storage, stream = self.handle.restore()
+        storage, stream = self.handle.restore(self.writes)
         view = self.tensor.new_empty(0).set_(storage, *self.layout)
         if self.storages.index != CPU and stream not in (None, self.storages.stream()):
             self.storages.keep_for_current_stream(view)
@@ -123,8 +134,16 @@ class Packer:
         self.storages = storages
         self.saw_own_device = False
         self.other_device: torch.device | None = None
+        self.has_state = False
+        self.saved_state: Callable[[_core.SwapHandle, Any], bool] = lambda handle, tenants: True
+        """Is told of a weight or the like, and says whether backward's use of it counts as a write."""
 
     def pack(self, tensor: Tensor) -> Saved:
+        if self.has_state and type(tensor) in (Tensor, torch.nn.Parameter) and is_plain(tensor):
+            handle, tenants = self._swapper.find(tensor.untyped_storage()) or (None, None)
+            if handle and tenants:
+                self.saw_own_device = True
+                return Swappable(tensor, handle, self.storages, self.saved_state(handle, tenants))
         if type(tensor) is not Tensor:
             return Saved(tensor)
         if tensor.device != self.storages.device:
@@ -132,7 +151,7 @@ class Packer:
             return Saved(tensor)
         self.saw_own_device = True
         base = tensor if tensor._base is None else tensor._base
-        if isinstance(base, torch.nn.Parameter) or not _is_plain(tensor) or self.storages.is_capturing():
+        if isinstance(base, torch.nn.Parameter) or not is_plain(tensor) or self.storages.is_capturing():
             return Saved(tensor)
         storage = tensor.untyped_storage()
         # Memory that is not PyTorch's own, such as a NumPy array's, would not be freed.
@@ -145,7 +164,7 @@ def unpack(saved: Saved) -> Tensor:
     return saved.unpack()
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (
         tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
     )

@@ -1,16 +1,24 @@
 """A memory budget for a PyTorch step."""
 
+import dataclasses
 import sys
 import threading
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._devices import resolve
+from ..swap._report import Report
 from ..swap._sizes import Size
 from ..swap._swapping import Directory, Swapping
+from ._parameters import with_hooks
 from ._saved import Packer, Storages, unpack
+from ._state import State
+from ._updates import UpdateHooks
+from ._weights import WeightHooks, refuse_wrappers
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -27,6 +35,11 @@ def _hooks_for(packer: Packer) -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(*hooks)
 
 
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
 class SwapScheduler(Swapping):
     """Keeps a step within `budget` by moving the tensors that autograd saves, and gives the same bits.
 
@@ -35,12 +48,18 @@ class SwapScheduler(Swapping):
     and tensors go to pinned host memory. On the CPU it covers the saved tensors, which go to a file in
     `spill_dir`.
 
+    With `model`, its weights and gradients move too, and with `optimizer` its state. They stay readable and
+    writable throughout. With `device="cuda"`, a model that is on the CPU becomes the GPU's at once, without
+    ever being there whole.
+
     `max_prefetch_bytes` caps what is fetched ahead of its use, and `host_budget` the copies on the host.
     """
 
     def __init__(
         self,
         budget: Size,
+        model: torch.nn.Module | None = None,
+        optimizer: Any = None,
         *,
         device: Any = None,
         max_prefetch_bytes: Size | None = None,
@@ -52,32 +71,102 @@ class SwapScheduler(Swapping):
         self._packer: Packer | None = None
         self._index: int | None = None
         self._hooks: Any = None
+        if model is not None:
+            if not isinstance(model, torch.nn.Module):
+                raise TypeError(
+                    f"SwapScheduler: model is of type {type(model).__name__}; expected a torch.nn.Module"
+                )
+            refuse_wrappers(model)
+        self._model = model
+        self._optimizer = None if optimizer is None else with_hooks("SwapScheduler", optimizer)
+        self._state: State | None = None
+        self._weights: WeightHooks | None = None
+        self._updates: UpdateHooks | None = None
+        self._unhook: Callable[[], object] = lambda: None
+        if self._device is not None and (model is not None or optimizer is not None):
+            self._move_to(self._device, take_from_cpu=True)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        if self._model is not None:
+            return list(self._model.parameters())
+        groups = self._optimizer.param_groups if self._optimizer else []
+        return [p for group in groups for p in group["params"]]
+
+    def _choose_device(self) -> int:
+        if self._device is not None:
+            return self._device
+        if parameters := self._parameters():
+            return resolve("SwapScheduler", next((p.device for p in parameters if p.is_cuda), "cpu"))
+        # Another framework may be on a GPU while PyTorch is not.
+        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        return resolve("SwapScheduler", None if on_gpu else "cpu")
+
+    def _move_to(self, index: int, take_from_cpu: bool = False) -> None:
+        storages, parameters = Storages(index), self._parameters()
+        takes = take_from_cpu and self._model is not None and any(map(storages.is_on_host, parameters))
+        if parameters and not takes and all(p.device != storages.device for p in parameters):
+            raise ValueError(
+                f"SwapScheduler: the weights are on {parameters[0].device}, but device is {storages.device}"
+            )
+        storages.read_capacity()
+        self._drop_state()
+        swapper = self._open(storages, index)
+        self._packer, self._index = Packer(swapper, storages), index
+        if self._model is None and self._optimizer is None:
+            return
+        self._state, self._packer.has_state = State(swapper, storages, self._budget), True
+        if self._model is not None:
+            self._weights = WeightHooks(self._state, self._model)
+            self._packer.saved_state = self._weights.saved
+        if takes and self._model is not None:
+            self._state.take_from_cpu([*parameters, *(p.grad for p in parameters)])
+            self._model.to(storages.device)  # its buffers, and what cannot be swapped
+        if self._optimizer is not None:
+            self._updates = UpdateHooks(self._state, self._optimizer)
+            self._unhook = weakref.finalize(self, _remove, self._updates.handles)
+            if takes:
+                self._updates.take_from_cpu()
+
+    def _drop_state(self) -> None:
+        self._unhook()
+        if self._state:
+            self._state.clear()
+        self._state = self._weights = self._updates = None
 
     def start(self) -> None:
         """Begin a step in this thread."""
         self._require_open()
         if getattr(_this_thread, "scheduler", None) or (self._swapper and self._swapper.in_step):
             raise RuntimeError("SwapScheduler: a step is already running; `with` blocks cannot be nested")
-        index = self._device
-        if index is None:
-            # Another framework may be on a GPU while PyTorch is not.
-            on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-            index = resolve("SwapScheduler", None if on_gpu else "cpu")
-        if index != self._index:
-            storages = Storages(index)
-            self._packer = Packer(self._open(storages, index), storages)
-            self._index = index
+        if (index := self._choose_device()) != self._index:
+            self._move_to(index)
         assert self._swapper
         assert self._packer
+        if self._state:
+            self._state.refuse_capture()
         self._packer.storages.read_capacity()
+        if self._weights:
+            self._weights.adopt()
+        if self._updates:
+            self._updates.adopt()
         self._hooks = _hooks_for(self._packer)
         try:
             self._swapper.begin_step(with_empty_op=True)
+            if self._weights:
+                self._weights.switch_on()
             self._hooks.__enter__()
         except BaseException as error:
-            self._swapper.end_step(type(error))
+            self._end_step(type(error))
             raise
         _this_thread.scheduler = self
+
+    def _end_step(self, error: type[BaseException] | None) -> None:
+        assert self._swapper
+        try:
+            self._swapper.end_step(error)
+        finally:
+            if self._weights:
+                self._weights.switch_off()
 
     def stop(self) -> None:
         """End the step. Its graph can still be backpropagated."""
@@ -86,19 +175,32 @@ class SwapScheduler(Swapping):
     def _stop(self, error: type[BaseException] | None) -> None:
         if getattr(_this_thread, "scheduler", None) is not self:
             raise RuntimeError("SwapScheduler.stop: this thread has not started a step")
-        assert self._swapper
         assert self._packer
         try:
             _this_thread.scheduler = None
             self._hooks.__exit__()
         finally:
-            self._swapper.end_step(error)
+            self._end_step(error)
         if not error and self._packer.other_device and not self._packer.saw_own_device:
             warnings.warn(
                 f"SwapScheduler: the step saved its tensors on {self._packer.other_device}, where this "
                 "scheduler manages nothing. Pass that as device=",
                 stacklevel=3,
             )
+
+    def report(self) -> Report:
+        """The last step's memory and time. It waits for that step's work."""
+        report = super().report()
+        # Checkpointing does nothing for weights.
+        return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report
+
+    def close(self) -> None:
+        """Bring everything back to the device, whatever the budget, and give up the host memory or file.
+
+        Weights and state that the GPU has no room for stay in pinned memory, with a warning.
+        """
+        super().close()
+        self._drop_state()
 
     def __enter__(self) -> "Self":
         self.start()
