@@ -79,7 +79,7 @@ def serve(workload, device, budget):
 
 
 class Worker(subprocess.Popen):
-    """On the CPU a peak is of anonymous resident memory, read every millisecond, less that before the model."""
+    """On the CPU a peak is of anonymous resident memory, read every millisecond, above the empty one."""
 
     def __init__(self, *arguments):
         command = [sys.executable, __file__, json.dumps(arguments)]
@@ -116,7 +116,7 @@ def test_a_step_many_times_its_budget(show, device, workload):
         plain.step(watch=False)
         plain_peak = plain.peak()
         # On the CPU, temporaries and the heap's holes come on top of the budget.
-        budget = plain_peak // (16 if device == "cpu" else 8)
+        budget = plain_peak // (20 if device == "cpu" else 8)
         with Worker(workload, device, budget) as ours:
             for _ in range(WARM_UP):
                 ours.step(watch=False)
@@ -125,8 +125,8 @@ def test_a_step_many_times_its_budget(show, device, workload):
     plain_ms, ms = (statistics.median(step["ms"] for step in steps) for steps in zip(*rounds, strict=True))
     over_bound = statistics.median(step["ms"] / step["bound"] for _, step in rounds)
     show(
-        f"{workload} with Adam: {plain_ms:.0f} ms at {plain_peak >> 20} MiB; within {budget >> 20} MiB, {ms:.0f} ms "
-        f"({over_bound:.2f}x the lower bound) at {peak >> 20} MiB, which is {plain_peak / peak:.1f}x less",
+        f"{workload} with Adam: {plain_ms:.0f} ms at {plain_peak >> 20} MiB; within {budget >> 20} MiB, "
+        f"{ms:.0f} ms ({over_bound:.2f}x the bound) at {peak >> 20} MiB, {plain_peak / peak:.1f}x less",
         {"8x": plain_peak >= 8 * peak, "25% of the bound": over_bound <= 1.25},
     )
 
@@ -162,7 +162,7 @@ def test_inference_beside_accelerate(show, device):
         lambda model: contextlib.nullcontext(accelerate.cpu_offload(model, torch.device(device)))
     )
     show(
-        f"Llama-1B on 512 tokens, with a quarter of its weights: {ms:.0f} ms; accelerate.cpu_offload {theirs:.0f}",
+        f"Llama-1B on 512 tokens, in a quarter of its weights: {ms:.0f} ms; cpu_offload {theirs:.0f}",
         {"2x accelerate": theirs >= 2 * ms},
     )
 

@@ -10,6 +10,7 @@
 #include <cstdlib>
 
 #include "core/errors.h"
+#include "cpu/heap.h"
 
 namespace stepkit::cpu {
 namespace {
@@ -70,6 +71,8 @@ std::shared_ptr<char> SpillFile::append_and_map(int64_t bytes) {
   const auto size = static_cast<size_t>(bytes);
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, offset);
   if (memory == MAP_FAILED) throw FileError(errno, "cannot map the spill file in spill_dir", directory_);
+  // Each time the system writes a page back, the next write to it faults.
+  prefer_huge_pages(reinterpret_cast<Address>(memory), bytes);
   mapped_bytes_ += bytes;
   return {static_cast<char*>(memory), [file = shared_from_this(), offset, bytes, size](char* mapping) {
             munmap(mapping, size);

@@ -143,7 +143,7 @@ void Engine::run_op(const std::vector<Use>& uses, Occasion occasion, Bytes comin
   for (const Use& use : uses) store_.await(store_.at(use.buffer));
 
   entry.copies = store_.take_copies();
-  const bool trimmed = store_.trim_heap();
+  const bool trimmed = store_.trim_heap(limits_.budget);
   const bool waited = store_.take_waited() || trimmed;
   if (!is_recorded) return;
   if (waited || !entry.copies.empty() || store_.resident_bytes() != resident_before) count_other_bytes();

@@ -258,8 +258,9 @@ bool Store::fetch(Buffer& buffer, bool optional) {
   return true;
 }
 
-bool Store::trim_heap() {
-  return device_ == kCpu && tier_ && heap_.trim_if_grown(std::max<Bytes>(host_capacity() / 16, 4 << 20));
+bool Store::trim_heap(Bytes budget) {
+  const Bytes tolerance = std::max<Bytes>(std::min(host_capacity() / 16, budget / 2), 4 << 20);
+  return device_ == kCpu && tier_ && heap_.trim_if_grown(tolerance);
 }
 
 Bytes Store::close() {

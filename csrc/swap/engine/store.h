@@ -75,7 +75,7 @@ class Store {
   bool fetch(Buffer& buffer, bool optional);
   // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
   // time.
-  bool trim_heap();
+  bool trim_heap(Bytes budget);
   // Fetches everything, and gives the tier up. State stays at home if the device has no room; returns its
   // bytes.
   Bytes close();
