@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES_WITH_CODE = ("kernels", "pytorch", "timing", "profiling", "swapping", "planner")
+PAGES_WITH_CODE = ("kernels", "pytorch", "timing", "profiling", "swapping", "large-models", "planner")
 
 
 def demo(*arguments):
@@ -46,6 +46,17 @@ def test_the_pool_example_finds_the_true_spreads(device):
     spreads = re.search(r"iteration 6: spreads (.*) in", output)[1].split()
     assert list(map(float, spreads)) == pytest.approx([8, 4, 2], rel=0.03)
     assert "8.00 MiB (32.0 MiB unswapped)" in output
+
+
+@pytest.mark.subprocess
+@pytest.mark.hub
+def test_the_fine_tuning_example_learns_within_its_budget(tmp_path):
+    (tmp_path / "text").write_text("A stepkit scheduler swaps the weights. " * 20)
+    command = [sys.executable, ROOT / "examples" / "finetune_distilgpt2.py", tmp_path / "text"]
+    output = subprocess.check_output([*command, "--steps", "3", "--tokens", "16"], text=True)
+    before, after = map(float, re.findall(r"validation loss ([\d.]+)", output))
+    assert after < before
+    assert re.search(r"budget +416.6 MiB.*\npeak .* MiB \(1.\d+ GiB unswapped\)", output)
 
 
 @pytest.mark.subprocess
