@@ -87,6 +87,7 @@ def test_a_child_s_weight_is_used_without_calling_the_child_and_is_then_fetched_
 WRITES = {
     "in place": lambda p: p.detach().mul_(0.99),
     "through data": lambda p: p.data.mul_(0.99),
+    "through a view's data": lambda p: p[1:].data.mul_(0.99),
     "new data": lambda p: setattr(p, "data", p.data * 0.99),
 }
 
@@ -136,12 +137,32 @@ def test_writes_that_nothing_can_see_after_backward_and_between_steps(tier):
     both_ways(tier, program, layers=7)
 
 
+def test_a_fused_update_of_frozen_weights_and_a_teacher_that_follows_through_state_dict(tier):
+    def program(make):
+        both = nn.ModuleList([model := Chain(tier.device), teacher := Chain(tier.device)]).requires_grad_(
+            False
+        )
+        block = make(both, optimizer := ADAM(model.parameters(), fused=True))
+        for _ in range(5):
+            with block:
+                for _ in range(2):
+                    loss = teacher(inputs(tier)) + model(inputs(tier))
+                    for p in model.parameters():
+                        p.grad = torch.ones_like(p) * loss
+                    optimizer.step()
+                    for ours, theirs in zip(*(m.state_dict().values() for m in both), strict=True):
+                        theirs.data.lerp_(ours, 0.1)
+        return everything(both, optimizer)
+
+    both_ways(tier, program, layers=20)
+
+
 def test_views_that_the_program_keeps_go_on_following_the_weights(tier):
     def program(make):
         model = Chain(tier.device)
         block, views = (
             make(model, optimizer := ADAM(model.parameters())),
-            [model.layers[3].weight.detach()[0]],
+            list(model.state_dict().values())[3:],
         )
         for step in range(6):
             whole_update(model, inputs(tier), optimizer, block)
@@ -195,14 +216,16 @@ def test_close_leaves_an_ordinary_model_and_optimizer(tier, tmp_path):
             whole_update(model, inputs(tier), optimizer, scheduler)
     assert profiler.layers()[2]["backward_ms"] > 0
     assert any(map(is_at_home, model.parameters()))
-    before = copy.deepcopy(everything(model, optimizer))
+    before, kept = copy.deepcopy(everything(model, optimizer)), model.state_dict()
     scheduler.close()
+    assert_same(list(kept.values()), before[:12])
+    del kept
     assert_same(everything(model, optimizer), before)
     assert not any(map(is_at_home, [*everything(model, optimizer), *(p.grad for p in model.parameters())]))
     assert not swap_tiers.spill_files(tmp_path)
     assert not optimizer._optimizer_step_pre_hooks | optimizer._optimizer_load_state_dict_pre_hooks
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
-    assert ("data" in vars(nn.Parameter), nn.Module._compiled_call_impl) == (False, None)
+    assert ("data" in vars(torch.Tensor), nn.Module._compiled_call_impl) == (False, None)
 
 
 def test_the_model_outlives_a_dropped_scheduler_and_the_file_does_not_outlive_the_model(tier, tmp_path):

@@ -166,13 +166,25 @@ def test_a_transformer_under_autocast_and_a_network_with_batch_norm(compare, tie
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 def test_blocks_that_are_compiled(compare):
     def build(device):
+        torch.compiler.reset()
         model, batch = swap_models.wavenet(device=device, depth=8)
         for block in model.blocks:
             block.compile(backend="aot_eager", fullgraph=True)
         return model, batch
 
-    torch.compiler.reset()
     assert compare(build, steps=3)[-1].moved_bytes
+
+
+def test_a_compiled_update(compare):
+    def step(model, batch, optimizer, block):
+        with block:
+            model(batch).backward()
+            torch.compile(lambda: optimizer.step(), backend="eager")()
+
+    torch.compiler.reset()
+    assert compare(functools.partial(swap_models.wavenet, depth=2), step=step, share=1.5, steps=3)[
+        -1
+    ].moved_bytes
 
 
 @pytest.mark.hub

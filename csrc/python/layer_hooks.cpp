@@ -271,11 +271,19 @@ void listen(const py::object& listener, bool on) {
 }
 
 // The compiler would try to compile a function that is written in Python.
-py::object noting_argument(const py::object& function, const py::set& ids) {
-  return callable([function, ids](const Arguments& arguments) {
-    const py::object id = checked(PyLong_FromVoidPtr(arguments.first().ptr()));
-    return PySet_Add(ids.ptr(), id.ptr()) == 0 ? arguments.pass_to(function) : nullptr;
-  });
+py::object noting_storage(const py::object& function, const py::set& ids) {
+  return callable(
+      [function, ids, method = py::str("untyped_storage")](const Arguments& arguments) -> PyObject* {
+        if (PyObject* storage = PyObject_CallMethodNoArgs(arguments.first().ptr(), method.ptr())) {
+          Py_DECREF(storage);
+          if (PySet_Add(ids.ptr(), checked(PyLong_FromVoidPtr(storage)).ptr()) != 0) return nullptr;
+        } else if (PyErr_ExceptionMatches(PyExc_Exception)) {
+          PyErr_Clear();  // a sparse tensor has none
+        } else {
+          return nullptr;
+        }
+        return arguments.pass_to(function);
+      });
 }
 
 py::object outside_compiler(const py::object& function) {
@@ -291,7 +299,7 @@ void bind_layer_hooks(py::module_& module) {
   using namespace py::literals;
   module.def("module_call_getter", module_call_getter, "torch_calls"_a);
   module.def("listen", listen, "listener"_a, "on"_a);
-  module.def("noting_argument", noting_argument, "function"_a, "ids"_a);
+  module.def("noting_storage", noting_storage, "function"_a, "ids"_a);
   module.def("outside_compiler", outside_compiler, "function"_a);
   py::class_<Watch, WatchRef>(module, "Watch", py::module_local())
       .def(py::init<std::shared_ptr<Profiler>>(), "recording"_a)

@@ -101,6 +101,11 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     engine_->pin(uses_of(handles), in_backward ? Occasion::kRestore : Occasion::kSave);
   }
 
+  void prepare_views(const std::vector<std::pair<const Handle*, bool>>& handles) {
+    const Turn turn(*this);
+    engine_->prepare_views(uses_of(handles));
+  }
+
   void settle() {
     const Turn turn(*this);
     engine_->settle();
@@ -354,6 +359,7 @@ void bind_swapping(py::module_& module) {
       .def("adopt", &Swapper::adopt, "storage"_a, "tenants"_a, "on_host"_a)
       .def("find", &Swapper::find, "storage"_a)
       .def("pin", &Swapper::pin, "handles"_a, "in_backward"_a)
+      .def("prepare_views", &Swapper::prepare_views, "handles"_a)
       .def("settle", &Swapper::settle)
       .def("update", &Swapper::update, "made"_a, "coming"_a)
       .def("create", &Swapper::create, "bytes"_a)

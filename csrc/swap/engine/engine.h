@@ -45,6 +45,8 @@ class Engine {
   void unpin() { pinned_.clear(); }
   // Ends all copies of state, so that the program can write to it in any way, except to what was only read.
   void settle();
+  // For state that the program is about to take views of, which would hold it on the device.
+  void prepare_views(const std::vector<Use>& uses);
   // Counts memory that the current op made, where no allocator does.
   void note_growth(Bytes bytes);
 

@@ -59,6 +59,16 @@ void Engine::settle() {
   }
 }
 
+void Engine::prepare_views(const std::vector<Use>& uses) {
+  store_.switch_to(client_.current_stream());
+  let_go();
+  for (const Use& use : uses) {
+    Buffer& buffer = store_.at(use.buffer);
+    const bool may_have_to_leave = advice_.play() ? !advice_.keeps(buffer.id) : pressured_ || !in_step();
+    if (may_have_to_leave && buffer.resident && !buffer.in_use) evict(buffer);
+  }
+}
+
 void Engine::distrust_state() {
   for (const Id id : store_.state()) store_.distrust(store_.at(id));
 }

@@ -272,8 +272,9 @@ Bytes Store::close() {
   const bool has_room = !usage || usage->current + absent_bytes() <= usage->capacity;
   Bytes left_at_home = 0;
   for (auto& [id, buffer] : buffers_) {
-    if (buffer.at_home && can_arrive(buffer) && !buffer.resident && !(has_room && fetch(buffer, true)))
-      left_at_home += buffer.bytes;
+    // Views that the program keeps stay behind, with the home.
+    if (buffer.at_home) distrust(buffer);
+    if (buffer.at_home && !(has_room && fetch(buffer, true))) left_at_home += buffer.bytes;
     if (buffer.ahead) await(buffer);
     drop_host_copy(buffer);
   }

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ import torch
 from .. import _core
 from . import _private
 
+BeforeViews = Callable[[torch.nn.Module], None]
+
 _lock = threading.RLock()
-_users: dict[int, bool] = {}  # by identity: whether each needs `touched`
+_users: dict[int, BeforeViews | None] = {}  # by identity
 _originals: Any = None
 
 touched: set[int] = set()
-"""The ids of parameters whose `data` has been read. `_version` does not count a write through that."""
+"""The ids of storages that `Tensor.data` was taken of. `_version` does not count a write through that."""
 
 
 class _UnscriptedProperty(property):
@@ -47,30 +50,45 @@ def _backward_conditions() -> tuple[bool, bool]:
 @functools.cache
 def _noted_data() -> property:
     plain: Any = torch.Tensor.data
-    return property(_core.noting_argument(plain.__get__, touched), plain.__set__)
+    return property(_core.noting_storage(plain.__get__, touched), plain.__set__)
 
 
-def acquire(user: object, note_data: bool = False) -> None:
+def _announced(save: Any) -> Any:
+    @functools.wraps(save)
+    def announce_and_save(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        for before_views in filter(None, list(_users.values())):
+            before_views(module)
+        save(module, *args, **kwargs)
+
+    return announce_and_save
+
+
+def acquire(user: object, before_views: BeforeViews | None = None) -> None:
+    """`before_views` is told of each module that goes into a state_dict. It also switches `touched` on."""
     global _originals
     with _lock:
         if not _users:
-            descriptor, _originals = _module_call(), (_private.run_engine, _private.checkpoint_frame)
-        was_off, _users[id(user)] = not _users, note_data
+            descriptor = _module_call()
+            _originals = _private.run_engine, _private.checkpoint_frame, _private.save_module
+        was_off, _users[id(user)] = not _users, before_views
         if was_off:
             _private.set_run_engine(_core.timed_backward(_originals[0], _backward_conditions))
             _private.set_checkpoint_frame(_timed_frame(_originals[1]))
             _private.set_module_call(descriptor)
-        if note_data:
-            torch.nn.Parameter.data = _noted_data()  # type: ignore[assignment]
+        if before_views and "data" not in vars(torch.Tensor):
+            _private.set_save_module(_announced(_private.save_module))
+            torch.Tensor.data = _noted_data()  # type: ignore[assignment]
 
 
 def release(user: object) -> None:
     """It does no harm if `acquire` was never called, or was cut short."""
     with _lock:
-        if _users.pop(id(user), None) is None:
+        if id(user) not in _users:
             return
-        if not any(_users.values()) and "data" in vars(torch.nn.Parameter):
-            del torch.nn.Parameter.data
+        del _users[id(user)]
+        if not any(_users.values()) and "data" in vars(torch.Tensor):
+            del torch.Tensor.data
+            _private.set_save_module(_originals[2])
             touched.clear()
         if not _users:
             _private.set_module_call(None)

@@ -17,6 +17,7 @@ _PATHS = {
     "queue_callback": "autograd.Variable._execution_engine.queue_callback",
     "disable_dynamo": "_disable_dynamo",
     "checkpoint_frame": "utils.checkpoint._CheckpointFrame",
+    "save_module": "nn.Module._save_to_state_dict",
     "run_engine": "autograd._engine_run_backward",
 }
 tensor_type = torch.Tensor
@@ -49,6 +50,10 @@ def set_checkpoint_frame(kind: object) -> None:
     torch.utils.checkpoint._CheckpointFrame = kind  # type: ignore[assignment, misc]
 
 
+def set_save_module(function: object) -> None:
+    torch.nn.Module._save_to_state_dict = function  # type: ignore[assignment, method-assign]
+
+
 def set_module_call(descriptor: property | None) -> None:
     """A module is called through this attribute, unless it is None."""
     torch.nn.Module._compiled_call_impl = descriptor  # type: ignore[assignment]
@@ -72,6 +77,10 @@ def is_compiled(module: torch.nn.Module) -> bool:
         forward, "_torchdynamo_disable", False
     )
     return has_compiled_forward or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def compiles_backward() -> bool:

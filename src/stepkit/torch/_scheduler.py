@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .._devices import resolve
 from ..swap._report import Report
@@ -33,6 +34,17 @@ def _hooks_for(packer: Packer) -> torch.autograd.graph.saved_tensors_hooks:
     if "torch._dynamo" in sys.modules:
         hooks = map(torch.compiler.disable, hooks)
     return torch.autograd.graph.saved_tensors_hooks(*hooks)
+
+
+def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:
+    """`model.to` would have each RNN gather its weights in the GPU's own memory."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.to(device))
+    for parameter in model.parameters():
+        for tensor in (parameter, parameter.grad):
+            if tensor is not None and tensor.device != device:
+                tensor.data = tensor.data.to(device)
 
 
 def _remove(handles: list[Any]) -> None:
@@ -83,8 +95,17 @@ class SwapScheduler(Swapping):
         self._weights: WeightHooks | None = None
         self._updates: UpdateHooks | None = None
         self._unhook: Callable[[], object] = lambda: None
-        if self._device is not None and (model is not None or optimizer is not None):
-            self._move_to(self._device, take_from_cpu=True)
+        if model is None and optimizer is None:
+            return
+        index, parameters = self._choose_device(), self._parameters()
+        overflows = model is not None and sum(p.nbytes for p in parameters if not is_lazy(p)) > self._sizes[
+            0
+        ].on(index)
+        if self._device is not None or overflows:
+            self._move_to(index, take_from_cpu=True)
+        if self._weights and overflows:
+            self._weights.adopt()
+            self._weights.send_home(parameters)
 
     def _parameters(self) -> list[torch.Tensor]:
         if self._model is not None:
@@ -120,7 +141,7 @@ class SwapScheduler(Swapping):
             self._packer.saved_state = self._weights.saved
         if takes and self._model is not None:
             self._state.take_from_cpu([*parameters, *(p.grad for p in parameters)])
-            self._model.to(storages.device)  # its buffers, and what cannot be swapped
+            _move_the_rest(self._model, storages.device)
         if self._optimizer is not None:
             self._updates = UpdateHooks(self._state, self._optimizer)
             self._unhook = weakref.finalize(self, _remove, self._updates.handles)

@@ -45,12 +45,11 @@ class Tenants:
         # share_memory_ moves a storage's contents in place.
         return self._storages.users(storage) > len(self._on(storage)) or _is_shared_with_others(storage)
 
-    def mark(self) -> int:
+    def mark(self, storage: UntypedStorage) -> int:
         tensors = self.alive()
-        for tensor in tensors:
-            if id(tensor) in touched:
-                touched.remove(id(tensor))
-                self._touches += 1
+        if id(storage) in touched:
+            self._touches += 1
+            touched.remove(id(storage))
         # An inference tensor does not count its writes.
         return hash(
             (self._touches, *(next(_ever_changing) if t.is_inference() else t._version for t in tensors))

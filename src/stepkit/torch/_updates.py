@@ -47,8 +47,11 @@ class UpdateHooks:
         self._sliceable = _is_sliceable(optimizer)
         self._made = 0
         self._failure: Exception | None = None
+        before_step = _private.untraced(self._before_step)
         self.handles = [
-            optimizer.register_step_pre_hook(_private.untraced(self._before_step)),
+            optimizer.register_step_pre_hook(
+                lambda *given: before_step(*given, torch.compiler.is_compiling())
+            ),
             optimizer.register_step_post_hook(_private.untraced(self._after_step)),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
         ]
@@ -93,14 +96,16 @@ class UpdateHooks:
         except (OSError, MemoryError) as error:
             self._failure = error
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: object) -> object:
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: object, compiled: bool
+    ) -> object:
         if optimizer is not self._optimizer:
             return None
         self._state.refuse_capture()
         self._failure, self._made = None, 0
         self.adopt()
         self._state.swapper.update(0, 0)
-        if not self._sliceable:
+        if compiled or not self._sliceable:
             return None
         # The step runs once, with its hooks and closure, on a stand-in whose groups come in slices.
         stand_in = object.__new__(type(optimizer))

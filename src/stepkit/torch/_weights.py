@@ -1,5 +1,6 @@
 """Tells the swap engine when a model's weights and gradients are about to be used."""
 
+import contextlib
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -81,7 +82,7 @@ class WeightHooks:
         self._wrappers = _wrappers()
         self._wrapper_types = tuple(self._wrappers)
         self._calls, self._passes = [], 0
-        _interception.acquire(self, note_data=True)
+        _interception.acquire(self, self._before_views)
         _core.listen(self, True)
         self._optimizer_hook = register_optimizer_step_pre_hook(_private.untraced(self._before_any_update))
 
@@ -93,8 +94,20 @@ class WeightHooks:
         self._unhook_gradients()
         self._pinned = []
 
+    def send_home(self, tensors: Iterable[Any]) -> None:
+        """A view that the program keeps then holds no memory of the device. Saving works without this."""
+        handles = [self._state.handle(tensor) for tensor in tensors if self._state.knows(tensor)]
+        with contextlib.suppress(OSError, MemoryError):
+            self._swapper.prepare_views([(handle, False) for handle in handles if handle])
+
+    def _before_views(self, module: nn.Module) -> None:
+        if self._is_in_this_step():
+            self.send_home(module._parameters.values())
+
     def _is_in_this_step(self) -> bool:
-        """On a GPU, backward runs in autograd's threads."""
+        """On a GPU, backward runs in autograd's threads. The compiler's trial runs do not count."""
+        if _private.is_tracing():
+            return False
         return threading.get_ident() == self._thread or (self._passes > 0 and _private.graph_task_id() >= 0)
 
     def _is_written(self, tensor: Tensor) -> bool:
@@ -205,6 +218,9 @@ class WeightHooks:
     def _before_any_update(self, optimizer: Any, args: object, kwargs: object) -> None:
         """Fused optimizers write unseen."""
         if self._is_in_this_step():
-            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-            _interception.touched.update(map(id, trained))
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            trained = (
+                p for p in parameters if self._state.knows(p) and (p.requires_grad or p.grad is not None)
+            )
+            _interception.touched.update(id(p.untyped_storage()) for p in trained)
             self._settle()
