@@ -20,6 +20,7 @@ import torch
 from swap_ways import llama1b
 
 import stepkit
+from stepkit.swap import plan
 from stepkit.torch import SwapScheduler
 
 WARM_UP, ROUNDS = 4, 5
@@ -74,7 +75,8 @@ def serve(workload, device, budget):
         if device != "cpu":
             figures["peak"] = torch.cuda.max_memory_allocated(device)
         if budget:
-            figures["bound"] = block.report().plan.lower_bound_ms
+            # The report's plan is from an earlier step, when the machine may have been slower or faster.
+            figures["bound"] = plan(block.trace(), budget, block.report().link).lower_bound_ms
         print(json.dumps(figures), flush=True)
 
 
