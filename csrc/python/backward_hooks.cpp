@@ -14,7 +14,7 @@ constexpr uint64_t kAccumulator = UINT64_MAX;
 
 struct Names {
   py::str number{"_sequence_nr"}, next{"next_functions"}, hook{"register_prehook"}, hooks{"hooks_dict_ref"},
-      key{"id"};
+      key{"id"}, tensor_hooks{"_backward_hooks"}, take_hooks{"_register_hook_dict"};
 };
 const Names& names() {
   static const Names& all = *new Names;
@@ -75,7 +75,8 @@ class Run {
 
   // Autograd runs the latest node that is ready, so the nodes of one turn run together. A hook is needed only
   // on those that no other node of their turn leads to.
-  void hook(const Graph& graph, bool with_exchange) {
+  void hook(const Graph& graph, bool with_exchange, const py::object& carrier) {
+    carrier_ = carrier;
     const timing::Authorship& authorship = profiler_->layers.authorship();
     std::vector<size_t> turns;
     for (const Node& node : graph.nodes) turns.push_back(authorship.turn_of(node.number));
@@ -107,9 +108,18 @@ class Run {
   }
 
  private:
-  // Keeping the handle would double the objects that live through the pass, and so set off Python's
-  // collector.
+  // A tensor's hooks can be put on a node without running any Python, which is much faster. But each leaves
+  // an empty dict there, and on a graph that is kept for many passes those would pile up.
   void attach(const Node& node, const py::object& function) {
+    if (carrier_) {
+      py::dict hooks;
+      const py::int_ key(0);
+      hooks[key] = function;
+      py::setattr(carrier_, names().tensor_hooks, hooks);
+      checked(PyObject_CallMethodOneArg(node.object.ptr(), names().take_hooks.ptr(), carrier_.ptr()));
+      attached_.emplace_back(std::move(hooks), key);
+      return;
+    }
     const py::object handle =
         checked(PyObject_CallMethodOneArg(node.object.ptr(), names().hook.ptr(), function.ptr()));
     attached_.emplace_back(checked(PyObject_CallMethodNoArgs(handle.ptr(), names().hooks.ptr())),
@@ -128,11 +138,12 @@ class Run {
   std::shared_ptr<Profiler> profiler_;
   timing::PassRef pass_;
   bool nested_;
+  py::object carrier_;  // a tensor, unless the graph is kept
   timing::VisitRef outer_visit_;
   std::vector<std::pair<py::object, py::object>> attached_;
 };
 
-void begin_runs(std::vector<Run>& runs, py::handle outputs, const py::object& conditions) {
+void begin_runs(std::vector<Run>& runs, const Arguments& arguments, const py::object& conditions) {
   const OutsideCompiler untraced;
   for (const WatchRef& watch : std::vector(active_watches())) {
     if (const timing::PassRef pass = watch->profiler->layers.current_pass(); pass && in_backward())
@@ -143,8 +154,10 @@ void begin_runs(std::vector<Run>& runs, py::handle outputs, const py::object& co
   if (runs.empty()) return;
   const auto [takes_hooks, distributed] = conditions().cast<std::pair<bool, bool>>();
   if (!takes_hooks) return;
-  const Graph graph = walk(outputs);
-  for (Run& run : runs) run.hook(graph, distributed);
+  const Graph graph = walk(arguments.first());
+  // The engine takes outputs, their gradients, and whether to keep the graph.
+  const bool frees_graph = arguments.positional > 2 && arguments.values[2] == Py_False;
+  for (Run& run : runs) run.hook(graph, distributed, frees_graph ? torch_calls().hook_carrier : py::object());
 }
 
 // `conditions()` says whether nodes may be hooked, and whether other processes may be waited for.
@@ -152,7 +165,7 @@ py::object timed_backward(const py::object& run_engine, const py::object& condit
   return callable([run_engine, conditions](const Arguments& arguments) {
     std::vector<Run> runs;
     auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
-      begin_runs(runs, arguments.first(), conditions);
+      begin_runs(runs, arguments, conditions);
       return tell_listeners("begin_backward", "end_backward", [&] { return arguments.pass_to(run_engine); });
     }));
     const py::error_scope keep_error;

@@ -257,7 +257,8 @@ std::vector<Shapes> input_shapes(const Watch& watch, size_t layer) {
 py::object module_call_getter(const py::object& names) {
   const auto get = [&](const char* name) -> py::object { return names.attr(name); };
   torch_calls() = {get("tensor_type"),    get("next_node_number"), get("graph_task_id"),
-                   get("set_eval_frame"), get("module_call_code"), get("queue_callback")};
+                   get("set_eval_frame"), get("module_call_code"), get("queue_callback"),
+                   get("hook_carrier")};
   shared().timed_call = callable([](const Arguments& arguments) { return timed_call(arguments); });
   return callable([](const Arguments& arguments) { return get_compiled_call(arguments); });
 }

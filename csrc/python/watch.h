@@ -45,7 +45,8 @@ inline std::vector<py::object>& listeners() {
 
 // PyTorch's private parts, as stepkit.torch._private names them.
 struct TorchCalls {
-  py::object tensor_type, next_node_number, graph_task_id, set_eval_frame, module_call_code, queue_callback;
+  py::object tensor_type, next_node_number, graph_task_id, set_eval_frame, module_call_code, queue_callback,
+      hook_carrier;
 };
 inline TorchCalls& torch_calls() {
   static auto& calls = *new TorchCalls;

@@ -34,7 +34,12 @@ CallRef Recorder::open(const CallRef& parent, int tag, const std::string& name, 
                        const StampRef& at) {
   if (!step_start_) step_start_ = at;
   const CallRef call = std::make_shared<Call>();
-  call->row = find_row({parent ? parent->row : kNoRow, tag, name});
+  // Steps repeat, so rows tend to be opened in the order in which they were made.
+  const int above = parent ? parent->row : kNoRow;
+  const Row* next = next_row_ < rows_.size() ? &rows_[next_row_] : nullptr;
+  const bool is_next = next && next->parent == above && next->tag == tag && next->name == name;
+  call->row = is_next ? static_cast<int>(next_row_) : find_row({above, tag, name});
+  next_row_ = static_cast<size_t>(call->row) + 1;
   call->thread = thread;
   call->parent = parent;
   call->running_since = at;

@@ -133,6 +133,7 @@ class Recorder {
   bool used_gpu_ = false;
   size_t collect_at_ = 0;
   size_t scope_rows_ = 0;
+  size_t next_row_ = 0;  // after the last that was opened
   std::vector<Row> rows_;
   std::unordered_map<Key, int, KeyHash> row_numbers_;
   std::deque<Pending> pending_;

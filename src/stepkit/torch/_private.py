@@ -21,6 +21,8 @@ _PATHS = {
     "run_engine": "autograd._engine_run_backward",
 }
 tensor_type = torch.Tensor
+with torch.inference_mode(False):
+    hook_carrier = torch.empty(0, device="cpu")  # lends its `_backward_hooks` to autograd's nodes
 
 
 def __getattr__(name: str) -> Any:
