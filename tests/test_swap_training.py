@@ -207,8 +207,9 @@ def test_frozen_weights_are_not_written_back(compare):
         model.blocks.requires_grad_(False)
         return model, batch
 
-    reports = compare(build, share=0.3)
-    assert all(report.moved_bytes < 0.05 * report.budget / 0.3 for report in reports[2:])
+    # A new plan, as after the 8th run, may put out a weight that has been resident for steps.
+    reports = compare(build, share=0.3, steps=15)
+    assert all(report.moved_bytes < 0.05 * report.budget / 0.3 for report in reports[12:])
 
 
 def test_clipping_guarding_averaging_scheduling_evaluating_and_resuming(tier):
@@ -261,13 +262,13 @@ def test_inference_with_a_quarter_of_the_weights(tier, mode):
     with mode():
         expected = model(x)
     scheduler = tier.scheduler(weight_bytes(model) // 4, model)
-    for step in range(5):
+    for step in range(14):
         with mode(), scheduler:
             assert torch.equal(model(x), expected)
         report = scheduler.report()
         assert report.peak_bytes <= report.budget
         assert any(op.reads for op in scheduler.trace().ops)
-        assert step < 3 or report.moved_bytes == 0
+        assert step < 11 or report.moved_bytes == 0
 
 
 def test_hooks_fire_once_and_the_optimizer_looks_as_usual(tier):

@@ -95,14 +95,16 @@ class SwapScheduler(Swapping):
         self._weights: WeightHooks | None = None
         self._updates: UpdateHooks | None = None
         self._unhook: Callable[[], object] = lambda: None
-        if model is None and optimizer is None:
-            return
+        if model is not None or optimizer is not None:
+            self._take_in()
+
+    def _take_in(self) -> None:
+        """With no `device`, a model that fits waits for the first step: the program may yet move it."""
         index, parameters = self._choose_device(), self._parameters()
-        overflows = model is not None and sum(p.nbytes for p in parameters if not is_lazy(p)) > self._sizes[
-            0
-        ].on(index)
+        size = sum(p.numel() * p.element_size() for p in parameters if not is_lazy(p))
+        overflows = self._model is not None and size > self._sizes[0].on(index)
         if self._device is not None or overflows:
-            self._move_to(index, take_from_cpu=True)
+            self._move_to(index, take_from_cpu=self._device is not None)
         if self._weights and overflows:
             self._weights.adopt()
             self._weights.send_home(parameters)
