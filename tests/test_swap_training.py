@@ -189,12 +189,14 @@ def test_a_compiled_update(compare):
 
 @pytest.mark.hub
 @pytest.mark.large
-def test_distilgpt2_with_a_third_of_its_state(compare):
+@pytest.mark.parametrize(("share", "prefetch"), [(4 / 3, None), (1, 0), (3, "16MiB")])
+def test_distilgpt2_with_adamw(compare, share, prefetch):
     build, adamw = (
         functools.partial(swap_models.distilgpt2, 1, 16),
         functools.partial(optim.AdamW, fused=True),
     )
-    assert not any(report.overshoot_bytes for report in compare(build, adamw, share=4 / 3))
+    reports = compare(build, adamw, share=share, max_prefetch_bytes=prefetch)
+    assert not any(report.overshoot_bytes for report in reports)
 
 
 def test_a_step_that_fits_moves_nothing(compare):
