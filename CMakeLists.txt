@@ -34,6 +34,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/cpu/heap.cpp
   csrc/cpu/kernels.cpp
   csrc/cpu/machine.cpp
+  csrc/cpu/mapped_file.cpp
   csrc/cpu/parallel.cpp
   csrc/cpu/spill_file.cpp
   csrc/cpu/strided.cpp
@@ -55,6 +56,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/swap/engine/advice.cpp
   csrc/swap/engine/engine.cpp
   csrc/swap/engine/homes.cpp
+  csrc/swap/engine/host_memory.cpp
   csrc/swap/engine/moves.cpp
   csrc/swap/engine/pinned_tier.cpp
   csrc/swap/engine/playbook.cpp
@@ -76,6 +78,7 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/python/parameters.cpp
   csrc/python/planning.cpp
   csrc/python/profiler.cpp
+  csrc/python/signals.cpp
   csrc/python/swapping.cpp
   csrc/python/timing.cpp
   csrc/python/updates.cpp)
@@ -103,6 +106,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 set(cuda_sources
+  ${PROJECT_SOURCE_DIR}/csrc/cuda/census.cpp
   ${PROJECT_SOURCE_DIR}/csrc/cuda/conditioning.cu
   ${PROJECT_SOURCE_DIR}/csrc/cuda/device.cpp
   ${PROJECT_SOURCE_DIR}/csrc/cuda/event.cpp

@@ -3,9 +3,9 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP_BUILD := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolation --no-deps
 RELEASE_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
-CXX_SOURCES = $(shell find csrc tests/emulator tests/engine -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find csrc tests/emulator tests/engine tests/native -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test bench lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine gpu-check install clean
+.PHONY: demo test bench lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean
 
 demo: install
 	"$(BIN)/python" examples/train_text.py $(ARGS)
@@ -64,6 +64,12 @@ test-engine: .venv/demo.installed
 	PATH="$(BIN):$$PATH" cmake -S tests/engine -B build/engine -G Ninja --log-level=WARNING
 	"$(BIN)/cmake" --build build/engine
 	TSAN_OPTIONS=halt_on_error=1 $$(setarch -R true 2>/dev/null && echo setarch -R) build/engine/stress $(ARGS)
+
+test-machine-code: .venv/dev.installed
+	"$(BIN)/python" scripts/check_kernels.py $(ARGS)
+
+test-planted: .venv/dev.installed
+	PATH="$(BIN):$$PATH" python scripts/planted_bugs.py $(ARGS)
 
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)

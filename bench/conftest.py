@@ -33,12 +33,13 @@ def rounds(pytestconfig):
 
 
 @pytest.fixture
-def show(pytestconfig):
+def show(pytestconfig, record_property):
     """Takes a line, and a dict from each target's description to whether it was met."""
 
     def add(line, targets, *, kernel=False):
         verdicts = "".join(f"  {target} {'ok' if met else 'MISS'}" for target, met in targets.items())
         pytestconfig.stash[KERNEL_LINES if kernel else OTHER_LINES].append(line + verdicts)
+        record_property("figures", line + verdicts)
 
     return add
 

@@ -51,12 +51,18 @@ elseif(NOT CMAKE_CUDA_ARCHITECTURES)
   list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 endif()
 enable_language(CUDA)
+# CMake has a list for each of "native", "all" and "all-major".
+string(MAKE_C_IDENTIFIER "CMAKE_CUDA_ARCHITECTURES_${CMAKE_CUDA_ARCHITECTURES}" named_list)
+string(TOUPPER "${named_list}" named_list)
+if(DEFINED ${named_list})
+  set(CMAKE_CUDA_ARCHITECTURES ${${named_list}})
+endif()
 string(REPLACE ";" ", " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 message(STATUS "stepkit: building CUDA for ${architectures}")
 
 target_sources(_core PRIVATE ${cuda_sources} csrc/cuda/driver.cpp)
-set_source_files_properties(csrc/cuda/device.cpp PROPERTIES
-  COMPILE_DEFINITIONS "STEPKIT_ARCHITECTURES=\"architecture ${architectures}\"")
+set_source_files_properties(csrc/cuda/census.cpp PROPERTIES COMPILE_DEFINITIONS
+  "STEPKIT_ARCHITECTURES=\"${architectures}\";STEPKIT_BUILT_FOR=\"architecture ${architectures}\"")
 target_include_directories(_core SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_target_properties(_core PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"

@@ -97,12 +97,12 @@ def compare_with_pytorch(model: TinyTransformer) -> None:
     def restore() -> None:
         scatter_grads(parameters, saved)
 
-    def milliseconds(work: Callable[[], object]) -> float:
+    def measure(work: Callable[[], object]) -> stepkit.BenchmarkResult:
         def finish() -> None:
             work()
             stepkit.synchronize()
 
-        return stepkit.benchmark(finish, setup=restore, max_time=0.4, flush_cache=False).median_ms
+        return stepkit.benchmark(finish, setup=restore, max_time=0.4, flush_cache=False)
 
     jobs: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
         "clip": (
@@ -117,8 +117,13 @@ def compare_with_pytorch(model: TinyTransformer) -> None:
     }
     print(f"\n{'gradient work':<14} {'stepkit ms':>11} {'PyTorch ms':>11} {'speed-up':>9}")
     for name, ways in jobs.items():
-        ours, stock = map(milliseconds, ways)
-        print(f"{name:<14} {ours:>11.3f} {stock:>11.3f} {stock / ours:>8.1f}x")
+        ours, stock = map(measure, ways)
+        # PyTorch's threads wait for each other, so a busy machine can slow it tenfold.
+        is_busy = ours.machine_was_busy or stock.machine_was_busy
+        verdict = (
+            " unknown: other processes were busy" if is_busy else f"{stock.median_ms / ours.median_ms:>8.1f}x"
+        )
+        print(f"{name:<14} {ours.median_ms:>11.3f} {stock.median_ms:>11.3f} {verdict}")
 
 
 def train_under_a_budget(model: TinyTransformer, text: Tensor) -> None:

@@ -5,136 +5,171 @@ take a run of their own.
 """
 
 import argparse
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-WORK = ROOT / "build" / "gpu-check"
-DEADLINE = time.monotonic() + 470
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+SECONDS = 470
+GRACE_SECONDS = 5  # between Ctrl-C, after which pytest still prints its summary, and the kill
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-p",
+    "no:cacheprovider",
+    "-p",
+    "report_at_once",
+    "--tb=short",
+]
 KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("norms", "updates", "packing", "cuda", "quantizer")]
-ENVIRONMENT = os.environ | {
-    "PYTHONPATH": str(WORK / "site"),
-    "STEPKIT_CUDA": "ON",
-    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-}
+# Between them they run every kernel that has shared memory, a barrier or a shuffle.
+COOPERATING_TESTS = [
+    "tests/test_norms.py",
+    "tests/test_quantizer.py",
+    "-k",
+    "any_layout or long_lists or gives_the_reference_codes or the_same_bits_and_the_reference_sum",
+]
+
+
+@dataclass
+class Stage:
+    """Commands that run side by side, each with a name."""
+
+    commands: dict[str, list[str]]
+    share: float  # of the time, against the other stages'
+    environment: dict[str, str] = field(default_factory=dict)
+    is_needed: bool = False  # by the stages after it
 
 
 @dataclass
 class Outcome:
-    stage: str
+    name: str
     verdict: str
     seconds: float
     output: str
 
 
-def run_together(commands: dict[str, list[str]], seconds: float, **environment: str) -> list[Outcome]:
-    print(f"{', '.join(commands)}...", flush=True)
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + GRACE_SECONDS
+    for number in (signal.SIGINT, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+
+
+def run_stage(stage: Stage, seconds: float, work: Path) -> list[Outcome]:
+    print(f"{', '.join(stage.commands)}: at most {seconds:.0f} s", flush=True)
     start = time.monotonic()
+    environment = os.environ | {
+        "PYTHONPATH": f"{work / 'site'}{os.pathsep}{ROOT / 'scripts'}",
+        "PYTHONUNBUFFERED": "1",
+        "STEPKIT_CUDA": "ON",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        **stage.environment,
+    }
     processes = {}
-    for stage, command in commands.items():
-        with (WORK / f"{stage}.log").open("w") as log:
-            processes[stage] = subprocess.Popen(
-                command,
-                cwd=ROOT,
-                env=ENVIRONMENT | environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+    for name, command in stage.commands.items():
+        with (work / f"{name}.log").open("w") as log:
+            processes[name] = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
             )
-    outcomes = []
-    for stage, process in processes.items():
-        try:
-            verdict = "FAILED" if process.wait(min(start + seconds, DEADLINE) - time.monotonic()) else "ok"
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            verdict = "TIMED OUT"
-        output = (WORK / f"{stage}.log").read_text(errors="replace")
-        outcomes.append(Outcome(stage, verdict, time.monotonic() - start, output))
-    return outcomes
+    verdicts = dict.fromkeys(processes, "TIMED OUT")
+    try:
+        for name, process in processes.items():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(start + seconds - GRACE_SECONDS - time.monotonic())
+                verdicts[name] = "FAILED" if status else "ok"
+    finally:
+        _stop([process for process in processes.values() if process.poll() is None])
+    return [
+        Outcome(name, verdict, time.monotonic() - start, (work / f"{name}.log").read_text(errors="replace"))
+        for name, verdict in verdicts.items()
+    ]
 
 
-def build() -> list[Outcome]:
+def run_stages(stages: Sequence[Stage], seconds: float, work: Path) -> Iterator[Outcome]:
+    """Each stage gets its share of the time that is left, so the last is never starved."""
+    deadline = time.monotonic() + seconds
+    for index, stage in enumerate(stages):
+        share = stage.share / sum(later.share for later in stages[index:])
+        outcomes = run_stage(stage, share * (deadline - time.monotonic()), work)
+        yield from outcomes
+        if stage.is_needed and outcomes[0].verdict != "ok":
+            return
+
+
+def build(work: Path) -> list[Stage]:
     offline = ["--no-index", "--no-build-isolation", "--no-deps"]
-    places = ["--upgrade", f"--target={WORK / 'site'}", f"--config-settings=build-dir={WORK / 'tree'}"]
-    return run_together({"build": [sys.executable, "-m", "pip", "install", *offline, *places, "."]}, 180)
-
-
-def find_gpu() -> list[Outcome]:
+    places = ["--upgrade", f"--target={work / 'site'}", f"--config-settings=build-dir={work / 'tree'}"]
     script = "import stepkit; print(stepkit.info()); raise SystemExit(not stepkit.cuda_available())"
-    return run_together({"card": [sys.executable, "-c", script]}, 30)
+    return [
+        Stage({"build": [sys.executable, "-m", "pip", "install", *offline, *places, "."]}, 9, is_needed=True),
+        Stage({"card": [sys.executable, "-c", script]}, 1.5, is_needed=True),
+    ]
 
 
-def test() -> list[Outcome]:
-    return run_together(
-        {"tests": [*PYTEST, "--require-cuda", "--tb=short", "-m", "(cuda or gpu) and not hub"]}, 210
-    )
+def tests() -> Stage:
+    return Stage({"tests": [*PYTEST, "--require-cuda", "-m", "(cuda or gpu) and not hub"]}, 6)
 
 
-def sanitize() -> list[Outcome]:
+def sanitizers() -> Stage:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     if not program:
-        return [Outcome("sanitizer", "FAILED", 0, "compute-sanitizer was not found")]
+        return Stage({"sanitizer": [sys.executable, "-c", "exit('compute-sanitizer was not found')"]}, 1)
     options = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name", "kns=stepkit"]
-    tests = [*PYTEST, "--require-cuda", "-m", "cuda and not large"]
-    # Only the reductions use shared memory and barriers.
-    reductions = ["tests/test_norms.py", "-k", "any_layout or long_lists"]
-    selections = {"memcheck": KERNEL_TESTS, "racecheck": reductions, "synccheck": reductions}
+    pytest = [*PYTEST, "--require-cuda", "-m", "cuda and not large"]
+    selections = {"memcheck": KERNEL_TESTS, "racecheck": COOPERATING_TESTS, "synccheck": COOPERATING_TESTS}
     commands = {
-        tool: [program, f"--tool={tool}", *options, *tests, *chosen] for tool, chosen in selections.items()
+        tool: [program, f"--tool={tool}", *options, *pytest, *chosen] for tool, chosen in selections.items()
     }
     # With PyTorch's cache, a stray access would land in memory that is allocated.
-    return run_together(commands, 150, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return Stage(commands, 3.5, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
-def benchmark() -> list[Outcome]:
-    return run_together(
-        {"benchmarks": [*PYTEST, "bench", "--device=cuda", "--tb=short", "-k", "not swap"]}, 200
-    )
+def benchmarks() -> Stage:
+    return Stage({"benchmarks": [*PYTEST, "bench", "--device=cuda", "-k", "not swap"]}, 4)
 
 
-def benchmark_swapping() -> list[Outcome]:
-    return run_together(
-        {
-            "benchmarks": [
-                *PYTEST,
-                "bench/test_swap_gpu.py",
-                "bench/test_swap_large_model.py",
-                "--device=cuda",
-                "--tb=short",
-            ]
-        },
-        400,
-    )
+def swap_benchmarks() -> Stage:
+    files = ["bench/test_swap_gpu.py", "bench/test_swap_large_model.py"]
+    return Stage({"benchmarks": [*PYTEST, *files, "--device=cuda"]}, 14)
 
 
 def main() -> int:
+    named: dict[str, Callable[[], Stage]] = {each.__name__: each for each in (tests, sanitizers, benchmarks)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--swap", action="store_true", help="run only the swap benchmarks")
-    stages = [benchmark_swapping] if parser.parse_args().swap else [test, sanitize, benchmark]
-    WORK.mkdir(parents=True, exist_ok=True)
-    outcomes: list[Outcome] = []
-    for stage in (build, find_gpu, *stages):
-        outcomes += stage()
-        if stage in (build, find_gpu) and outcomes[-1].verdict != "ok":
-            break
-    for outcome in outcomes:
-        if outcome.verdict != "ok" or outcome.stage in ("card", "benchmarks"):
-            print(f"\n--- {outcome.stage}", *outcome.output.splitlines()[-70:], sep="\n")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--swap", action="store_true", help="run only the swap benchmarks")
+    choice.add_argument("--only", choices=named, help="give all the time after the build to one stage")
+    options = parser.parse_args()
+    chosen = [swap_benchmarks] if options.swap else [named[options.only]] if options.only else named.values()
+    work = ROOT / "build" / "gpu-check"
+    work.mkdir(parents=True, exist_ok=True)
+    outcomes = []
+    for outcome in run_stages([*build(work), *(stage() for stage in chosen)], SECONDS, work):
+        outcomes.append(outcome)
+        if outcome.verdict != "ok" or outcome.name in ("card", "benchmarks"):
+            print(f"\n--- {outcome.name}", *outcome.output.splitlines()[-150:], "", sep="\n", flush=True)
 
-    print(f"\nFull logs are in {WORK.relative_to(ROOT)}.\n")
+    print(f"\nFull logs are in {work.relative_to(ROOT)}.\n")
     for outcome in outcomes:
         lines = outcome.output.strip().splitlines() or [""]
         summary = next((line for line in lines if line.startswith("Targets missed")), lines[-1])
         print(
-            f"{outcome.stage:<11} {outcome.verdict:<9} {outcome.seconds:>4.0f} s  {summary.strip('= ')[:80]}"
+            f"{outcome.name:<11} {outcome.verdict:<9} {outcome.seconds:>4.0f} s  {summary.strip('= ')[:80]}"
         )
     return any(outcome.verdict != "ok" for outcome in outcomes)
 

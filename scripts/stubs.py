@@ -45,6 +45,7 @@ SPELLINGS = {
     r"\b(directory|spill_dir): str": r"\1: bytes",
     r"Annotated\[(.*), ['\"]FixedSize\(\d+\)['\"]\]": r"\1",
     r"\*args\)": "*args: Any)",
+    r"\*args, \*\*kwargs": "*args: Any, **kwargs: Any",
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+import emulated
 import pytest
 from capsules import edited
 
@@ -10,6 +11,8 @@ from stepkit import _core, _frameworks
 
 EMULATED = "emulator" in _core.cuda_build()
 BACKENDS = [*_core.supported_isas(), pytest.param("cuda", marks=pytest.mark.cuda)]
+# The second has the allocator's count switched off, so that tests can be exact.
+GPU_TIERS = ("cuda", "cuda, managed only")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic kernels
 
 
@@ -20,7 +23,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     needs_gpu = item.get_closest_marker("gpu")
     if (needs_gpu or item.get_closest_marker("cuda")) and not stepkit.cuda_available():
-        pytest.skip(f"no GPU: {_core.census()[2]}")
+        pytest.skip(f"no GPU: {_core.why_no_gpu()}")
     if EMULATED and (needs_gpu or (item.get_closest_marker("cuda") and item.get_closest_marker("large"))):
         pytest.skip("beyond the emulator")
 
@@ -40,6 +43,8 @@ def pytest_collection_modifyitems(config, items):
     cards = len(stepkit.devices()) - 1
 
     def applies(item):
+        if item.get_closest_marker("exact") and item.callspec.params["tier"] == "cuda":
+            return False
         if item.get_closest_marker("emulator"):
             return EMULATED
         return cards != 1 or not item.get_closest_marker("two_gpus")
@@ -49,10 +54,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def emulated_torch(monkeypatch):
+def emulated_gpu(monkeypatch):
+    yield emulated.Gpu(monkeypatch)
+    emulated.finish_all()
+
+
+@pytest.fixture
+def emulated_torch(emulated_gpu, monkeypatch):
     """Presents CPU tensors as being on the emulator's cuda:0, or on the GPU in their `gpu` attribute."""
     framework = _frameworks.named("torch")
     export, allocate = framework.export, framework.result_and_workspace
+
+    def on_gpu(tensor):
+        return edited(export(emulated_gpu.keep(tensor)), device_type=2, device_id=getattr(tensor, "gpu", 0))
 
     def poisoned(like, count):
         both = [tensor.fill_(float("nan")) for tensor in allocate(like, count)]
@@ -61,9 +75,8 @@ def emulated_torch(monkeypatch):
         return tuple(both)
 
     monkeypatch.setattr(framework, "_traits", framework._traits._replace(exchange=None))
-    monkeypatch.setattr(
-        framework, "export", lambda x: edited(export(x), device_type=2, device_id=getattr(x, "gpu", 0))
-    )
+    monkeypatch.setattr(framework, "export", on_gpu)
+    monkeypatch.setattr(framework, "stream", lambda device: emulated_gpu.stream + device)
     monkeypatch.setattr(framework, "result_and_workspace", poisoned)
     return framework
 
@@ -104,12 +117,20 @@ def threads():
     stepkit.set_num_threads(before)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in GPU_TIERS)])
 def tier(request, monkeypatch):
-    """A device to swap from. A budget there covers only the saved tensors, so that tests can be exact."""
+    """A device to swap from."""
     import swap_tiers
 
     yield from swap_tiers.prepare(request.param, EMULATED, monkeypatch)
+
+
+@pytest.fixture(params=["backward in the caller's thread", "backward in another thread"])
+def backward_threads(request, monkeypatch):
+    import backward_thread
+
+    if "another" in request.param:
+        backward_thread.install(monkeypatch)
 
 
 @pytest.fixture(scope="session")

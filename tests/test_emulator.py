@@ -1,9 +1,9 @@
 """Which CUDA calls each operation makes, read from the emulator's journal."""
 
-import ctypes
 import json
 from types import SimpleNamespace
 
+import emulated
 import pytest
 import torch
 
@@ -15,13 +15,10 @@ pytestmark = [pytest.mark.emulator, pytest.mark.cuda]
 
 
 @pytest.fixture
-def journal(emulated_torch, monkeypatch):
+def journal(emulated_torch):
     """Returns the calls since it was last called, as "what device streams". Device d's stream is 70 + d."""
-    monkeypatch.setattr(emulated_torch, "stream", lambda device: 70 + device)
-    take = ctypes.CDLL(_core.__file__).stepkit_emulator_journal
-    take.restype = ctypes.c_char_p
-    take()
-    return lambda: [line for line in take().decode().splitlines() if not line.startswith("allocate")]
+    emulated.journal()
+    return lambda: [line for line in emulated.journal() if not line.startswith("allocate")]
 
 
 def on_gpu(index, tensor):
@@ -89,9 +86,10 @@ def test_ema_of_a_model_on_two_gpus(journal):
 def test_a_timer_stops_where_it_started_and_waits_only_when_read(journal, emulated_torch, monkeypatch):
     with stepkit.Timer("cuda:1") as timer:
         monkeypatch.setattr(emulated_torch, "stream", lambda device: 5)
-    assert timer.ready
+    assert not timer.ready
     assert journal() == ["record 1 71"] * 2
     assert timer.ms >= 0
+    assert timer.ready
     assert journal() == ["wait 1 71"]
 
 
@@ -123,18 +121,6 @@ def test_a_scheduler_follows_pytorch_when_only_something_else_uses_the_gpu(monke
         SwapScheduler("1MB", device="cuda").start()
 
 
-@pytest.fixture
-def lazy_stream(journal, emulated_torch, monkeypatch):
-    """The current stream, which gets nothing done until something waits for it."""
-    library = ctypes.CDLL(_core.__file__)
-    stream = library.stepkit_emulator_lazy_stream()
-    monkeypatch.setattr(emulated_torch, "stream", lambda device: stream)
-    yield SimpleNamespace(
-        number=stream, capture=lambda on: library.stepkit_emulator_capture(ctypes.c_void_p(stream * on))
-    )
-    library.stepkit_emulator_capture(None)
-
-
 def test_a_scope_is_two_events_and_an_nvtx_range_and_a_disabled_one_is_nothing(journal):
     profiler = stepkit.Profiler("cuda:1")
     for expected in (["record 1 71", "push load", "pop", "record 1 71"], []):
@@ -146,7 +132,7 @@ def test_a_scope_is_two_events_and_an_nvtx_range_and_a_disabled_one_is_nothing(j
     assert journal() == []
 
 
-def test_only_reading_a_profile_waits_and_it_has_both_clocks(journal, lazy_stream, tmp_path):
+def test_only_reading_a_profile_waits_and_it_has_both_clocks(journal, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
     optimizer = torch.optim.SGD(model.parameters())
     with LayerProfiler(model, optimizer, device="cuda:0") as profiler:
@@ -157,7 +143,7 @@ def test_only_reading_a_profile_waits_and_it_has_both_clocks(journal, lazy_strea
             optimizer.step()
     assert {line.split()[0] for line in journal()} == {"record", "push", "pop"}
     assert {row["calls"] for row in profiler.rows()} == {300}
-    assert set(journal()) == {f"wait 0 {lazy_stream.number}"}
+    assert set(journal()) == {"wait 0 70"}
     assert all(row["total_ms"] != row["host_ms"] for row in profiler.rows())
     assert "host" in profiler.table().splitlines()[1]
     events = json.loads(profiler.save(tmp_path / "trace.json").read_text())["traceEvents"]
@@ -170,13 +156,13 @@ def test_only_reading_a_profile_waits_and_it_has_both_clocks(journal, lazy_strea
     assert "cuda:0: layers" in profiler.save(tmp_path / "page.html").read_text()
 
 
-def test_a_profiler_adds_nothing_to_a_graph_and_reads_during_capture(journal, lazy_stream):
+def test_a_profiler_adds_nothing_to_a_graph_and_reads_during_capture(journal):
     profiler = stepkit.Profiler("cuda:0")
     with profiler.scope("before"):
         pass
     journal()
-    lazy_stream.capture(True)
-    with profiler.scope("captured"):
-        profiler.step()
-    assert journal() == ["push captured", "pop"]
-    assert [row["name"] for row in profiler.rows()] == ["before"]
+    with emulated.capturing(70):
+        with profiler.scope("captured"):
+            profiler.step()
+        assert journal() == ["push captured", "pop"]
+        assert [row["name"] for row in profiler.rows()] == ["before"]

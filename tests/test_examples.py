@@ -41,7 +41,9 @@ def test_the_demo_learns_and_reports(tmp_path, own_text):
     assert losses[-1] < losses[0]
     assert ("4,500 bytes" in done.stdout) == own_text
     assert re.search(
-        r"^CPU: .*^A step, in ms: forward.*^clip +[\d.]+ +[\d.]+ +[\d.]+x$", done.stdout, re.M | re.S
+        r"^CPU: .*^A step, in ms: forward.*^clip +[\d.]+ +[\d.]+ +([\d.]+x|unknown: .* busy)$",
+        done.stdout,
+        re.M | re.S,
     )
     plain, budgeted = map(
         float, re.findall(r"^(?:plain|under a budget) +([\d.]+) +[\d.]+$", done.stdout, re.M)

@@ -280,3 +280,23 @@ def test_a_build_without_cuda_warns_beside_a_gpu(monkeypatch):
         with pytest.warns(UserWarning, match="built without CUDA"):
             call()
     stepkit.Timer("cpu")
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[7:].t(), lambda x: x[::2, 1:]])
+def test_a_large_tensor_whose_storage_was_shrunk_is_refused(view):
+    tensor = view(torch.ones(4096, 2050))
+    last = tensor.storage_offset() + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    tensor.untyped_storage().resize_(4 * last + 4)
+    stepkit.scale_(tensor, 2)
+    tensor.untyped_storage().resize_(4 * last)
+    for call in (
+        lambda: stepkit.scale_(tensor, 2),
+        lambda: stepkit.norm(tensor),
+        lambda: stepkit.gather(tensor),
+    ):
+        with pytest.raises(
+            ValueError, match=rf"arrays\[0\] needs {4 * last + 4} bytes, but its storage has been shrunk"
+        ):
+            call()

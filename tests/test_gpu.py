@@ -230,3 +230,26 @@ def test_benchmark_warns_of_work_that_is_all_on_the_host():
     torch.ones(1, device="cuda")
     with pytest.warns(UserWarning, match="left the GPU all but idle"):
         stepkit.benchmark(lambda: sum(range(100_000)), max_runs=5)
+
+
+def test_a_timer_has_no_time_before_its_graph_s_first_replay():
+    graph, timer, x = torch.cuda.CUDAGraph(), stepkit.Timer("cuda"), torch.zeros(1, device="cuda")
+    for _ in range(2):
+        with timer:
+            x += 1
+    with torch.cuda.graph(graph), timer:
+        x += 1
+    assert not timer.ready
+    with pytest.raises(RuntimeError, match="not been replayed"):
+        _ = timer.ms
+    graph.replay()
+    assert timer.ms > 0
+
+
+def test_benchmark_says_when_the_launch_queue_has_filled():
+    x = torch.zeros(1, device="cuda")
+    few, many = (
+        stepkit.benchmark(lambda count=count: [x.add_(1) for _ in range(count)], max_runs=5)
+        for count in (10, 5000)
+    )
+    assert (few.runs_with_gaps < 3, many.runs_with_gaps) == (True, 5)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stepkit.torch import LayerProfiler, SwapScheduler
 
+pytestmark = pytest.mark.usefixtures("backward_threads")
 NAP = 20  # ms
 MATH = torch.nn.attention.SDPBackend.MATH  # the one kind of attention that repeats its bits on a GPU
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

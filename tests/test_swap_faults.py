@@ -33,6 +33,7 @@ def assert_usable(scheduler, x, length=8):
         assert scheduler.report().moved_bytes > 0
 
 
+@pytest.mark.exact
 def test_a_budget_below_one_tensor(tier):
     scheduler, x = tier.scheduler(3 * BYTES), weight(tier.device)
     with pytest.raises(BudgetError, match=r"at least 256.0 KiB .*budget: 192.0 KiB") as caught, scheduler:
@@ -41,6 +42,7 @@ def test_a_budget_below_one_tensor(tier):
     assert_usable(scheduler, x)
 
 
+@pytest.mark.exact
 def test_activations_that_the_program_holds(tier):
     scheduler, x = tier.scheduler(3 * BYTES), weight(tier.device)
     with pytest.raises(BudgetError, match="at once; the program still holds 192"), scheduler:
@@ -48,6 +50,7 @@ def test_activations_that_the_program_holds(tier):
     assert_usable(scheduler, x)
 
 
+@pytest.mark.exact
 def test_a_host_budget_too_small(tier):
     scheduler, x = tier.scheduler(3 * BYTES, host_budget=2 * BYTES), weight(tier.device)
     with pytest.raises(BudgetError, match=r"host_budget holds only 128\.0 KiB") as caught, scheduler:

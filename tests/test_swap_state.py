@@ -41,7 +41,7 @@ class Chain(nn.Module):
 
 def both_ways(tier, program, layers=4):
     """`program(make)` returns tensors. `make(model, optimizer)` gives a scheduler, or an empty block."""
-    expected = program(lambda *_: contextlib.nullcontext())
+    expected = swap_tiers.on_host(program(lambda *_: contextlib.nullcontext()))
     assert_same(program(lambda *state: tier.scheduler(layers * LAYER, *state)), expected)
 
 
@@ -189,6 +189,75 @@ def test_weights_that_share_memory_and_other_layouts(tier):
     both_ways(tier, program, layers=6)
 
 
+@pytest.mark.parametrize("skew", [4, 8, 24])
+def test_weights_that_are_not_aligned_stay_so_and_keep_their_bits(tier, skew):
+    """safetensors maps them so, and a product with one row rounds differently at another address."""
+
+    def program(make):
+        def misalign():
+            for p in model.parameters():
+                storage = torch.UntypedStorage(skew + p.nbytes, device=tier.device)[skew:]
+                p.data = p.new_empty(0).set_(storage, 0, p.shape).copy_(p.detach())
+
+        model, found = Chain(tier.device), []
+        model.between = lambda model, index, x: found.extend(p.data_ptr() % 64 for p in model.parameters())
+        misalign()
+        block = make(model, optimizer := ADAM(model.parameters()))
+        if tier.emulated:  # which has taken them from the CPU, and aligned them as model.cuda() would
+            misalign()
+        for _ in range(3):
+            whole_update(model, inputs(tier)[:1], optimizer, block)
+        getattr(block, "close", int)()
+        assert {*found, *(p.data_ptr() % 64 for p in model.parameters())} == {skew}
+        return everything(model, optimizer)
+
+    both_ways(tier, program)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("form", ["fused", "foreach"])
+@pytest.mark.parametrize("tie", ["listed twice", "one memory", "overlapping"])
+def test_tied_weights_are_updated_as_they_are_without_slices(form, tie):
+    """Only on the CPU, since on a GPU such an update races with itself."""
+    tier = swap_tiers.Tier("cpu", emulated=False)
+
+    def program(make):
+        model = Chain(tier.device)
+        first, middle, last = (model.layers[index] for index in (0, 5, -1))
+        if tie == "listed twice":
+            last.weight = first.weight
+        else:
+            rows = torch.cat([first.weight.detach(), last.weight.detach()])
+            starts = (0, WIDTH, WIDTH // 2) if tie == "overlapping" else (0, 0, 0)
+            for layer, start in zip((first, middle, last), starts, strict=True):
+                layer.weight = nn.Parameter(rows[start : start + WIDTH])
+            del rows
+        listed = [layer.weight for layer in model.layers]
+        block = make(model, optimizer := torch.optim.AdamW(listed, 0.01, weight_decay=1, **{form: True}))
+        for _ in range(3):
+            whole_update(model, inputs(tier), optimizer, block)
+        return everything(model, optimizer)
+
+    both_ways(tier, program, layers=6)
+
+
+def test_a_view_that_takes_the_place_of_a_weight_with_new_data_goes_on_being_written(tier):
+    def program(make):
+        model = Chain(tier.device)
+        first, second = model.layers[:2]
+        first.weight.data, second.weight.data = torch.stack([first.weight, second.weight]).detach()
+        with (block := make(model)):
+            model(inputs(tier))
+        view, first.weight.data = second.weight.detach(), first.weight.data.clone()
+        for _ in range(3):
+            with block:
+                model(inputs(tier)).backward()
+            view *= 0.5
+        return [view, *model.parameters()]
+
+    both_ways(tier, program, layers=6)
+
+
 @pytest.mark.parametrize("close", [False, True])
 def test_backward_after_the_block_and_autograd_s_check_for_changes(tier, close):
     def program(make):
@@ -234,7 +303,7 @@ def test_the_model_outlives_a_dropped_scheduler_and_the_file_does_not_outlive_th
     for _ in range(2):
         scheduler = tier.scheduler(4 * LAYER, model, optimizer, spill_dir=tmp_path)
         whole_update(model, inputs(tier), optimizer, scheduler)
-        before, life = copy.deepcopy(everything(model, optimizer)), weakref.ref(scheduler)
+        before, life = swap_tiers.on_host(everything(model, optimizer)), weakref.ref(scheduler)
         del scheduler
         gc.collect()
         assert life() is None
@@ -279,6 +348,7 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
     both_ways(tier, program)
 
 
+@pytest.mark.exact
 def test_a_budget_below_one_weight(tier):
     model = Chain(tier.device)
     expected, optimizer = copy.deepcopy(list(model.parameters())), ADAM(model.parameters())
@@ -382,16 +452,14 @@ def test_arguments():
 
 @pytest.mark.emulator
 @pytest.mark.cuda
-@pytest.mark.parametrize("tier", ["cuda"], indirect=True)
+@pytest.mark.parametrize("tier", ["cuda, managed only"], indirect=True)
 @pytest.mark.parametrize("form", ["fused", "foreach"])
 def test_a_model_from_the_cpu_trains_on_a_gpu_that_is_too_small_for_it(tier, form):
     model, batch = swap_models.wavenet(1, 8, 64, 30)
     optimizer, budget = ADAM(model.parameters(), **{form: True}), weight_bytes(model) // 2
-    for tensor in (*model.parameters(), batch):
-        tensor.untyped_storage().counted = True  # these are the host's
     with swap_tiers.counting_allocator() as tier.allocator:
         tier.allocator.capacity = int(1.3 * budget)
-        scheduler = tier.scheduler(budget, model, optimizer)
+        scheduler = tier.whole_scheduler(budget, model, optimizer)
         assert tier.allocator.most == 0
         for step in range(6):
             tier.allocator.reset_peak_memory_stats()

@@ -108,3 +108,11 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(OSError, match="trace"), disk_full_after(100):
         random_case(0, 8, 20)[0].save(tmp_path / "trace")
     assert [Trace.load(path) for path in tmp_path.iterdir()] == [EXPECTED]
+
+
+def test_a_repeated_key_is_found_among_many_without_comparing_them_all(tmp_path):
+    """Comparing every pair of these would take hours."""
+    keys = [*range(500_000), *[499_999] * 20_000]
+    (tmp_path / "trace.json").write_text("{" + ",".join(f'"{key}": 0' for key in keys) + "}")
+    with pytest.raises(ValueError, match="the key '499999' is repeated"):
+        Trace.load(tmp_path / "trace.json")

@@ -8,6 +8,7 @@ import io
 import pytest
 import swap_models
 import torch
+from swap_tiers import on_host
 from torch import optim
 
 from stepkit.torch import EMA, clip_grad_norm_, guarded_step
@@ -20,7 +21,7 @@ def weight_bytes(model):
 
 
 def everything(model, optimizer):
-    state = [value for own in optimizer.state_dict()["state"].values() for value in own.values()]
+    state = [value for _, own in sorted(optimizer.state_dict()["state"].items()) for value in own.values()]
     return [*model.state_dict().values(), *(value for value in state if isinstance(value, torch.Tensor))]
 
 
@@ -70,6 +71,7 @@ def compare(tier):
     def run(build, make_optimizer=ADAM, step=whole_update, share=0.5, steps=10, **options):
         results, reports = [], []
         for scheduled in (False, True):
+            model = optimizer = None
             model, batch = build(device=tier.device)
             optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
             budget = int(share * weight_bytes(model))
@@ -77,9 +79,10 @@ def compare(tier):
                 tier.scheduler(budget, model, optimizer, **options) if scheduled else contextlib.nullcontext()
             )
             for _ in range(steps):
+                tier.reset_peak()
                 step(model, batch, optimizer, block)
                 reports += [block.report()] if scheduled else []
-            results.append(everything(model, optimizer))
+            results.append(on_host(everything(model, optimizer)))
         assert_same(*results)
         return reports
 
@@ -88,15 +91,19 @@ def compare(tier):
 
 @pytest.mark.parametrize("prefetch", [None, 0, "20KiB"])
 @pytest.mark.parametrize("share", [0.25, 0.9, 2.5])
-def test_wavenet_with_adam(compare, share, prefetch):
+def test_wavenet_with_adam(tier, compare, share, prefetch):
+    share = share if tier.exact else min(share, 1.5)  # or with its allowance it would fit
     reports = compare(swap_models.wavenet, share=share, max_prefetch_bytes=prefetch)
-    assert all(report.peak_bytes <= report.budget < report.unswapped_peak_bytes for report in reports)
+    assert all(
+        report.peak_bytes <= report.budget < report.unswapped_peak_bytes for report in tier.bound(reports)
+    )
 
 
 @pytest.mark.parametrize("step", [update_outside, accumulate, with_closure])
 @pytest.mark.parametrize("share", [0.3, 1.5])
-def test_other_loops(compare, step, share):
-    assert not any(report.overshoot_bytes for report in compare(swap_models.wavenet, step=step, share=share))
+def test_other_loops(tier, compare, step, share):
+    reports = compare(swap_models.wavenet, step=step, share=share)
+    assert not any(report.overshoot_bytes for report in tier.bound(reports))
 
 
 @pytest.mark.parametrize("form", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
@@ -104,22 +111,21 @@ def test_other_loops(compare, step, share):
     ("kind", "options"),
     [(optim.SGD, {}), (optim.SGD, {"momentum": 0.9}), (optim.Adam, {"amsgrad": True}), (optim.AdamW, {})],
 )
-def test_each_form_of_the_usual_optimizers(compare, kind, options, form):
+def test_each_form_of_the_usual_optimizers(tier, compare, kind, options, form):
     def make(parameters):
         groups = [{"params": parameters[::2], "weight_decay": 0.1}, {"params": parameters[1::2]}]
         return kind(groups, lr=1e-2, **options, **form)
 
-    assert not any(
-        report.overshoot_bytes for report in compare(swap_models.wavenet, make, share=0.3, steps=4)
-    )
+    reports = compare(swap_models.wavenet, make, share=0.3, steps=4)
+    assert not any(report.overshoot_bytes for report in tier.bound(reports))
 
 
 @pytest.mark.parametrize(
     "name", ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )
-def test_pytorch_s_other_optimizers_are_sliced_too(compare, name):
+def test_pytorch_s_other_optimizers_are_sliced_too(tier, compare, name):
     reports = compare(swap_models.wavenet, getattr(optim, name), share=0.3, steps=3)
-    assert not any(report.overshoot_bytes for report in reports)
+    assert not any(report.overshoot_bytes for report in tier.bound(reports))
 
 
 class Normalised(optim.Optimizer):
@@ -135,6 +141,7 @@ class Normalised(optim.Optimizer):
             p.data -= self.state[p].setdefault("sum", torch.zeros_like(p)).add_(p.grad) / norm / 100
 
 
+@pytest.mark.exact
 def test_an_unknown_optimizer_is_stepped_whole_and_its_new_state_is_overshoot(compare):
     first, *later = compare(swap_models.wavenet, Normalised, steps=3)
     assert first.overshoot_bytes > 0
@@ -190,13 +197,13 @@ def test_a_compiled_update(compare):
 @pytest.mark.hub
 @pytest.mark.large
 @pytest.mark.parametrize(("share", "prefetch"), [(4 / 3, None), (1, 0), (3, "16MiB")])
-def test_distilgpt2_with_adamw(compare, share, prefetch):
+def test_distilgpt2_with_adamw(tier, compare, share, prefetch):
     build, adamw = (
         functools.partial(swap_models.distilgpt2, 1, 16),
         functools.partial(optim.AdamW, fused=True),
     )
     reports = compare(build, adamw, share=share, max_prefetch_bytes=prefetch)
-    assert not any(report.overshoot_bytes for report in reports)
+    assert not any(report.overshoot_bytes for report in tier.bound(reports))
 
 
 def test_a_step_that_fits_moves_nothing(compare):
@@ -220,7 +227,9 @@ def test_clipping_guarding_averaging_scheduling_evaluating_and_resuming(tier):
             model, batch = swap_models.wavenet(device=tier.device)
             optimizer = optim.AdamW(model.parameters(), fused=True)
             schedule = optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
-            scheduler = None if inside is None else tier.scheduler(weight_bytes(model) // 3, model, optimizer)
+            # Where all memory counts, the averages and the weights that they displace need room too.
+            budget = weight_bytes(model) // 3 + weight_bytes(model) * (not tier.exact)
+            scheduler = None if inside is None else tier.scheduler(budget, model, optimizer)
             return batch, scheduler, [model, optimizer, schedule, EMA(model, 0.9)]
 
         batch, scheduler, parts = build()
@@ -248,7 +257,7 @@ def test_clipping_guarding_averaging_scheduling_evaluating_and_resuming(tier):
                     model.load_state_dict({name: value * 0.9 for name, value in kept[0].items()})
         return [*seen, *everything(model, optimizer), *kept[0].values()]
 
-    expected = train(None)
+    expected = on_host(train(None))
     for inside in (False, True):
         assert_same(train(inside, resume_at=4), expected)
 
@@ -296,13 +305,13 @@ def test_the_optimizer_alone(tier):
         model, batch = swap_models.wavenet(device=tier.device)
         optimizer = ADAM(model.parameters())
         block = (
-            tier.scheduler(weight_bytes(model) // 2, None, optimizer)
+            tier.scheduler(weight_bytes(model) // 2 * (1 if tier.exact else 2), None, optimizer)
             if scheduled
             else contextlib.nullcontext()
         )
         for _ in range(3):
             whole_update(model, batch, optimizer, block)
-        results.append(everything(model, optimizer))
+        results.append(on_host(everything(model, optimizer)))
     assert_same(*results)
     assert block.report().unswapped_peak_bytes > 1.9 * weight_bytes(model)
     assert all(p.untyped_storage().resizable() for p in model.parameters())

@@ -1,13 +1,18 @@
 """Timer and benchmark on the CPU. Durations are checked against the clock around them, not a limit."""
 
 import math
+import os
 import statistics
+import subprocess
+import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import stepkit
+from stepkit._timing import contention
 
 
 def test_an_interval_lies_between_the_sleep_and_the_clock_around_it():
@@ -121,3 +126,36 @@ def test_benchmark_waits_for_jax():
 def test_benchmark_checks_its_arguments_before_calling(arguments, error, message):
     with pytest.raises(error, match=message):
         stepkit.benchmark(**{"fn": pytest.fail, **arguments})
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "taken", "is_busy"),
+    [(2, 2, 1, True), (2, 2, 0.1, False), (2, 1, 1, False), (8, 2, 7, True)],
+)
+def test_contention_is_other_processes_taking_cores_that_were_needed(
+    monkeypatch, cores, threads, taken, is_busy
+):
+    seconds = [0]
+    clocks = SimpleNamespace(perf_counter=lambda: seconds[0], process_time=lambda: seconds[0])
+    monkeypatch.setattr(contention, "time", clocks)
+    monkeypatch.setattr(contention, "_busy_seconds", lambda _: seconds[0] * (1 + taken))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    watch = contention.Contention(threads)
+    seconds[0] = 5
+    assert watch.found() == is_busy
+
+
+@pytest.mark.subprocess
+def test_benchmark_notices_a_process_on_its_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        with subprocess.Popen([sys.executable, "-c", "for _ in range(10**9): pass"]) as other:
+            result = stepkit.benchmark(
+                lambda: time.sleep(0.01), device="cpu", max_time=0.5, flush_cache=False
+            )
+            other.kill()
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert result.machine_was_busy
+    assert str(result).endswith("other processes were busy")

@@ -4,14 +4,14 @@
 // i / kWords from the low end, so that vectors of any width pack and unpack without moving between lanes.
 // Every back end reads and writes the same records.
 //
-// A Team is the lanes that work on one block together: a SIMD vector, or some threads of a warp. It has
+// A Team is the lanes that work on one block together: a SIMD vector, or a warp. It has
 //   kLanes, and the per-lane types Floats, Words and Integers;
 //   words(Floats), floats(Words), integers(Words): the same bits; converted(Integers): the same values;
 //   sum(Floats), sum(Words), largest(Words): over the lanes, and known to all of them;
 //   load<S>(address, part, count) and store<S>(address, part, count, values): the kLanes elements from
 //   part * kLanes on, with zeros for those from `count` on; inside(part, count, values) zeroes those too;
-//   load_words(address, part), store_words(address, part, words), store_level(address, index, level), and
-//   raise(address), which sets an int32 that other teams may set too.
+//   load_words<kLanesPerWord>(address, part) and store_words<kLanesPerWord>(address, part, words);
+//   store_level(address, index, level), and raise(address), which sets an int32 that other teams may set too.
 #pragma once
 
 #include <cstdint>
@@ -59,15 +59,21 @@ class Record {
  public:
   using C = Code<kBits>;
   using Floats = typename Team::Floats;
+  // Where a team has more lanes than the record has words, several lanes share a word and own its fields in
+  // turn. Each sees the word shifted, so that its own fields are kPitch bits apart from the low end.
+  static constexpr int kLanesPerWord = Team::kLanes > C::kWords ? Team::kLanes / C::kWords : 1;
+  static constexpr int kPitch = kBits * kLanesPerWord;
+  static constexpr int kFields = C::kFields / kLanesPerWord;
   // Part `field * kColumns + column` of a block is in that field of that column of words.
-  static constexpr int kColumns = C::kWords / Team::kLanes;
+  static constexpr int kColumns = C::kWords * kLanesPerWord / Team::kLanes;
   static constexpr int kParts = C::kValues / Team::kLanes;
 
   STEPKIT_TEAMWORK explicit Record(Address at) {
     STEPKIT_UNROLL
     for (int i = 0; i < C::kLevels; ++i) levels_[i] = Floats{} + reinterpret_cast<const float*>(at)[i];
     STEPKIT_UNROLL
-    for (int i = 0; i < kColumns; ++i) words_[i] = Team::load_words(at + 4 * C::kLevels, i);
+    for (int i = 0; i < kColumns; ++i)
+      words_[i] = Team::template load_words<kLanesPerWord>(at + 4 * C::kLevels, i);
   }
 
   // Whether every code decodes to less than `limit` in magnitude.
@@ -81,7 +87,7 @@ class Record {
   }
 
   STEPKIT_TEAMWORK Floats decode(int field, int column) const {
-    const auto word = words_[column] << (32 - kBits * (field + 1));
+    const auto word = words_[column] << (32 - kBits - kPitch * field);
     const auto on_top = Team::integers(word);
     if constexpr (kBits == 1) {
       return on_top < 0 ? levels_[1] : levels_[0];
@@ -97,7 +103,7 @@ class Record {
   template <class Visit>
   static STEPKIT_TEAMWORK void for_each_part(Visit visit) {
     STEPKIT_UNROLL_ON_GPU
-    for (int field = 0; field < C::kFields; ++field) {
+    for (int field = 0; field < kFields; ++field) {
       STEPKIT_UNROLL
       for (int column = 0; column < kColumns; ++column) visit(field * kColumns + column, field, column);
     }
@@ -164,14 +170,16 @@ class Encoder {
     for (int first = 0; first < R::kColumns; first += kChains) {
       Words packed[kChains] = {};
       STEPKIT_UNROLL_ON_GPU
-      for (int field = C::kFields - 1; field >= 0; --field) {
+      for (int field = R::kFields - 1; field >= 0; --field) {
         STEPKIT_UNROLL
         for (int chain = 0; chain < kChains; ++chain) {
-          packed[chain] = packed[chain] << kBits | code_of(x_[field * R::kColumns + first + chain], chain);
+          packed[chain] =
+              packed[chain] << R::kPitch | code_of(x_[field * R::kColumns + first + chain], chain);
         }
       }
       STEPKIT_UNROLL
-      for (int chain = 0; chain < kChains; ++chain) Team::store_words(words, first + chain, packed[chain]);
+      for (int chain = 0; chain < kChains; ++chain)
+        Team::template store_words<R::kLanesPerWord>(words, first + chain, packed[chain]);
     }
   }
 

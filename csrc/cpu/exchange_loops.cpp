@@ -57,9 +57,12 @@ struct Lanes {
     std::memcpy(at<S>(data, part), padded, static_cast<size_t>(present(part, count)) * sizeof(S));
   }
 
+  template <int kLanesPerWord>
   static STEPKIT_INLINE Words load_words(Address data, int part) {
+    static_assert(kLanesPerWord == 1);
     return read<Words>(at<uint32_t>(data, part));
   }
+  template <int kLanesPerWord>
   static STEPKIT_INLINE void store_words(Address data, int part, Words v) {
     write<false>(at<uint32_t>(data, part), v);
   }

@@ -21,10 +21,12 @@ int64_t resident_bytes() {
   close(descriptor);
   int64_t pages = 0, of_files = 0;
   if (count > 0) std::sscanf(text, "%*s %" SCNd64 " %" SCNd64, &pages, &of_files);
-  return (pages - of_files) * sysconf(_SC_PAGESIZE);
+  return (pages - of_files) * page_bytes();
 }
 
 }  // namespace
+
+int64_t page_bytes() { return getpagesize(); }
 
 bool HeapTrimmer::trim_if_grown(int64_t tolerance) {
   if (resident_bytes() <= most_needed_ + tolerance) return false;
@@ -37,7 +39,6 @@ bool HeapTrimmer::trim_if_grown(int64_t tolerance) {
 
 void prefer_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr Address kHugePage = 2 << 20;
   const Address begin = (data + kHugePage - 1) / kHugePage * kHugePage;
   const Address end = (data + static_cast<Address>(bytes)) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);

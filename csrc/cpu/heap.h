@@ -7,6 +7,9 @@
 
 namespace stepkit::cpu {
 
+inline constexpr int64_t kHugePage = 2 << 20;
+int64_t page_bytes();
+
 // malloc keeps what is freed, and reuses the holes so badly that swapping alone would not shrink the process.
 // Giving them back costs a page fault each on reuse, so that is done only when the process is about to grow.
 class HeapTrimmer {

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -10,7 +9,6 @@
 #include <cstdlib>
 
 #include "core/errors.h"
-#include "cpu/heap.h"
 
 namespace stepkit::cpu {
 namespace {
@@ -32,12 +30,7 @@ SpillFile::SpillFile(std::string directory)
   if (descriptor_ < 0) throw FileError(errno, "cannot create a spill file in spill_dir", directory_);
 }
 
-SpillFile::~SpillFile() {
-  // Forked children, such as data loaders, hold the descriptor too, and would keep the space in use.
-  if (getpid() == creator_) [[maybe_unused]]
-    const int ignored = ftruncate(descriptor_, 0);
-  close(descriptor_);
-}
+SpillFile::~SpillFile() { close(descriptor_); }
 
 template <class Call>
 void SpillFile::repeat(Call call, const char* verb, int64_t offset, Address memory, int64_t bytes) const {
@@ -60,25 +53,19 @@ void SpillFile::read(int64_t offset, Address target, int64_t bytes) const {
   repeat(pread, "read", offset, target, bytes);
 }
 
-std::shared_ptr<char> SpillFile::append_and_map(int64_t bytes) {
-  const int64_t offset = mapped_bytes_;
+void SpillFile::reserve(int64_t offset, int64_t bytes) const {
   int code = EINTR;
   while (code == EINTR) code = posix_fallocate(descriptor_, offset, bytes);
-  if (code != 0) {
-    [[maybe_unused]] const int ignored = ftruncate(descriptor_, offset);
-    throw FileError(code, "cannot extend the spill file in spill_dir", directory_);
-  }
-  const auto size = static_cast<size_t>(bytes);
-  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, offset);
-  if (memory == MAP_FAILED) throw FileError(errno, "cannot map the spill file in spill_dir", directory_);
-  // Each time the system writes a page back, the next write to it faults.
-  prefer_huge_pages(reinterpret_cast<Address>(memory), bytes);
-  mapped_bytes_ += bytes;
-  return {static_cast<char*>(memory), [file = shared_from_this(), offset, bytes, size](char* mapping) {
-            munmap(mapping, size);
-            if (getpid() == file->creator_)
-              fallocate(file->descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
-          }};
+  if (code != 0) throw FileError(code, "cannot extend the spill file in spill_dir", directory_);
+}
+
+void SpillFile::discard(int64_t offset, int64_t bytes) const {
+  fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
+}
+
+void SpillFile::truncate(int64_t bytes) const {
+  if (getpid() != creator_) return;
+  [[maybe_unused]] const int ignored = ftruncate(descriptor_, bytes);
 }
 
 bool is_in_memory(const std::string& directory) {

@@ -3,7 +3,6 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <memory>
 #include <string>
 
 #include "core/array.h"
@@ -11,7 +10,7 @@
 namespace stepkit::cpu {
 
 // A private file with no name, which the system takes back however the process ends. Failures are FileErrors.
-class SpillFile : public std::enable_shared_from_this<SpillFile> {
+class SpillFile {
  public:
   explicit SpillFile(std::string directory);
   SpillFile(const SpillFile&) = delete;
@@ -22,9 +21,12 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   void write(int64_t offset, Address source, int64_t bytes) const;
   void read(int64_t offset, Address target, int64_t bytes) const;
 
-  // Whole pages, for a file that is used in no other way. Their room on the disk is taken now, since a write
-  // to memory has no way to fail. The mapping keeps the file open.
-  std::shared_ptr<char> append_and_map(int64_t bytes);
+  // Takes room on the disk for a part of the file, and gives it back.
+  void reserve(int64_t offset, int64_t bytes) const;
+  void discard(int64_t offset, int64_t bytes) const;
+  // Not for a file that any process has mapped. In a forked child it does nothing.
+  void truncate(int64_t bytes) const;
+  int descriptor() const { return descriptor_; }
 
  private:
   template <class Call>
@@ -33,7 +35,6 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   std::string directory_;
   int descriptor_;
   pid_t creator_;
-  int64_t mapped_bytes_ = 0;
 };
 
 // Whether files in a directory live in memory, so that spilling there frees nothing.

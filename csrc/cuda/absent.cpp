@@ -22,11 +22,10 @@ Device device_in_use() { return kCpu; }
 void release_cached_memory() {}
 
 const Census& census() {
-  static const Census none{0, 0, kReason};
+  static const Census none{0, {}, kReason};
   return none;
 }
 
-Card card(Device) { absent(); }
 void synchronize_device(Device) { absent(); }
 void synchronize_stream(Queue) { absent(); }
 void follow(Queue, Stream) { absent(); }

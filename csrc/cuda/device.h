@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "core/array.h"
 
@@ -21,25 +22,32 @@ struct Queue {
 // The toolkit and architectures that this module was built with; empty in a CPU-only build.
 std::string build();
 
-// This thread's current device, or else the first that the process is using, or else kCpu. It never starts
-// the driver, so a later fork stays safe.
+// This thread's current device, or else the first that the process is using, or else kCpu. It may be one
+// that stepkit cannot use. This never starts the driver, so a later fork stays safe.
 Device device_in_use();
-
-struct Census {
-  int count;
-  int driver_version;  // 1000 * major + 10 * minor; 0 without a driver
-  std::string reason;  // why there are no devices
-};
-// Starts the driver. Never throws.
-const Census& census();
 
 struct Card {
   std::string name;
   int major;
   int minor;
   size_t memory_bytes;
+  std::string obstacle{};  // why this build cannot use it; empty if it can
 };
-Card card(Device device);
+
+struct Census {
+  int driver_version = 0;  // 1000 * major + 10 * minor; 0 without a driver
+  std::vector<Card> cards{};
+  std::string reason{};  // why no card can be used; empty if one can
+
+  // Why a device cannot be used; empty if it can.
+  const std::string& obstacle(Device device) const {
+    static const std::string absent = "there is no such device";
+    const auto index = static_cast<size_t>(device);
+    return index < cards.size() ? cards[index].obstacle : reason.empty() ? absent : reason;
+  }
+};
+// Starts the driver. Never throws.
+const Census& census();
 
 void synchronize_device(Device device);
 void synchronize_stream(Queue queue);

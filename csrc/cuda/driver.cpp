@@ -6,16 +6,24 @@
 
 #include <atomic>
 
-#include "cuda/device.h"
+#include "core/errors.h"
 
 namespace stepkit::cuda {
 namespace {
+
+constexpr const char* kLibrary = "libcuda.so.1";
 
 struct Driver {
   void* library;
 
 #define STEPKIT_DRIVER_CALL(call) \
   decltype(&::call) call = reinterpret_cast<decltype(&::call)>(dlsym(library, #call))
+  STEPKIT_DRIVER_CALL(cuDriverGetVersion);
+  STEPKIT_DRIVER_CALL(cuInit);
+  STEPKIT_DRIVER_CALL(cuGetErrorName);
+  STEPKIT_DRIVER_CALL(cuDeviceGetName);
+  STEPKIT_DRIVER_CALL(cuDeviceGetAttribute);
+  STEPKIT_DRIVER_CALL(cuDeviceTotalMem_v2);
   STEPKIT_DRIVER_CALL(cuCtxGetCurrent);
   STEPKIT_DRIVER_CALL(cuCtxSetCurrent);
   STEPKIT_DRIVER_CALL(cuCtxGetDevice);
@@ -43,7 +51,7 @@ const Driver* loaded_driver() {
   if (const Driver* driver = found) return driver;
   const unsigned long long now = libraries_ever_loaded();
   if (searched_at == now) return found;
-  if (void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD)) {
+  if (void* library = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD)) {
     static const Driver driver{library};
     found = &driver;
   }
@@ -52,6 +60,38 @@ const Driver* loaded_driver() {
 }
 
 }  // namespace
+
+int driver_version() {
+  const Driver* driver = dlopen(kLibrary, RTLD_NOW) ? loaded_driver() : nullptr;
+  int version = 0;
+  return driver && driver->cuDriverGetVersion(&version) == CUDA_SUCCESS ? version : 0;
+}
+
+std::vector<Card> list_cards() {
+  const Driver& driver = *loaded_driver();
+  const auto check = [&](CUresult status) {
+    if (status == CUDA_SUCCESS) return;
+    const char* name = nullptr;
+    driver.cuGetErrorName(status, &name);
+    throw std::runtime_error(
+        concat(status == CUDA_ERROR_NO_DEVICE ? "the driver finds no card" : "the driver cannot start", " (",
+               name ? name : std::to_string(status), ")"));
+  };
+  check(driver.cuInit(0));
+  int count = 0;
+  check(driver.cuDeviceGetCount(&count));
+  std::vector<Card> cards;
+  for (Device device = 0; device < count; ++device) {
+    Card& card = cards.emplace_back();
+    char name[256] = {};
+    check(driver.cuDeviceGetName(name, sizeof name - 1, device));
+    card.name = name;
+    check(driver.cuDeviceGetAttribute(&card.major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device));
+    check(driver.cuDeviceGetAttribute(&card.minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device));
+    check(driver.cuDeviceTotalMem_v2(&card.memory_bytes, device));
+  }
+  return cards;
+}
 
 // Until the driver is started, its calls fail and do nothing else.
 

@@ -1,15 +1,18 @@
-// The few driver calls that the runtime has no harmless equivalent of. None of them loads or starts the
-// driver.
+// The few driver calls that the runtime has no harmless equivalent of.
 #pragma once
 
-#include "core/array.h"
+#include "cuda/device.h"
 
 namespace stepkit::cuda {
 
-// This thread's context; null if it has none.
+// These three neither load nor start the driver. A thread that has no context gets null, and kCpu.
 void* current_context();
 void set_current_context(void* context);
-// The device of this thread's context, or kCpu.
 Device context_device();
+
+// Loads the driver. 0 if there is none.
+int driver_version();
+// Starts the driver that `driver_version` loaded, and makes no context. Throws if it cannot start.
+std::vector<Card> list_cards();
 
 }  // namespace stepkit::cuda

@@ -46,7 +46,13 @@ template <class T, int N>
 using Words = std::conditional_t<(N * sizeof(T) < 4), Pack<T, N>, Pack<uint32_t, (N * sizeof(T) + 3) / 4>>;
 
 template <class T, int N>
-__device__ __forceinline__ Pack<T, N> unpack(const Words<T, N>& words) {
+__device__ __forceinline__ Pack<T, N> unpack(Words<T, N> words) {
+#ifdef __CUDA_ARCH__
+  // Or the compiler may take the words apart where they are loaded after all.
+  if constexpr (sizeof(T) == 2 && N > 1) {
+    for (uint32_t& word : words.lanes) asm("" : "+r"(word));
+  }
+#endif
   Pack<T, N> pack;
   memcpy(&pack, &words, sizeof pack);
   return pack;

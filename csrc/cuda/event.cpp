@@ -13,6 +13,22 @@ Pool& idle_events(Device device) {
 
 cudaEvent_t event(void* handle) { return static_cast<cudaEvent_t>(handle); }
 
+// For asking about events. In the default mode, that spoils a capture which is under way in any thread.
+class Reading {
+ public:
+  explicit Reading(Device device) : scope_(device) {
+    check(cudaThreadExchangeStreamCaptureMode(&mode_), "set the capture mode");
+  }
+  ~Reading() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  DeviceScope scope_;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// What cudaEventElapsedTime says of an event that nothing has recorded yet.
+constexpr cudaError_t kNeverRecorded = cudaErrorInvalidResourceHandle;
+
 }  // namespace
 
 // A graph may go on recording a captured event, so that one is never handed out again.
@@ -25,22 +41,23 @@ bool Event::record_unless_capturing(Queue queue) { return record(queue, false); 
 
 bool Event::record(Queue queue, bool even_if_capturing) {
   const DeviceScope scope(queue.device);
-  if (device_ != queue.device) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (queue.stream != 0) check(cudaStreamIsCapturing(handle(queue.stream), &status), "query the stream");
+  const bool capturing = status != cudaStreamCaptureStatusNone;
+  if (capturing && !even_if_capturing) return false;
+  // A graph gets a new event, and keeps it. A used one would have its old time until the first replay.
+  if (device_ != queue.device || capturing || captured_) {
     Event fresh;
-    fresh.handle_ = idle_events(queue.device).take();
+    fresh.handle_ = capturing ? nullptr : idle_events(queue.device).take();
     if (!fresh.handle_) {
       cudaEvent_t created;
       check(cudaEventCreateWithFlags(&created, cudaEventDefault), "create an event");
       fresh.handle_ = created;
     }
     fresh.device_ = queue.device;
+    fresh.captured_ = capturing;
     *this = std::move(fresh);
   }
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (queue.stream != 0) check(cudaStreamIsCapturing(handle(queue.stream), &status), "query the stream");
-  const bool capturing = status != cudaStreamCaptureStatusNone;
-  if (capturing && !even_if_capturing) return false;
-  captured_ |= capturing;
   check(cudaEventRecordWithFlags(event(handle_), handle(queue.stream),
                                  capturing ? cudaEventRecordExternal : cudaEventRecordDefault),
         "record an event");
@@ -48,7 +65,10 @@ bool Event::record(Queue queue, bool even_if_capturing) {
 }
 
 bool Event::done() const {
-  const DeviceScope scope(device_);
+  const Reading reading(device_);
+  float ms = 0;
+  // A query takes an event that was never recorded for one that is done.
+  if (captured_ && cudaEventElapsedTime(&ms, event(handle_), event(handle_)) == kNeverRecorded) return false;
   const cudaError_t status = cudaEventQuery(event(handle_));
   if (status == cudaErrorNotReady) return false;
   check(status, "query an event");
@@ -56,7 +76,7 @@ bool Event::done() const {
 }
 
 void Event::wait() const {
-  const DeviceScope scope(device_);
+  const Reading reading(device_);
   check(cudaEventSynchronize(event(handle_)), "wait for an event");
 }
 
@@ -66,22 +86,17 @@ void Event::hold_up(Stream stream) const {
 }
 
 double Event::ms_since(const Event& start) const {
-  const DeviceScope scope(device_);
+  const Reading reading(device_);
   float ms = 0;
-  check(cudaEventElapsedTime(&ms, event(start.handle_), event(handle_)),
-        captured_ ? "read a timer whose graph has not been replayed" : "read a timer");
+  const cudaError_t status = cudaEventElapsedTime(&ms, event(start.handle_), event(handle_));
+  if (status == kNeverRecorded && (captured_ || start.captured_))
+    throw std::runtime_error("the interval was captured in a CUDA graph that has not been replayed yet");
+  check(status, "read a timer");
   return ms;
 }
 
-// In the default mode, asking about an event spoils a capture that is under way.
-struct EventReader::State {
-  explicit State(Device device) : scope(device) {
-    check(cudaThreadExchangeStreamCaptureMode(&mode), "set the capture mode");
-  }
-  ~State() { cudaThreadExchangeStreamCaptureMode(&mode); }
-
-  DeviceScope scope;
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+struct EventReader::State : Reading {
+  using Reading::Reading;
 };
 
 EventReader::EventReader(Device device) : state_(std::make_unique<State>(device)) {}

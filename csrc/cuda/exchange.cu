@@ -1,5 +1,5 @@
-// The stages of a quantised exchange. Some threads of a warp hold one block in their registers, so each
-// value is loaded once, and a thread has all of its loads in flight together.
+// The stages of a quantised exchange. A warp holds one block in its registers, so each value is loaded
+// once, and a thread has all of its loads in flight together.
 #include "core/exchange.h"
 #include "cuda/elements.cuh"
 #include "cuda/kernels.h"
@@ -9,15 +9,13 @@
 namespace stepkit::cuda {
 namespace {
 
-// A record of 1 bit has only 16 words.
+// A mask that is not a constant would make the compiler guard every shuffle against divergence.
+constexpr unsigned kWholeWarp = 0xffffffffu;
 template <int kBits>
-constexpr int kTeamSize = Code<kBits>::kWords < 32 ? Code<kBits>::kWords : 32;
-template <int kBits>
-constexpr int kTile = kThreads / kTeamSize<kBits> * Code<kBits>::kValues;
+constexpr int kTile = kThreads / kWarp * Code<kBits>::kValues;
 
-template <int kSize>
-struct Threads {
-  static constexpr int kLanes = kSize;
+struct Warp {
+  static constexpr int kLanes = kWarp;
   using Floats = float;
   using Words = uint32_t;
   using Integers = int32_t;
@@ -30,13 +28,13 @@ struct Threads {
   template <class V>
   static STEPKIT_TEAMWORK V sum(V v) {
 #pragma unroll
-    for (int apart = kLanes / 2; apart > 0; apart /= 2) v += __shfl_xor_sync(members(), v, apart);
+    for (int apart = kLanes / 2; apart > 0; apart /= 2) v += __shfl_xor_sync(kWholeWarp, v, apart);
     return v;
   }
   static STEPKIT_TEAMWORK Words largest(Words v) {
 #pragma unroll
     for (int apart = kLanes / 2; apart > 0; apart /= 2) {
-      const Words other = __shfl_xor_sync(members(), v, apart);
+      const Words other = __shfl_xor_sync(kWholeWarp, v, apart);
       v = other > v ? other : v;
     }
     return v;
@@ -53,11 +51,17 @@ struct Threads {
     if (index(part) < count) reinterpret_cast<S*>(data)[index(part)] = encode<S>(v);
   }
 
+  // A record of 1 bit has 16 words. Each is shared by two lanes, of which the upper has the odd bits.
+  template <int kLanesPerWord>
   static STEPKIT_TEAMWORK Words load_words(Address data, int part) {
-    return reinterpret_cast<const Words*>(data)[index(part)];
+    const Words* words = reinterpret_cast<const Words*>(data);
+    return kLanesPerWord == 1 ? words[index(part)] : words[index(0) % 16] >> index(0) / 16;
   }
+  template <int kLanesPerWord>
   static STEPKIT_TEAMWORK void store_words(Address data, int part, Words v) {
-    reinterpret_cast<Words*>(data)[index(part)] = v;
+    static_assert(kLanesPerWord <= 2);
+    if (kLanesPerWord == 2) v |= __shfl_xor_sync(kWholeWarp, v, 16) << 1;
+    if (index(0) < kLanes / kLanesPerWord) reinterpret_cast<Words*>(data)[index(part)] = v;
   }
   static STEPKIT_TEAMWORK void store_level(Address data, int level, float v) {
     if (index(0) == level) reinterpret_cast<float*>(data)[level] = v;
@@ -69,10 +73,6 @@ struct Threads {
  private:
   static STEPKIT_TEAMWORK int index(int part) {
     return part * kLanes + static_cast<int>(threadIdx.x % kLanes);
-  }
-  // The other half of a warp may have no block.
-  static STEPKIT_TEAMWORK unsigned members() {
-    return kLanes == 32 ? 0xffffffffu : 0xffffu << (threadIdx.x & 16);
   }
 };
 
@@ -86,15 +86,16 @@ struct SlotTable : Table<256, true> {
   }
 };
 
+// A float64 takes two registers, and would be spilled unless a bound allowed more. 0 is no bound.
 template <Exchange::Stage kStage, int kBits, class S>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(S) == 8 ? 3 : 0)
     exchange_blocks(const __grid_constant__ SlotTable table, const Exchange exchange) {
   constexpr int kValues = Code<kBits>::kValues;
   const Tile tile = table.locate(table.entry_of(blockIdx.x), blockIdx.x, kTile<kBits>);
-  const int before = static_cast<int>(threadIdx.x) / kTeamSize<kBits> * kValues;
+  const int before = static_cast<int>(threadIdx.x) / kWarp * kValues;
   const int left = tile.count - before;
   if (left <= 0) return;
-  exchange_block<kStage, kBits, S, Threads<kTeamSize<kBits>>>(
+  exchange_block<kStage, kBits, S, Warp>(
       exchange, table.src[tile.entry], table.dst[tile.entry], table.first_slot[tile.entry],
       static_cast<uint32_t>((tile.begin + before) / kValues), left < kValues ? left : kValues);
 }

@@ -11,10 +11,6 @@ namespace {
 
 using Kind = Reduction::Kind;
 
-// With four loads in flight a thread, this many resident blocks saturate the memory system.
-constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kWarp = 32;
-
 template <class S>
 constexpr int kLanes = kPackBytes / sizeof(S);
 template <class S>

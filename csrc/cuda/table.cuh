@@ -11,9 +11,12 @@
 namespace stepkit::cuda {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWarp = 32;
 // Each thread issues this many 16-byte loads before it uses the first, which makes a tile 16 KB.
 inline constexpr int kLoads = 4;
 inline constexpr int kPackBytes = 16;
+// With those loads in flight, this many resident blocks saturate the memory system.
+inline constexpr int kBlocksPerMultiprocessor = 4;
 // Where packs cannot be used, this many single elements instead.
 inline constexpr int kNarrowLoads = 8;
 inline constexpr int kStridedTile = kThreads * kNarrowLoads;

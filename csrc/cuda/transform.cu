@@ -90,8 +90,13 @@ __device__ __forceinline__ bool read_value(const Transform& op, double& value) {
   return !op.device_value || value != 1;
 }
 
+// With no bound, which 0 stands for, the compiler holds a load of float64 targets back to save registers.
+template <class Map>
+constexpr int kFewestBlocks = Map::kReadsTarget && kWidest<Map> == 8 ? kBlocksPerMultiprocessor : 0;
+
 template <class Map, class T>
-__global__ void __launch_bounds__(kThreads) map_dense(const __grid_constant__ T table, const Transform op) {
+__global__ void __launch_bounds__(kThreads, kFewestBlocks<Map>)
+    map_dense(const __grid_constant__ T table, const Transform op) {
   using D = typename Map::Target;
   using S = typename Map::Source;
   double value;

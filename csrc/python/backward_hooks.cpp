@@ -32,6 +32,7 @@ bool is_checkpoint(const Node& node) {
 
 struct Graph {
   std::vector<Node> nodes;
+  std::vector<py::object> accumulators;          // once for each edge that leads to one
   std::vector<std::pair<size_t, size_t>> edges;  // in the direction that gradients flow
 };
 
@@ -40,11 +41,17 @@ Graph walk(py::handle outputs) {
   std::unordered_map<PyObject*, size_t> places;
   PyTypeObject* accumulator_type = nullptr;
   const auto visit = [&](py::handle node) -> std::optional<size_t> {
-    if (node.is_none() || Py_TYPE(node.ptr()) == accumulator_type) return std::nullopt;
+    const auto add_accumulator = [&] {
+      accumulator_type = Py_TYPE(node.ptr());
+      graph.accumulators.push_back(py::reinterpret_borrow<py::object>(node));
+      return std::nullopt;
+    };
+    if (node.is_none()) return std::nullopt;
+    if (Py_TYPE(node.ptr()) == accumulator_type) return add_accumulator();
     if (const auto found = places.find(node.ptr()); found != places.end()) return found->second;
     const auto number =
         checked(PyObject_CallMethodNoArgs(node.ptr(), torch_calls().node_number_name.ptr())).cast<uint64_t>();
-    if (number == kAccumulator) return accumulator_type = Py_TYPE(node.ptr()), std::nullopt;
+    if (number == kAccumulator) return add_accumulator();
     graph.nodes.push_back({py::reinterpret_borrow<py::object>(node), number});
     return places[node.ptr()] = graph.nodes.size() - 1;
   };
@@ -167,7 +174,8 @@ py::object timed_backward(const py::object& run_engine, const py::object& condit
     std::vector<Run> runs;
     auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
       begin_runs(runs, arguments, conditions);
-      return tell_listeners("begin_backward", "end_backward", [&] { return arguments.pass_to(run_engine); });
+      return tell_listeners(
+          "begin_backward", "end_backward", [&] { return arguments.pass_to(run_engine); }, arguments.first());
     }));
     const py::error_scope keep_error;
     const OutsideCompiler untraced;
@@ -197,9 +205,18 @@ py::object timed_recomputation(const py::object& recompute) {
   });
 }
 
+// The leaves that a backward pass from these outputs can reach, perhaps with repeats.
+py::list leaves_below(const py::object& outputs) {
+  py::list leaves;
+  for (const py::object& node : walk(outputs).accumulators)
+    leaves.append(py::getattr(node, "variable", py::none()));
+  return leaves;
+}
+
 }  // namespace
 
 void bind_backward_hooks(py::module_& module) {
+  module.def("leaves_below", leaves_below, py::arg("outputs"));
   module.def("timed_backward", timed_backward, py::arg("run_engine"), py::arg("conditions"));
   module.def("timed_recomputation", timed_recomputation, py::arg("recompute"));
 }

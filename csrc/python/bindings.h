@@ -13,6 +13,7 @@ void bind_parameters(pybind11::module_& module);
 void bind_collectives(pybind11::module_& module);
 void bind_exchange_row(pybind11::module_& module);
 void bind_devices(pybind11::module_& module);
+void bind_signals(pybind11::module_& module);
 void bind_timing(pybind11::module_& module);
 void bind_profiler(pybind11::module_& module);
 void bind_layer_hooks(pybind11::module_& module);

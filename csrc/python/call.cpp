@@ -2,21 +2,12 @@
 
 #include <algorithm>
 
+#include "python/warnings.h"
+
 namespace stepkit::python {
 namespace {
 
 const char* type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
-
-// Python shows a warning once for each line that it points at, so that has to be the user's.
-void warn(const std::string& text) {
-  Py_ssize_t level = 1;
-  py::object frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  for (; frame && !frame.is_none(); frame = frame.attr("f_back"), ++level) {
-    const std::string module = py::str(frame.attr("f_globals").attr("get")("__name__"));
-    if (module.rfind("stepkit.", 0) != 0) break;
-  }
-  if (PyErr_WarnEx(PyExc_UserWarning, text.c_str(), level) != 0) throw py::error_already_set();
-}
 
 }  // namespace
 
@@ -86,10 +77,8 @@ void Call::read(py::handle array, const Place& place, unsigned access, ArrayView
 }
 
 void Call::note_gpu(Source& source, Device device) {
-  if (const cuda::Census& census = cuda::census(); device >= census.count) {
-    fail<UnreachableError>("cannot reach an array on ", device_name(device), ": ",
-                           census.count ? "there is no such device" : census.reason);
-  }
+  if (const std::string& obstacle = cuda::census().obstacle(device); !obstacle.empty())
+    fail<UnreachableError>("cannot reach an array on ", device_name(device), ": ", obstacle);
   source.gpus[static_cast<size_t>(device)] = true;
   // A framework without a current stream has made its array ready on the legacy default stream, which is both
   // 0 and 1.

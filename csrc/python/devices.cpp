@@ -8,6 +8,7 @@
 #include "cuda/device.h"
 #include "python/bindings.h"
 #include "python/gil.h"
+#include "python/warnings.h"
 
 namespace stepkit::python {
 
@@ -27,15 +28,16 @@ void bind_devices(py::module_& module) {
 
   module.def("cuda_build", cuda::build);
   module.def("device_in_use", cuda::device_in_use);
-  module.def("census", [] {
-    const cuda::Census& census = cuda::census();
-    return std::tuple(census.count, census.driver_version, census.reason);
+  module.def("default_device", [](const char* caller) { return DefaultDevice().get(caller); }, "caller"_a);
+  module.def("driver_version", [] { return cuda::census().driver_version; });
+  module.def("why_no_gpu", [] { return cuda::census().reason; });
+  module.def("obstacle", [](Device device) { return cuda::census().obstacle(device); }, "device"_a);
+  module.def("cards", [] {
+    std::vector<std::tuple<std::string, int, int, size_t>> all;
+    for (const cuda::Card& card : cuda::census().cards)
+      all.emplace_back(card.name, card.major, card.minor, card.memory_bytes);
+    return all;
   });
-  const auto card = [](Device device) {
-    const cuda::Card found = cuda::card(device);
-    return std::tuple(found.name, found.major, found.minor, found.memory_bytes);
-  };
-  module.def("card", card, "device"_a);
   module.def("synchronize", cuda::synchronize_device, "device"_a, unlocked);
   module.def("release_cached_memory", cuda::release_cached_memory, unlocked);
 }

@@ -98,12 +98,14 @@ Importer::Importer(PyTypeObject* type) : type_(type) {
   const py::object found = framework_lookup(type_object);
   if (py::isinstance<py::str>(found)) throw TypeError(found.cast<std::string>());
   framework_ = found;
-  const auto [exchange, is_numpy, writable, lazy_signs, refusal] =
-      framework_.attr("traits")(type_object).cast<std::tuple<py::object, bool, bool, bool, std::string>>();
+  const auto [exchange, is_numpy, writable, lazy_signs, resizable, refusal] =
+      framework_.attr("traits")(type_object)
+          .cast<std::tuple<py::object, bool, bool, bool, bool, std::string>>();
   if (!refusal.empty()) throw UnreadableError(refusal);
   exchange_ = exchange_in(exchange);
   is_numpy_ = is_numpy;
   writable_ = writable;
+  resizable_ = resizable;
   if (lazy_signs) is_neg_ = type_object.attr("is_neg");
 }
 
@@ -199,6 +201,21 @@ void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, Array
     throw UnreadableError(concat("is on ", device, "; expected the CPU or a CUDA device"));
   }
   if (view.count > 0 && is_near_null(view)) explain(array, py::str("it has no memory behind it"));
+  // With a cold cache, asking takes microseconds, which only the work on a large array on the CPU hides.
+  constexpr int64_t kCheckedBytes = 16 << 20;
+  if (resizable_ && view.device == kCpu && view.count * view.unit >= kCheckedBytes)
+    check_storage(array, view);
+}
+
+// A PyTorch tensor keeps its shape when its storage is made smaller.
+void Importer::check_storage(py::handle array, const ArrayView& view) const {
+  int64_t needed = view.strides ? view.unit : view.count * view.unit;
+  for (int axis = 0; view.strides && axis < view.ndim; ++axis)
+    needed += (view.shape[axis] - 1) * view.stride(axis, 0);
+  const py::object storage = array.attr("untyped_storage")();
+  needed += static_cast<int64_t>(view.data - storage.attr("data_ptr")().cast<Address>());
+  if (const auto present = storage.attr("nbytes")().cast<int64_t>(); present < needed)
+    throw ValueError(concat("needs ", needed, " bytes, but its storage has been shrunk to ", present));
 }
 
 void Importer::check_signs(py::handle array, DType dtype) const {

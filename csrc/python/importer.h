@@ -43,6 +43,7 @@ class Importer {
   void read_numpy(py::handle array, unsigned access, ArrayView& view);
   const dlpack::Tensor& export_tensor(py::handle array, unsigned access);
   void read_tensor(py::handle array, const dlpack::Tensor& tensor, ArrayView& view) const;
+  void check_storage(py::handle array, const ArrayView& view) const;
   void check_signs(py::handle array, DType dtype) const;
   [[noreturn]] void explain(py::handle array, py::handle error) const;
 
@@ -51,6 +52,7 @@ class Importer {
   const dlpack::Exchange* exchange_;
   bool is_numpy_;
   bool writable_;
+  bool resizable_;
   py::object is_neg_;  // the type's method, if its arrays can hold a pending negation or conjugation
   py::object last_numpy_dtype_;
   DType last_dtype_ = DType::kNone;

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_core, module) {
   bind_collectives(module);
   bind_exchange_row(module);
   bind_devices(module);
+  bind_signals(module);
   bind_timing(module);
   bind_profiler(module);
   bind_layer_hooks(module);

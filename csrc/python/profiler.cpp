@@ -10,6 +10,7 @@
 #include "python/callable.h"
 #include "python/gil.h"
 #include "python/importer.h"
+#include "python/signals.h"
 
 namespace stepkit::python {
 namespace {
@@ -48,8 +49,9 @@ cuda::Stream Profiler::stream(Device device) {
 }
 
 cuda::Queue Profiler::queue() {
-  const Device device = !recorder.enabled() ? kCpu : device_ ? *device_ : cuda::device_in_use();
-  return {device, device == kCpu ? 0 : stream(device)};
+  const Device device = !recorder.enabled() ? kCpu : device_ ? *device_ : default_device_.get("Profiler");
+  // This is also called to end what has begun.
+  return {device, device == kCpu ? 0 : despite_interrupts([&] { return stream(device); })};
 }
 
 void Profiler::step() { layers.phases().step(now()); }

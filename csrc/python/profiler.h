@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "python/dlpack.h"
+#include "python/warnings.h"
 #include "timing/layers.h"
 #include "timing/scopes.h"
 
@@ -41,6 +42,7 @@ class Profiler : public std::enable_shared_from_this<Profiler> {
   cuda::Stream stream(Device device);
 
   std::optional<Device> device_;
+  DefaultDevice default_device_;
   py::object frameworks_;
   const dlpack::Exchange* torch_streams_ = nullptr;
   bool watching_ = false;

@@ -32,17 +32,19 @@ struct Handle {
   Id id;
 };
 
-// `backend` is a stepkit.swap._swapping.Backend.
+// `backend` is a stepkit.swap._swapping.Backend. `host_room` is None, or gives the bytes that the host can
+// spare.
 class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
  public:
   Swapper(const py::object& backend, Device device, Bytes budget, Bytes prefetch, Bytes host_budget,
-          std::string spill_dir)
+          std::string spill_dir, py::object host_room)
       : allocate_(backend.attr("allocate")),
         locate_(backend.attr("locate")),
         is_shared_(backend.attr("is_shared")),
         stream_(backend.attr("stream")),
         usage_(backend.attr("usage")),
         out_of_memory_(backend.attr("out_of_memory")),
+        host_room_(std::move(host_room)),
         device_(device),
         spill_dir_(std::move(spill_dir)),
         engine_(std::make_unique<Engine>(*this, device, Limits{budget, prefetch}, host_budget)) {}
@@ -73,16 +75,19 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
   }
 
   // With `on_host`, the storage is the CPU's, and its tenants become the device's without taking its memory.
-  std::shared_ptr<Handle> adopt(const py::object& storage, const py::object& tenants, bool on_host) {
+  // Wherever it goes, it starts `skew` bytes past an aligned address.
+  std::shared_ptr<Handle> adopt(const py::object& storage, const py::object& tenants, Bytes skew,
+                                bool on_host) {
     std::shared_ptr<Handle> handle;
     const Turn turn(*this);
     const auto [address, bytes] = locate_(storage).cast<std::pair<Address, Bytes>>();
     handle = std::make_shared<Handle>(shared_from_this(), next_id_++);
     Slot& slot = slots_[handle->id];
     slot.handle = handle;
+    slot.skew = skew;
     slot.tenants.emplace(tenants, storage);
     if (!on_host) attach(handle->id, storage);
-    engine_->add_state(handle->id, bytes, on_host ? address : 0);
+    engine_->add_state(handle->id, bytes, skew, on_host ? address : 0);
     return handle;
   }
 
@@ -193,6 +198,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     std::weak_ptr<Handle> handle;
     py::object memory;
     std::optional<Tenants> tenants;  // of state
+    Bytes skew = 0;
   };
 
   // The engine's lock. It is taken with the GIL, which the holder gives up while it waits.
@@ -272,7 +278,9 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
 
   bool allocate(Id id, Bytes bytes, bool optional) override {
     try {
-      attach(id, allocate_(bytes));
+      const Bytes skew = slots_.at(id).skew;
+      const py::object memory = allocate_(skew + bytes);
+      attach(id, skew == 0 ? memory : memory[py::slice(skew, skew + bytes, 1)]);
       return true;
     } catch (const py::error_already_set& error) {
       if (optional && error.matches(out_of_memory_)) return false;
@@ -311,7 +319,20 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     return memory.ref_count() > 1 || (!is_shared_.is_none() && is_shared_(memory).cast<bool>());
   }
 
-  Stream current_stream() override { return device_ == kCpu ? 0 : stream_().cast<Stream>(); }
+  bool seems_held(Id id) override {
+    const std::optional<Tenants>& tenants = slots_.at(id).tenants;
+    return tenants ? tenants->seem_held() : is_held(id);
+  }
+
+  // The per-thread default stream's handle means another stream in each thread. The legacy stream waits for
+  // all of them and they for it, so it stands in.
+  Stream current_stream() override {
+    constexpr Stream kPerThread = 2;
+    const Stream stream = device_ == kCpu ? 0 : stream_().cast<Stream>();
+    return stream == kPerThread ? 0 : stream;
+  }
+
+  Bytes host_room() override { return host_room_.is_none() ? kUnlimited : host_room_().cast<Bytes>(); }
 
   std::optional<Usage> usage() override {
     if (usage_.is_none()) return std::nullopt;
@@ -324,7 +345,7 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     wait();
   }
 
-  py::object allocate_, locate_, is_shared_, stream_, usage_, out_of_memory_;
+  py::object allocate_, locate_, is_shared_, stream_, usage_, out_of_memory_, host_room_;
   Device device_;
   std::string spill_dir_;
   std::unordered_map<Id, Slot> slots_;
@@ -354,10 +375,10 @@ void bind_swapping(py::module_& module) {
           "restore", [](const Handle& self, bool writes) { return self.swapper->restore(self, writes); },
           "writes"_a);
   py::class_<Swapper, std::shared_ptr<Swapper>>(module, "Swapper", py::module_local())
-      .def(py::init<py::object, Device, Bytes, Bytes, Bytes, std::string>(), "backend"_a, "device"_a,
-           "budget"_a, "prefetch"_a, "host_budget"_a, "spill_dir"_a)
+      .def(py::init<py::object, Device, Bytes, Bytes, Bytes, std::string, py::object>(), "backend"_a,
+           "device"_a, "budget"_a, "prefetch"_a, "host_budget"_a, "spill_dir"_a, "host_room"_a)
       .def("save", &Swapper::save, "memory"_a, "bytes"_a, "borrowed"_a)
-      .def("adopt", &Swapper::adopt, "storage"_a, "tenants"_a, "on_host"_a)
+      .def("adopt", &Swapper::adopt, "storage"_a, "tenants"_a, "skew"_a, "on_host"_a)
       .def("find", &Swapper::find, "storage"_a)
       .def("pin", &Swapper::pin, "handles"_a, "in_backward"_a)
       .def("prepare_views", &Swapper::prepare_views, "handles"_a)

@@ -18,6 +18,7 @@ class Tenants {
   // Where they point now.
   const py::object& storage() const { return storage_; }
   bool are_held() const { return tenants_.attr("are_held")(storage_).cast<bool>(); }
+  bool seem_held() const { return tenants_.attr("seem_held")(storage_).cast<bool>(); }
   int64_t mark() const { return tenants_.attr("mark")(storage_).cast<int64_t>(); }
 
   // Python only prepares the move, so that Ctrl-C cannot leave it half made.

@@ -3,6 +3,7 @@
 
 #include "python/bindings.h"
 #include "python/gil.h"
+#include "python/warnings.h"
 #include "timing/timer.h"
 
 namespace stepkit::python {
@@ -15,9 +16,10 @@ struct PlacedTimer {
   std::optional<Device> device;
   py::object find_stream;
   timing::Timer timer{};
+  DefaultDevice default_device{};
 
   void start() {
-    const Device now = device ? *device : cuda::device_in_use();
+    const Device now = device ? *device : default_device.get("Timer");
     timer.start({now, now == kCpu ? 0 : find_stream(now).cast<cuda::Stream>()});
   }
 

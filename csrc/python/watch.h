@@ -7,6 +7,7 @@
 
 #include "python/callable.h"
 #include "python/profiler.h"
+#include "python/signals.h"
 
 namespace stepkit::python {
 
@@ -36,8 +37,9 @@ inline std::vector<WatchRef>& active_watches() {
   return watches;
 }
 
-// Python objects that are told of every module's call and every backward pass: `enter(module)` and
-// `begin_backward()` return whether to be told of the end too, by `leave()` and `end_backward()`.
+// Python objects that are told of every module's call and every backward pass, each of which has a number.
+// `enter(number, module)` and `begin_backward(number, outputs)` return whether to be told of the end too, by
+// `leave()` and `end_backward()`. If any of these raises, `abandon(number)` follows, with signals deferred.
 inline std::vector<py::object>& listeners() {
   static auto& all = *new std::vector<py::object>;
   return all;
@@ -73,27 +75,50 @@ class OutsideCompiler {
   py::object before_;
 };
 
-// `call` returns a new reference, or null with a Python error set. That error comes before any of `end`'s.
-template <class Call, class... Details>
-PyObject* tell_listeners(const char* begin, const char* end, const Call& call, const Details&... details) {
+// Calls a listener's method. Returns null, with a Python error set, if that raised.
+template <class... Details>
+py::object tell(const py::object& listener, const char* method, size_t number, const Details&... details) {
+  const OutsideCompiler untraced;
+  const auto attempt = [&](const char* name, const auto&... arguments) {
+    return py::reinterpret_steal<py::object>(
+        with_python_errors([&] { return listener.attr(name)(arguments...).release().ptr(); }));
+  };
+  py::object result = attempt(method, details...);
+  if (!result) {
+    const DeferredSignals deferred;
+    const py::error_scope keep_error;
+    if (!attempt("abandon", number)) PyErr_Clear();
+  }
+  return result;
+}
+
+// `call` returns a new reference, or null with a Python error set. That error comes before any of `end`'s,
+// except for an interrupt.
+template <class Call>
+PyObject* tell_listeners(const char* begin, const char* end, const Call& call, py::handle detail) {
   if (listeners().empty()) return call();
+  static size_t count = 0;
+  const size_t number = ++count;
   std::vector<py::object> told;
-  auto result = py::reinterpret_steal<py::object>(with_python_errors([&] {
-    {
-      const OutsideCompiler untraced;
-      for (const py::object& listener : std::vector(listeners())) {
-        if (listener.attr(begin)(details...).template cast<bool>()) told.push_back(listener);
-      }
+  auto result = py::reinterpret_steal<py::object>(with_python_errors([&]() -> PyObject* {
+    for (const py::object& listener : std::vector(listeners())) {
+      const py::object wants_end = tell(listener, begin, number, number, detail);
+      if (!wants_end) return nullptr;
+      if (wants_end.cast<bool>()) told.push_back(listener);
     }
     return call();
   }));
+  if (told.empty()) return result.release().ptr();
+  std::optional<py::error_already_set> failure;
+  if (!result) failure.emplace();
   for (const py::object& listener : told) {
-    std::optional<py::error_scope> keep_error;
-    if (!result) keep_error.emplace();
-    const OutsideCompiler untraced;
-    if (!py::reinterpret_steal<py::object>(PyObject_CallMethod(listener.ptr(), end, nullptr))) result = {};
+    if (tell(listener, end, number)) continue;
+    const py::error_already_set later;
+    if (!failure || !later.matches(PyExc_Exception)) failure = later;
   }
-  return result.release().ptr();
+  if (!failure) return result.release().ptr();
+  failure->restore();
+  return nullptr;
 }
 
 }  // namespace stepkit::python

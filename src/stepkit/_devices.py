@@ -41,7 +41,7 @@ def resolve(caller: str, device: Any) -> int:
     """A `device` argument as a CUDA index, or CPU."""
     if device is None:
         warn_if_blind(caller)
-        return _core.device_in_use()
+        return _core.default_device(caller)
     text = _device_text(device)
     expected = "expected 'cpu', 'cuda', 'cuda:N' or a framework's CPU or CUDA device"
     if not isinstance(text, str):
@@ -50,23 +50,31 @@ def resolve(caller: str, device: Any) -> int:
         return CPU
     if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", text)):
         raise ValueError(f"{caller}: device is {text!r}; {expected}")
-    count, _, reason = _core.census()
-    if count == 0:
+    if reason := _core.why_no_gpu():
         raise RuntimeError(f"{caller}: device is {text!r}, but there is no GPU: {reason}")
-    index = int(match[1]) if match[1] else max(_core.device_in_use(), 0)
-    if index >= count:
+    if match[1]:
+        index = int(match[1])
+    elif (index := _core.device_in_use()) == CPU:
+        index = _usable_gpus()[0]
+    if index >= len(_core.cards()):
         raise ValueError(f"{caller}: device is {text!r}, but this machine has only {', '.join(devices())}")
+    if obstacle := _core.obstacle(index):
+        raise RuntimeError(f"{caller}: device is {text!r}, but {obstacle}")
     return index
 
 
+def _usable_gpus() -> list[int]:
+    return [index for index in range(len(_core.cards())) if not _core.obstacle(index)]
+
+
 def devices() -> list[str]:
-    """`"cpu"`, then `"cuda:0"` and so on. This starts the CUDA driver."""
-    return ["cpu", *(f"cuda:{index}" for index in range(_core.census()[0]))]
+    """`"cpu"`, then each GPU that stepkit can use, such as `"cuda:0"`. This starts the CUDA driver."""
+    return ["cpu", *(f"cuda:{index}" for index in _usable_gpus())]
 
 
 def cuda_available() -> bool:
     """Whether stepkit can use a GPU; `info()` says why not. This starts the CUDA driver, and never raises."""
-    return _core.census()[0] > 0
+    return not _core.why_no_gpu()
 
 
 def synchronize(device: Any = None) -> None:
@@ -94,7 +102,7 @@ def get_num_threads() -> int:
 
 def info() -> str:
     """The version, the CPU code path, and the CUDA build, driver and cards, or why there is no GPU."""
-    count, driver, reason = _core.census()
+    driver, reason = _core.driver_version(), _core.why_no_gpu()
     lines = [
         f"stepkit {__version__}",
         f"CPU: {_core.cpu_isa()} (this processor runs {', '.join(_core.supported_isas())}), "
@@ -103,9 +111,13 @@ def info() -> str:
     ]
     if driver:
         lines.append(f"CUDA driver: {driver // 1000}.{driver % 1000 // 10}")
-    for index in range(count):
-        name, major, minor, memory = _core.card(index)
-        lines.append(f"cuda:{index}: {name}, compute capability {major}.{minor}, {memory / 2**30:.1f} GiB")
-    if count == 0:
+    for index, (name, major, minor, memory) in enumerate(_core.cards()):
+        if not (obstacle := _core.obstacle(index)):
+            lines.append(
+                f"cuda:{index}: {name}, compute capability {major}.{minor}, {memory / 2**30:.1f} GiB"
+            )
+        elif obstacle != reason:
+            lines.append(f"Cannot use cuda:{index}: {obstacle}")
+    if reason:
         lines.append(f"No GPU: {reason}")
     return "\n".join(lines)

@@ -244,7 +244,7 @@ class Program {
     Value& value = live_.emplace_back(Value{next_id_++, 1 + below(kLargest), false});
     value.expected.assign(static_cast<size_t>(value.bytes), 1);
     machine_.marks[value.id] = 0;
-    engine_.add_state(value.id, value.bytes, reinterpret_cast<Address>(value.expected.data()));
+    engine_.add_state(value.id, value.bytes, below(64), reinterpret_cast<Address>(value.expected.data()));
   }
 
   // Between steps any write may go unmarked. Within one, a write to what was only read may not.

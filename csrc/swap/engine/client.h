@@ -31,6 +31,8 @@ class Client {
   virtual std::pair<Address, Bytes> locate(Id buffer) = 0;
   // Whether the program can still reach the buffer's memory; for state, in a way that cannot be repointed.
   virtual bool is_held(Id buffer) = 0;
+  // The same, for polling. For state it may miss a hold, if that makes it quicker.
+  virtual bool seems_held(Id buffer) { return is_held(buffer); }
   // For state. Points the program at a home, or with null at the buffer's memory; or throws, and does not.
   virtual void point_at(Id buffer, const Home& home, Bytes bytes) = 0;
   // For state. It changes with every write that the framework knows of.
@@ -38,6 +40,8 @@ class Client {
   virtual Stream current_stream() = 0;
   // With a count, the budget covers all of the device's memory; without, only the buffers.
   virtual std::optional<Usage> usage() = 0;
+  // How much more the host can spare. It is asked only before the tier grows.
+  virtual Bytes host_room() { return kUnlimited; }
   // Runs something that may block for long, and calls none of the above.
   virtual void while_waiting(const std::function<void()>& wait) = 0;
 };

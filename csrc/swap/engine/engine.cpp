@@ -11,7 +11,7 @@ Engine::Engine(Client& client, Device device, Limits limits, Bytes host_budget)
     : client_(client),
       device_(device),
       limits_(limits),
-      host_budget_(host_budget),
+      ceiling_(limits.budget),
       store_(client, device, host_budget),
       playbook_(client, limits) {}
 
@@ -60,6 +60,7 @@ std::optional<Stream> Engine::home_of(Id id) {
 
 void Engine::use(const std::vector<Use>& uses, Occasion occasion, Bytes coming) {
   store_.switch_to(client_.current_stream());
+  store_.move_homes_after_fork();
   const bool updates = occasion == Occasion::kUpdate;
   strict_ = !updates && (in_step() || occasion == Occasion::kUse);
   if (updates) settle();
@@ -80,7 +81,7 @@ void Engine::pin(const std::vector<Use>& uses, Occasion occasion) {
   for (const Use& used : uses) pinned_.insert(used.buffer);
 }
 
-bool Engine::is_held(Id buffer) { return pinned_.count(buffer) || client_.is_held(buffer); }
+bool Engine::is_held(Id buffer) { return pinned_.count(buffer) || client_.seems_held(buffer); }
 
 // Each gets an op of its own, because many can come at once, as autocast's copies of the weights do.
 void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, Occasion occasion) {
@@ -196,6 +197,7 @@ void Engine::require_fit(const std::vector<Use>& uses) {
 void Engine::count_other_bytes() {
   usage_ = client_.usage();
   other_ = usage_ ? std::max<Bytes>(usage_->current - store_.resident_bytes(), 0) : 0;
+  if (usage_) ceiling_.note_level(usage_->current);
 }
 
 // The allocator does not say how high memory went between two calls, unless that set a new peak. But it went
@@ -210,6 +212,7 @@ std::optional<BudgetError> Engine::close_op() {
   entry.op.other_bytes = std::max(entry.other_at_start, most - entry.resident);
   const Bytes surely = usage_->peak > before->peak ? most : std::max(before->current, usage_->current);
   entry.doubt = most - surely;
+  ceiling_.note_level(surely);
   most_growth_ = std::max(most_growth_, entry.growth());
 
   // A first step may pass the budget, for it has no way to know. One that repeats it may not.
@@ -254,6 +257,9 @@ void Engine::record(Recording::Entry entry) {
 
 void Engine::begin_step() {
   if (const std::optional<BudgetError> overrun = std::exchange(overrun_, std::nullopt)) throw *overrun;
+  if (const std::optional<Usage> usage = client_.usage()) ceiling_.begin_step(usage->capacity);
+  playbook_.set_budget(ceiling_.bytes());
+  store_.idle().clear_head();
   recording_ = std::make_shared<Recording>();
   for (const Id id : admitted_) number(store_.at(id));
   for (const Id id : store_.state()) store_.at(id).used_in_step = false;
@@ -264,6 +270,8 @@ void Engine::begin_step() {
 
 void Engine::end_step(Ending ending) {
   const bool succeeded = ending == Ending::kSuccess;
+  // A step that was moving all it could says nothing of how much less would do.
+  const bool shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
   ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
   std::exception_ptr failure;
   try {
@@ -271,6 +279,7 @@ void Engine::end_step(Ending ending) {
     store_.switch_to(client_.current_stream());
     // The optimizer may have stepped by now, and an error must mean that it has not.
     if (std::optional<BudgetError> overrun = close_op(); succeeded) overrun_ = std::move(overrun);
+    if (shows_ceiling && usage_) ceiling_.note_out_of_memory(advice_.play() != nullptr);
     unpin();
     if (succeeded) admit_borrowed({}, {}, Occasion::kSave);
     let_go();
@@ -308,7 +317,7 @@ void Engine::end_step(Ending ending) {
 Summary Engine::summarise() {
   playbook_.prepare(*last_play_);
   client_.while_waiting([&] { last_->measure(); });
-  return {last_, last_play_->forecast, last_play_->link, store_.host_capacity()};
+  return {last_, last_play_->forecast, last_play_->link, store_.host().capacity()};
 }
 
 Bytes Engine::close() {
@@ -323,6 +332,13 @@ BudgetError Engine::refusal(Bytes needed, const std::string& cause) const {
       concat("at least ", size_text(needed), " is needed ", cause, " (budget: ", size_text(limits_.budget),
              "). Raise the budget; later work may need more than these ", needed, " bytes"),
       needed};
+}
+
+std::string Engine::host_shortage() const {
+  const HostMemory& host = store_.host();
+  if (host.budget() < kUnlimited) return concat("host_budget holds only ", size_text(host.budget()));
+  return concat("the host is close to its memory limit with ", size_text(host.capacity()),
+                " pinned, and no host_budget allows more");
 }
 
 }  // namespace stepkit::swap

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "swap/engine/advice.h"
+#include "swap/engine/ceiling.h"
 #include "swap/engine/store.h"
 #include "swap/engine/watchlist.h"
 
@@ -39,7 +40,8 @@ class Engine {
   void use(const std::vector<Use>& uses, Occasion occasion, Bytes coming = 0);
 
   // State is resident, unless its contents are `on_host`. If the program holds it at home, it is used there.
-  void add_state(Id buffer, Bytes bytes, Address on_host);
+  // Its homes start `skew` bytes past an aligned address.
+  void add_state(Id buffer, Bytes bytes, Bytes skew, Address on_host);
   // Uses state, and keeps it resident until the next call of `pin`, `unpin` or `settle`.
   void pin(const std::vector<Use>& uses, Occasion occasion);
   void unpin() { pinned_.clear(); }
@@ -60,7 +62,7 @@ class Engine {
 
   // Brings everything back for good. Returns the bytes of state that the device had no room for.
   Bytes close();
-  bool has_tier() const { return store_.has_tier(); }
+  bool has_tier() const { return store_.host().tier(); }
   std::optional<Stream> home_of(Id buffer);
 
  private:
@@ -85,7 +87,8 @@ class Engine {
   void record(Recording::Entry entry);
 
   Bytes headroom(size_t op, uint64_t signature) const;
-  bool has_room(Bytes bytes) const { return store_.resident_bytes() + other_ + bytes <= limits_.budget; }
+  Bytes level() const { return store_.resident_bytes() + other_; }
+  bool has_room(Bytes bytes) const { return level() + bytes <= ceiling_.bytes(); }
   bool release_advised(Bytes bytes);
   bool make_room(Bytes bytes);
   void demand_room(Bytes bytes, const std::vector<Use>& uses);
@@ -95,6 +98,7 @@ class Engine {
   bool may_prefetch(const Buffer& buffer) const;
   void guess(Occasion occasion, Bytes reserve);
   BudgetError refusal(Bytes needed, const std::string& cause) const;
+  std::string host_shortage() const;
 
   bool can_leave(Buffer& buffer);
   void evict(Buffer& buffer);
@@ -104,7 +108,7 @@ class Engine {
   Client& client_;
   Device device_;
   Limits limits_;
-  Bytes host_budget_;
+  Ceiling ceiling_;
   Store store_;
   Playbook playbook_;
   Advice advice_;

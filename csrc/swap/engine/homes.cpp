@@ -1,45 +1,45 @@
 #include "swap/engine/homes.h"
 
+#include <utility>
+
 namespace stepkit::swap {
-namespace {
 
-constexpr Bytes kAlignment = 512;
-constexpr Bytes kHugePage = 2 << 20;
-
-Bytes round_up(Bytes bytes, Bytes unit) { return (bytes + unit - 1) / unit * unit; }
-
-}  // namespace
-
-Home Homes::cut(Bytes bytes, const std::function<Home(Bytes)>& map) {
-  auto best = offcuts_.lower_bound(bytes);
-  if (best == offcuts_.end()) {
-    const Bytes size = round_up(bytes, kHugePage);
-    best = offcuts_.emplace(size, map(size));
-    capacity_ += size;
-  }
-  const auto piece = offcuts_.extract(best);
-  if (piece.key() > bytes)
-    offcuts_.emplace(piece.key() - bytes, Home(piece.mapped(), piece.mapped().get() + bytes));
-  return piece.mapped();
-}
-
-Home Homes::take(Bytes bytes, const std::function<Home(Bytes)>& map) {
-  bytes = round_up(bytes, kAlignment);
-  Home piece;
+Home Homes::take(Bytes bytes) {
+  std::optional<Bytes> offset;
   {
-    const std::lock_guard lock(spare_->mutex);
-    if (std::vector<Home>& same = spare_->by_size[bytes]; !same.empty()) {
-      piece = std::move(same.back());
-      same.pop_back();
-    }
+    const std::lock_guard lock(dropped_->mutex);
+    if (const auto same = dropped_->offsets.extract(bytes)) offset = same.mapped();
   }
-  if (!piece) piece = cut(bytes, map);
-  return {piece.get(), [piece, bytes, shelf = std::weak_ptr(spare_)](char*) {
-            if (const std::shared_ptr<Spare> spare = shelf.lock()) {
-              const std::lock_guard lock(spare->mutex);
-              spare->by_size[bytes].push_back(piece);
+  if (!offset && !(offset = holes_.take(bytes))) return nullptr;
+  const auto& [start, chunk] = *--chunks_.upper_bound(*offset);
+  return {chunk.memory.get() + (*offset - start),
+          [kept = chunk.memory, bytes, at = *offset, owner = std::weak_ptr(dropped_)](char*) {
+            if (const std::shared_ptr<Dropped> dropped = owner.lock()) {
+              const std::lock_guard lock(dropped->mutex);
+              dropped->offsets.emplace(bytes, at);
             }
           }};
+}
+
+void Homes::add_chunk(Home memory, Bytes bytes) {
+  const auto last = chunks_.rbegin();
+  const Bytes start = chunks_.empty() ? 0 : last->first + last->second.bytes + kAlignment;
+  chunks_[start] = {std::move(memory), bytes};
+  holes_.add(start, bytes);
+  capacity_ += bytes;
+}
+
+void Homes::trim() {
+  std::unique_lock lock(dropped_->mutex);
+  const std::multimap<Bytes, Bytes> offsets = std::exchange(dropped_->offsets, {});
+  lock.unlock();
+  for (const auto& [bytes, offset] : offsets) {
+    holes_.add(offset, bytes);
+    const auto chunk = --chunks_.upper_bound(offset);
+    if (holes_.ending_at(chunk->first + chunk->second.bytes) != chunk->first) continue;
+    capacity_ -= holes_.remove(chunk->first);
+    chunks_.erase(chunk);
+  }
 }
 
 }  // namespace stepkit::swap

@@ -30,8 +30,8 @@ class CopyStream {
   const cuda::Queue queue;
 };
 
-// Pinning is slow, so memory is kept until the end. It grows by what is missing, and a buffer may lie across
-// chunks, so none is lost to rounding or fragmentation.
+// Pinning is slow, so memory is kept while the host has room. It grows by what is missing, and a buffer may
+// lie across chunks, so none is lost to rounding or fragmentation.
 class Arena {
  public:
   explicit Arena(Device device) : device_(device) {}
@@ -41,13 +41,16 @@ class Arena {
     for (const auto& [end, chunk] : chunks_) cuda::unpin(chunk.memory, device_);
   }
 
-  void grow(Bytes capacity) {
-    const Bytes now = chunks_.empty() ? 0 : chunks_.rbegin()->first;
-    if (capacity <= now) return;
-    constexpr Bytes kHugePage = 2 << 20;
-    const Bytes bytes = (capacity - now + kHugePage - 1) / kHugePage * kHugePage;
-    const Address memory = pin(bytes);
-    chunks_[now + bytes] = {now, memory};
+  Bytes capacity() const { return chunks_.empty() ? 0 : chunks_.rbegin()->first; }
+
+  void grow(Bytes to) {
+    const Chunk chunk{capacity(), pin(to - capacity())};
+    chunks_[to] = chunk;
+  }
+
+  void shrink(Bytes to) {
+    while (!chunks_.empty() && chunks_.rbegin()->second.offset >= to)
+      cuda::unpin(chunks_.extract(capacity()).mapped().memory, device_);
   }
 
   Home map(Bytes bytes) {
@@ -72,15 +75,13 @@ class Arena {
   Address pin(Bytes bytes) {
     const Address memory = cuda::pin(static_cast<size_t>(bytes), device_);
     if (!memory) {
-      throw MemoryError(concat("the system refused to pin ", size_text(bytes), " of host memory on top of ",
-                               size_text(pinned_), ". Raise the budget, or free host memory"));
+      throw MemoryError(concat("the system refused to pin ", size_text(bytes),
+                               " more of host memory. Raise the budget, or free host memory"));
     }
-    pinned_ += bytes;
     return memory;
   }
 
   Device device_;
-  Bytes pinned_ = 0;
   std::map<Bytes, Chunk> chunks_;  // by where they end
 };
 
@@ -89,6 +90,7 @@ class PinnedTier : public Tier {
   explicit PinnedTier(Device device) : arena_(device), out_(device), in_(device) {}
 
   void grow(Bytes capacity) override { arena_.grow(capacity); }
+  Bytes shrink(Bytes capacity) override { return arena_.shrink(capacity), arena_.capacity(); }
   Home map(Bytes bytes) override { return arena_.map(bytes); }
 
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,

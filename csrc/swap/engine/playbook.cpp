@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "swap/planner/postpone.h"
 
@@ -25,10 +26,14 @@ void note_growth(Play& play, const Recording& run) {
   }
 }
 
+bool fits(const Recording& recording, Bytes budget) {
+  return std::all_of(recording.entries.begin(), recording.entries.end(),
+                     [budget](auto& entry) { return entry.alive + entry.op.other_bytes <= budget; });
+}
+
 std::shared_ptr<Play> play_of(const std::shared_ptr<Recording>& recording, Bytes budget) {
   auto play = std::make_shared<Play>(Play{recording});
-  play->fits = std::all_of(recording->entries.begin(), recording->entries.end(),
-                           [budget](auto& entry) { return entry.alive + entry.op.other_bytes <= budget; });
+  play->fits = fits(*recording, budget);
   note_growth(*play, *recording);
   return play;
 }
@@ -92,6 +97,14 @@ std::shared_ptr<Play> Playbook::file(const std::shared_ptr<Recording>& recording
     note_growth(*plays_.front(), *recording);
   }
   return repeated;
+}
+
+void Playbook::set_budget(Bytes budget) {
+  if (std::exchange(limits_.budget, budget) == budget) return;
+  for (const std::shared_ptr<Play>& play : plays_) {
+    play->fits = fits(*play->recording, budget);
+    play->forecast = nullptr;
+  }
 }
 
 bool Playbook::starts_near(const Play& play, Bytes baseline) const {

@@ -33,6 +33,8 @@ class Playbook {
   // Takes a finished step. Returns the play that it repeated, or a new one.
   std::shared_ptr<Play> file(const std::shared_ptr<Recording>& recording);
   void prepare(Play& play);
+  // Plans for another budget are dropped.
+  void set_budget(Bytes budget);
   // The most that an op has grown by, in any kind of step that began this way.
   Bytes growth_at(size_t op, uint64_t signature, Bytes baseline) const;
   Bytes usual_growth() const;

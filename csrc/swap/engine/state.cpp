@@ -9,16 +9,16 @@
 
 namespace stepkit::swap {
 
-void Engine::add_state(Id buffer, Bytes bytes, Address on_host) {
+void Engine::add_state(Id buffer, Bytes bytes, Bytes skew, Address on_host) {
   store_.switch_to(client_.current_stream());
-  if (on_host && !store_.find_host_room(bytes)) {
-    throw BudgetError(concat("host_budget holds only ", size_text(host_budget_),
-                             ", and a model from the CPU has to fit there whole at first. Raise it"),
-                      limits_.budget + 1);
+  const Buffer* added = store_.add_state(buffer, bytes, skew, on_host);
+  if (!added) {
+    throw BudgetError(
+        concat("a model from the CPU has to fit in the host's copies whole at first, but ", host_shortage()),
+        limits_.budget + 1);
   }
-  Buffer& added = store_.add_state(buffer, bytes, on_host);
   admitted_.insert(buffer);
-  number(added);
+  number(*added);
 }
 
 void Engine::note_growth(Bytes bytes) {
@@ -44,11 +44,11 @@ void Engine::settle() {
   unpin();
   try {
     let_go();
-    for (const Id id : store_.state()) {
+    for (const Id id : store_.take_unsettled()) {
       Buffer& buffer = store_.at(id);
       if (buffer.resident && buffer.at_home) {
         if (store_.can_arrive(buffer) && buffer.resident) store_.await(buffer);
-      } else if (buffer.resident && !buffer.on_host.empty() && !buffer.only_read && !buffer.in_use) {
+      } else if (buffer.resident && buffer.has_host_copy() && !buffer.only_read && !buffer.in_use) {
         evict(buffer);
       }
       if (!buffer.only_read) store_.distrust(buffer);
@@ -88,7 +88,7 @@ void Engine::send_state_home() {
     Buffer& buffer = store_.at(id);
     if (!buffer.resident || buffer.in_use) continue;
     const bool comes_and_goes = play ? advice_.ever_releases(id) : pressured_;
-    if (comes_and_goes && (!buffer.on_host.empty() || (overflows && is_used(id)))) evict(buffer);
+    if (comes_and_goes && (buffer.has_host_copy() || (overflows && is_used(id)))) evict(buffer);
   }
   // An optimizer's state is used where it lies, so nothing else would bring back what the plan has room for.
   for (const Id id : state) {

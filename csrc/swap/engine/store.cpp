@@ -1,11 +1,12 @@
 #include "swap/engine/store.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace stepkit::swap {
 
 Store::Store(Client& client, Device device, Bytes host_budget)
-    : client_(client), device_(device), host_budget_(host_budget) {}
+    : client_(client), device_(device), host_(client, device, host_budget) {}
 
 Buffer* Store::find(Id id) {
   const auto found = buffers_.find(id);
@@ -13,38 +14,41 @@ Buffer* Store::find(Id id) {
 }
 
 Buffer& Store::add(Id id, Bytes bytes, Stream home, bool resident) {
-  Buffer& buffer = buffers_.emplace(id, Buffer{id, bytes, home, home, resident}).first->second;
+  Buffer& buffer = buffers_.emplace(id, Buffer{id, bytes, home, resident, {home}}).first->second;
   alive_bytes_ += bytes;
   if (resident) {
     resident_bytes_ += bytes;
-    idle_.insert(age(buffer));
+    idle_.insert(age(buffer), buffer.bytes);
   }
   return buffer;
 }
 
-Buffer& Store::add_state(Id id, Bytes bytes, Address on_host) {
-  Home home;
+Buffer* Store::add_state(Id id, Bytes bytes, Bytes skew, Address on_host) {
+  std::optional<HostPlace> place;
   if (on_host) {
-    home = take_home(bytes);
+    if (!(place = take_host_place(bytes, true, skew))) return nullptr;
     // The GPU may still be at work on a home that has been used before.
     if (device_ != kCpu) client_.while_waiting([&] { cuda::synchronize_device(device_); });
-    std::memcpy(home.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
-    client_.point_at(id, home, bytes);
+    std::memcpy(place->home.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
+    client_.point_at(id, place->home, bytes);
   }
-  Buffer& buffer = add(id, bytes, stream_, !home);
+  Buffer& buffer = add(id, bytes, stream_, !place);
   state_.insert(id);
   buffer.is_state = true;
-  if (home) {
-    buffer.on_host = {{0, bytes, home.get()}};
-    buffer.host_home = std::move(home);
-    buffer.at_home = true;
-    host_bytes_ += bytes;
-  }
-  return buffer;
+  buffer.skew = skew;
+  buffer.at_home = place.has_value();
+  if (place) buffer.on_host = std::move(*place);
+  return &buffer;
+}
+
+void Store::leave_idle(const Buffer& buffer) {
+  idle_.erase(age(buffer));
+  spare_copies_.erase(age(buffer));
 }
 
 void Store::remove(Buffer& buffer) {
   state_.erase(buffer.id);
+  unsettled_.erase(buffer.id);
   drop_host_copy(buffer);
   if (buffer.resident) free(buffer);
   absent_.erase(age(buffer));
@@ -56,14 +60,14 @@ void Store::remove(Buffer& buffer) {
 Bytes Store::absent_bytes() const {
   Bytes total = 0;
   for (const auto& [id, buffer] : buffers_)
-    total += buffer.resident || buffer.on_host.empty() ? 0 : buffer.bytes;
+    total += buffer.resident || !buffer.has_host_copy() ? 0 : buffer.bytes;
   return total;
 }
 
-// A buffer may have been written in any stream, and a piece of the host's space read or written behind any.
+// A home may have been written in any stream, and a piece of the host's space read or written behind any.
 void Store::switch_to(Stream stream) {
+  if (stream != stream_ && !streams_.empty()) host_.follow(stream_);
   streams_.insert(stream);
-  if (tier_ && stream != stream_) tier_->follow(stream_);
   stream_ = stream;
 }
 
@@ -86,13 +90,11 @@ void Store::abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer) {
 
 void Store::drop_host_copy(Buffer& buffer) {
   abandon(std::exchange(buffer.copy_out, nullptr), buffer);
-  if (buffer.on_host.empty()) return;
+  if (!buffer.has_host_copy()) return;
   // Callers have awaited a copy in that they still want.
   if (buffer.ahead) abandon(std::exchange(buffer.copy_in, nullptr), buffer);
-  if (!buffer.is_state) space_.give(buffer.on_host);
-  buffer.on_host.clear();
-  buffer.host_home = nullptr;
-  host_bytes_ -= buffer.bytes;
+  spare_copies_.erase(age(buffer));
+  host_.give(std::exchange(buffer.on_host, {}));
 }
 
 void Store::set_ahead(Buffer& buffer, bool ahead) {
@@ -102,24 +104,28 @@ void Store::set_ahead(Buffer& buffer, bool ahead) {
 // The allocator hands the memory out again in the order of its home stream.
 void Store::free(Buffer& buffer) {
   abandon(std::exchange(buffer.copy_in, nullptr), buffer);
-  if (buffer.last_stream != buffer.home) cuda::follow({device_, buffer.home}, buffer.last_stream);
+  for (const Stream stream : std::exchange(buffer.streams, {})) {
+    if (stream != buffer.home) cuda::follow({device_, buffer.home}, stream);
+  }
   client_.free(buffer.id);
   set_ahead(buffer, false);
-  idle_.erase(age(buffer));
+  leave_idle(buffer);
   buffer.resident = false;
   resident_bytes_ -= buffer.bytes;
 }
 
 void Store::begin_use(Buffer& buffer, bool writes) {
-  idle_.erase(age(buffer));
+  leave_idle(buffer);
   if (!std::exchange(buffer.in_use, true)) in_use_bytes_ += buffer.bytes;
   buffer.being_written |= writes;
   buffer.only_read = !buffer.being_written;
   buffer.used_in_step = true;
+  if (buffer.is_state) unsettled_.insert(buffer.id);
 }
 
 void Store::await(Buffer& buffer) {
-  if (buffer.copy_in && (buffer.ahead || buffer.last_stream != stream_)) {
+  const bool is_new_stream = !std::count(buffer.streams.begin(), buffer.streams.end(), stream_);
+  if (buffer.copy_in && is_new_stream) {
     try {
       finish(*buffer.copy_in, stream_);
     } catch (const std::runtime_error&) {
@@ -132,10 +138,7 @@ void Store::await(Buffer& buffer) {
     client_.point_at(buffer.id, nullptr, buffer.bytes);
     buffer.at_home = false;
   }
-  if (buffer.last_stream != stream_ && buffer.last_stream != buffer.home) {
-    cuda::follow({device_, buffer.home}, buffer.last_stream);
-  }
-  buffer.last_stream = stream_;
+  if (is_new_stream) buffer.streams.push_back(stream_);
   // On a GPU another stream may still have to be put behind the copy.
   if (device_ == kCpu) buffer.copy_in = nullptr;
   set_ahead(buffer, false);
@@ -157,31 +160,29 @@ void Store::end_use(Buffer& buffer) {
   buffer.in_use = buffer.being_written = false;
   if (!buffer.resident) return;
   buffer.last_used = ++clock_;
-  idle_.insert(age(buffer));
+  idle_.insert(age(buffer), buffer.bytes);
+  if (buffer.has_host_copy()) spare_copies_.insert(age(buffer));
 }
 
-// Copies of resident buffers are a convenience, and give way.
-bool Store::find_host_room(Bytes bytes) {
-  for (auto it = idle_.rbegin(); it != idle_.rend() && host_bytes_ + bytes > host_budget_; ++it) {
-    Buffer& other = at(it->second);
-    if (!other.ahead && !other.copy_out) drop_host_copy(other);
+// Copies of resident buffers are a convenience, and give way: first those of the buffers least likely to
+// leave.
+std::optional<HostPlace> Store::take_host_place(Bytes bytes, bool is_state, Bytes skew) {
+  const auto take = [&] { return is_state ? host_.take_home(bytes, skew) : host_.take_extents(bytes); };
+  std::optional<HostPlace> place = take();
+  while (!place && !spare_copies_.empty()) {
+    Buffer& other = at(spare_copies_.extract(--spare_copies_.end()).value().second);
+    if (other.ahead || other.copy_out) continue;
+    drop_host_copy(other);
+    place = take();
   }
-  return host_bytes_ + bytes <= host_budget_;
+  if (place) return place;
+  host_.trim();
+  return take();
 }
 
-void Store::open_tier() {
-  if (tier_) return;
-  tier_ = client_.open_tier();
-  for (const Stream stream : streams_) tier_->follow(stream);
-}
-
-Home Store::take_home(Bytes bytes) {
-  open_tier();
-  return homes_.take(bytes, [&](Bytes size) {
-    Home mapped;
-    client_.while_waiting([&] { mapped = tier_->map(size); });
-    return mapped;
-  });
+void Store::move_homes_after_fork() {
+  Tier* const tier = host_.tier();
+  if (tier && tier->must_move_homes()) client_.while_waiting([&] { tier->move_homes(); });
 }
 
 bool Store::copy_out(Buffer& buffer) {
@@ -189,27 +190,22 @@ bool Store::copy_out(Buffer& buffer) {
     const int64_t mark = client_.mark(buffer.id);
     if (std::exchange(buffer.mark, mark) != mark) drop_host_copy(buffer);
   }
-  if (!buffer.on_host.empty()) return true;
+  if (buffer.has_host_copy()) return true;
   const auto [memory, bytes] = client_.locate(buffer.id);
   alive_bytes_ += bytes - buffer.bytes;
   resident_bytes_ += bytes - buffer.bytes;
   in_use_bytes_ += buffer.in_use ? bytes - buffer.bytes : 0;
   buffer.bytes = bytes;
   if (bytes == 0) return true;
-  if (!find_host_room(bytes)) return false;
-  open_tier();
-  std::vector<Extent> extents;
-  if (buffer.is_state) {
-    buffer.host_home = take_home(bytes);
-    extents = {{0, bytes, buffer.host_home.get()}};
-  } else {
-    if (const Bytes capacity = space_.capacity_for(bytes); capacity > space_.capacity())
-      client_.while_waiting([&] { tier_->grow(capacity); });
-    extents = space_.take(bytes);
+  std::optional<HostPlace> place = take_host_place(bytes, buffer.is_state, buffer.skew);
+  if (!place) return false;
+  // A thread may have queued its work long after the call that gave it the buffer.
+  for (const Stream stream : buffer.streams) {
+    if (stream != stream_) host_.follow(stream);
   }
-  buffer.copy_out = started_.emplace_back(tier_->copy(true, memory, extents, bytes, stream_));
-  buffer.on_host = std::move(extents);
-  host_bytes_ += bytes;
+  buffer.copy_out = started_.emplace_back(host_.tier()->copy(true, memory, place->extents, bytes, stream_));
+  buffer.on_host = std::move(*place);
+  if (buffer.is_state) unsettled_.insert(buffer.id);
   return true;
 }
 
@@ -228,22 +224,22 @@ void Store::release(Buffer& buffer) {
     buffer.copy_out = nullptr;
   }
   if (buffer.is_state && !buffer.at_home) {
-    if (!buffer.host_home) return;  // the program has emptied it
-    client_.point_at(buffer.id, buffer.host_home, buffer.bytes);
+    if (!buffer.on_host.home) return;  // the program has emptied it
+    client_.point_at(buffer.id, buffer.on_host.home, buffer.bytes);
     buffer.at_home = true;
   }
   free(buffer);
-  if (!buffer.on_host.empty() && !buffer.is_state) absent_.insert(age(buffer));
+  if (buffer.has_host_copy() && !buffer.is_state) absent_.insert(age(buffer));
 }
 
 bool Store::fetch(Buffer& buffer, bool optional) {
   if (buffer.is_state) buffer.mark = client_.mark(buffer.id);
   if (!client_.allocate(buffer.id, buffer.bytes, optional)) return false;
-  if (!buffer.on_host.empty()) {
+  if (buffer.has_host_copy()) {
     try {
       const Address memory = client_.locate(buffer.id).first;
-      buffer.copy_in =
-          started_.emplace_back(tier_->copy(false, memory, buffer.on_host, buffer.bytes, stream_));
+      buffer.copy_in = started_.emplace_back(
+          host_.tier()->copy(false, memory, buffer.on_host.extents, buffer.bytes, stream_));
     } catch (...) {
       client_.free(buffer.id);
       throw;
@@ -251,21 +247,23 @@ bool Store::fetch(Buffer& buffer, bool optional) {
     absent_.erase(age(buffer));
     set_ahead(buffer, true);
   }
-  buffer.home = buffer.last_stream = stream_;
+  if (buffer.is_state) unsettled_.insert(buffer.id);
+  buffer.home = stream_;
+  buffer.streams.clear();
   buffer.resident = true;
   resident_bytes_ += buffer.bytes;
-  if (!buffer.in_use) idle_.insert(age(buffer));
+  if (!buffer.in_use) idle_.insert(age(buffer), buffer.bytes);
   return true;
 }
 
 bool Store::trim_heap(Bytes budget) {
-  const Bytes tolerance = std::max<Bytes>(std::min(host_capacity() / 16, budget / 2), 4 << 20);
-  return device_ == kCpu && tier_ && heap_.trim_if_grown(tolerance);
+  const Bytes tolerance = std::max<Bytes>(std::min(host_.capacity() / 16, budget / 2), 4 << 20);
+  return device_ == kCpu && host_.tier() && heap_.trim_if_grown(tolerance);
 }
 
 Bytes Store::close() {
   for (auto& [id, buffer] : buffers_) {
-    if (!buffer.resident && !buffer.on_host.empty() && !buffer.is_state) fetch(buffer, false);
+    if (!buffer.resident && buffer.has_host_copy() && !buffer.is_state) fetch(buffer, false);
   }
   // Filling the device with part of a model would leave no room to do anything with it.
   const std::optional<Usage> usage = client_.usage();
@@ -278,9 +276,7 @@ Bytes Store::close() {
     if (buffer.ahead) await(buffer);
     drop_host_copy(buffer);
   }
-  client_.while_waiting([&] { tier_.reset(); });
-  space_ = {};
-  homes_ = {};
+  host_.close();
   started_.clear();
   return left_at_home;
 }

@@ -5,9 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "cpu/heap.h"
-#include "swap/engine/client.h"
-#include "swap/engine/space.h"
+#include "swap/engine/host_memory.h"
+#include "swap/engine/idle_queue.h"
 
 namespace stepkit::swap {
 
@@ -15,13 +14,13 @@ struct Buffer {
   Id id;
   Bytes bytes;
   Stream home;  // where its memory was allocated
-  Stream last_stream;
   bool resident;
+  std::vector<Stream> streams{};  // all that have used that memory
   bool in_use = false;
   bool being_written = false;
   int64_t last_used = 0;  // by the store's clock; 0 before the first use
 
-  std::vector<Extent> on_host{};  // a good copy, or one being made
+  HostPlace on_host{};  // a good copy, or one being made
   std::shared_ptr<Copy> copy_out{};
   std::shared_ptr<Copy> copy_in{};
   bool ahead = false;  // fetched, and not used yet
@@ -31,14 +30,16 @@ struct Buffer {
   bool at_home = false;    // it may be resident too, while it is being fetched
   bool only_read = false;  // by its last use
   bool used_in_step = false;
-  Home host_home{};
+  Bytes skew = 0;    // of its first address past an aligned one; kernels can round differently at another
   int64_t mark = 0;  // when its last copy began
+
+  bool has_host_copy() const { return !on_host.extents.empty(); }
 };
 
 // Whatever throws, every buffer keeps its contents on the device or on the host.
 class Store {
  public:
-  using ByAge = std::set<std::pair<int64_t, Id>>;
+  using ByAge = std::set<Age>;
 
   Store(Client& client, Device device, Bytes host_budget);
 
@@ -47,8 +48,9 @@ class Store {
   const Buffer& at(Id id) const { return buffers_.at(id); }
   // A buffer that is not resident has no contents yet.
   Buffer& add(Id id, Bytes bytes, Stream home, bool resident);
-  // It is resident, unless its contents are `on_host` and go straight to a home.
-  Buffer& add_state(Id id, Bytes bytes, Address on_host);
+  // It is resident, unless its contents are `on_host` and go straight to a home. Null if there is no room for
+  // one.
+  Buffer* add_state(Id id, Bytes bytes, Bytes skew, Address on_host);
   void remove(Buffer& buffer);
 
   // Later calls are ordered within this stream.
@@ -65,8 +67,11 @@ class Store {
   // Leaves state with one copy: the one that the program sees.
   void distrust(Buffer& buffer);
 
-  // Whether the host budget has room, once copies that are not needed have made way.
-  bool find_host_room(Bytes bytes);
+  // The state that has been copied or used since the last call. No other can have two copies that differ.
+  std::set<Id> take_unsettled() { return std::exchange(unsettled_, {}); }
+  // Takes the homes out of a file that a forked child shares.
+  void move_homes_after_fork();
+
   // Starts a copy to the host unless there is one. False if the host budget has no room.
   bool copy_out(Buffer& buffer);
   // Frees the memory of an idle buffer after `copy_out`.
@@ -80,9 +85,8 @@ class Store {
   // bytes.
   Bytes close();
 
-  // The resident buffers that are not in use, and the absent ones that have contents, least recently used
-  // first. State is never among the absent.
-  const ByAge& idle() const { return idle_; }
+  IdleQueue& idle() { return idle_; }
+  // The absent buffers that have contents, least recently used first. State is never among them.
   const ByAge& absent() const { return absent_; }
   const std::set<Id>& state() const { return state_; }
   Bytes alive_bytes() const { return alive_bytes_; }
@@ -90,8 +94,7 @@ class Store {
   Bytes in_use_bytes() const { return in_use_bytes_; }
   Bytes absent_bytes() const;
   Bytes ahead_bytes() const { return ahead_bytes_; }
-  Bytes host_capacity() const { return space_.capacity() + homes_.capacity(); }
-  bool has_tier() const { return tier_ != nullptr; }
+  const HostMemory& host() const { return host_; }
 
   // The copies started since the last call.
   std::vector<std::shared_ptr<Copy>> take_copies() { return std::exchange(started_, {}); }
@@ -99,26 +102,25 @@ class Store {
   bool take_waited() { return std::exchange(waited_, false); }
 
  private:
-  static std::pair<int64_t, Id> age(const Buffer& buffer) { return {buffer.last_used, buffer.id}; }
+  static Age age(const Buffer& buffer) { return {buffer.last_used, buffer.id}; }
   void finish(Copy& copy, Stream stream);
   void abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer);
   void drop_host_copy(Buffer& buffer);
-  void open_tier();
-  Home take_home(Bytes bytes);
+  std::optional<HostPlace> take_host_place(Bytes bytes, bool is_state, Bytes skew);
+  void leave_idle(const Buffer& buffer);
   void free(Buffer& buffer);
   void set_ahead(Buffer& buffer, bool ahead);
 
   Client& client_;
   Device device_;
-  Bytes host_budget_;
   std::unordered_map<Id, Buffer> buffers_;
-  ByAge idle_;
+  IdleQueue idle_;
+  ByAge spare_copies_;  // the idle buffers that still have the host copy which they were fetched from
   ByAge absent_;
   std::set<Id> state_;
-  Homes homes_;
-  std::unique_ptr<Tier> tier_;  // after what its copies touch, so that they end first
-  std::set<Stream> streams_;    // all that have been current
-  Space space_;
+  std::set<Id> unsettled_;
+  HostMemory host_;           // after what its copies touch, so that they end first
+  std::set<Stream> streams_;  // all that have been current
   cpu::HeapTrimmer heap_;
   std::vector<std::shared_ptr<Copy>> started_;
   Stream stream_ = 0;
@@ -128,7 +130,6 @@ class Store {
   Bytes resident_bytes_ = 0;
   Bytes in_use_bytes_ = 0;
   Bytes ahead_bytes_ = 0;
-  Bytes host_bytes_ = 0;
 };
 
 }  // namespace stepkit::swap

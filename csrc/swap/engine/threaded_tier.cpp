@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "cpu/heap.h"
+#include "cpu/mapped_file.h"
 #include "cpu/spill_file.h"
 
 namespace stepkit::swap {
@@ -110,6 +110,7 @@ class ThreadedTier : public Tier {
       : transfer_(std::move(transfer)), map_(std::move(map)) {}
 
   void grow(Bytes) override {}
+  Bytes shrink(Bytes capacity) override { return capacity; }
   Home map(Bytes bytes) override { return map_(bytes); }
   void follow(Stream) override {}
 
@@ -127,6 +128,39 @@ class ThreadedTier : public Tier {
   Lane in_{transfer_};
 };
 
+// The space is one file, and the homes are mapped from another.
+class SpillTier : public ThreadedTier {
+ public:
+  SpillTier(const std::shared_ptr<cpu::SpillFile>& file, const std::shared_ptr<cpu::MappedFile>& homes)
+      : ThreadedTier(
+            [file](bool outward, Extent extent, Address memory) { transfer(*file, outward, extent, memory); },
+            [homes](Bytes bytes) { return homes->map(bytes); }),
+        file_(file),
+        homes_(homes) {}
+
+  Bytes shrink(Bytes capacity) override { return file_->truncate(capacity), capacity; }
+  bool must_move_homes() const override { return homes_->must_move(); }
+  void move_homes() override { homes_->move_after_fork(); }
+
+ private:
+  static void transfer(const cpu::SpillFile& file, bool outward, Extent extent, Address memory) {
+    // Either way this memory is soon freed, trimmed from the heap and faulted in again.
+    cpu::prefer_huge_pages(memory, extent.bytes);
+    char* const data = reinterpret_cast<char*>(memory);
+    if (!extent.home) {
+      outward ? file.write(extent.offset, memory, extent.bytes)
+              : file.read(extent.offset, memory, extent.bytes);
+    } else if (outward) {
+      cpu::MappedFile::write(extent.home, data, extent.bytes);
+    } else {
+      std::memcpy(data, extent.home, static_cast<size_t>(extent.bytes));
+    }
+  }
+
+  std::shared_ptr<cpu::SpillFile> file_;
+  std::shared_ptr<cpu::MappedFile> homes_;
+};
+
 }  // namespace
 
 std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<Home(Bytes)> map) {
@@ -134,23 +168,11 @@ std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<Home(B
 }
 
 std::unique_ptr<Tier> make_spill_tier(const std::string& directory) {
-  const auto file = std::make_shared<cpu::SpillFile>(directory);
-  const auto transfer = [file](bool outward, Extent extent, Address memory) {
-    // Either way this memory is soon freed, trimmed from the heap and faulted in again.
-    cpu::prefer_huge_pages(memory, extent.bytes);
-    if (char* const data = reinterpret_cast<char*>(memory); extent.home) {
-      std::memcpy(outward ? extent.home : data, outward ? data : extent.home,
-                  static_cast<size_t>(extent.bytes));
-    } else {
-      outward ? file->write(extent.offset, memory, extent.bytes)
-              : file->read(extent.offset, memory, extent.bytes);
-    }
-  };
-  const auto map = [directory, mapped = std::shared_ptr<cpu::SpillFile>()](Bytes bytes) mutable {
-    if (!mapped) mapped = std::make_shared<cpu::SpillFile>(directory);
-    return mapped->append_and_map(bytes);
-  };
-  return make_threaded_tier(transfer, map);
+  // Forked children, such as data loaders, never read this file, but their descriptors would keep its space.
+  const auto empty_and_close = [](cpu::SpillFile* file) { file->truncate(0), delete file; };
+  return std::make_unique<SpillTier>(
+      std::shared_ptr<cpu::SpillFile>(new cpu::SpillFile(directory), empty_and_close),
+      std::make_shared<cpu::MappedFile>(directory));
 }
 
 }  // namespace stepkit::swap

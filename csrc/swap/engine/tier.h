@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/heap.h"
 #include "swap/engine/homes.h"
 #include "timing/timer.h"
 
@@ -42,8 +43,10 @@ class Tier {
  public:
   virtual ~Tier() = default;
 
-  // Makes the space at least this large, or throws and stays as it was.
+  // Makes the space this large, or throws and stays as it was.
   virtual void grow(Bytes capacity) = 0;
+  // Makes it as small as it can, down to `capacity`, and returns its size.
+  virtual Bytes shrink(Bytes capacity) = 0;
   // Memory for homes, apart from that space.
   virtual Home map(Bytes bytes) = 0;
   // The copy follows the work now in `stream`.
@@ -51,6 +54,9 @@ class Tier {
                                      Stream stream) = 0;
   // Makes all later copies follow the work now in `stream`.
   virtual void follow(Stream stream) = 0;
+  // See cpu::MappedFile.
+  virtual bool must_move_homes() const { return false; }
+  virtual void move_homes() {}
 };
 
 }  // namespace stepkit::swap

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
 #include "swap/engine/client.h"
 
@@ -17,14 +18,13 @@ class Watchlist {
   };
 
   void add(Id id, Bytes bytes) {
-    const auto is_it = [id](const Item& item) { return item.id == id; };
-    if (rest_.erase(id) || std::none_of(close_.begin(), close_.end(), is_it)) close_.push_back({id, bytes});
+    if (members_.insert(id).second || rest_.erase(id)) close_.push_back({id, bytes});
   }
 
   void remove(Id id) {
-    const auto found =
-        std::find_if(close_.begin(), close_.end(), [id](const Item& item) { return item.id == id; });
-    found == close_.end() ? static_cast<void>(rest_.erase(id)) : static_cast<void>(close_.erase(found));
+    if (!members_.erase(id) || rest_.erase(id)) return;
+    close_.erase(
+        std::find_if(close_.begin(), close_.end(), [id](const Item& item) { return item.id == id; }));
   }
 
   // Takes `is_free` buffers off the list, and returns them.
@@ -41,12 +41,13 @@ class Watchlist {
       cursor_ = next == rest_.end() ? *rest_.begin() : *next;
       is_free(cursor_) ? freed.push_back(cursor_) : static_cast<void>(--turn);
     }
-    for (const Id id : freed) remove(id);
-    while (close_.size() > kMostClose) {
-      const auto by_size = [](const Item& a, const Item& b) { return a.bytes < b.bytes; };
-      const auto smallest = std::min_element(close_.begin(), close_.end(), by_size);
-      rest_.insert(smallest->id);
-      close_.erase(smallest);
+    for (const Id id : freed) members_.erase(id), rest_.erase(id);
+    drop_close([&](const Item& item) { return !members_.count(item.id); });
+    if (close_.size() > kMostClose) {
+      std::vector<Item> by_size = close_;
+      std::stable_sort(by_size.begin(), by_size.end(), [](auto& a, auto& b) { return a.bytes < b.bytes; });
+      for (size_t i = 0; i < by_size.size() - kMostClose; ++i) rest_.insert(by_size[i].id);
+      drop_close([&](const Item& item) { return rest_.count(item.id); });
     }
     return freed;
   }
@@ -58,6 +59,12 @@ class Watchlist {
   static constexpr size_t kMostClose = 64;
   static constexpr size_t kTurn = 8;
 
+  template <class Condition>
+  void drop_close(Condition condition) {
+    close_.erase(std::remove_if(close_.begin(), close_.end(), condition), close_.end());
+  }
+
+  std::unordered_set<Id> members_;
   std::vector<Item> close_;
   std::set<Id> rest_;
   Id cursor_ = -1;

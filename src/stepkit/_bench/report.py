@@ -3,7 +3,8 @@
 import importlib.util
 from collections.abc import Sequence
 
-from .._devices import cuda_available, info, resolve
+from .._devices import cuda_available, get_num_threads, info, resolve
+from .._timing.contention import Contention
 from .case import OPERATIONS, Case
 from .race import Race, Row
 from .workloads import WORKLOADS
@@ -64,5 +65,7 @@ def run(device: str | None, workloads: Sequence[str], rounds: int) -> None:
                 print(f"{workload:<10} needs PyTorch or ml_dtypes")
                 break
             race = Race(case, device)
-            print(format_row(race.row(workload, operation, race.run(rounds))), flush=True)
+            contention = Contention(get_num_threads() if device == "cpu" else 1)
+            row = format_row(race.row(workload, operation, race.run(rounds)))
+            print(row + "  (unreliable: other processes were busy)" * contention.found(), flush=True)
             del case, race

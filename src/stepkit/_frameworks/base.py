@@ -13,6 +13,7 @@ class Traits(NamedTuple):
     is_numpy: bool = False
     writable: bool = True
     lazy_signs: bool = False  # arrays have is_neg() and is_conj()
+    resizable: bool = False  # arrays have an untyped_storage(), which may have been made too small
     refusal: str = ""
 
 

@@ -1,16 +1,25 @@
+import contextlib
 from typing import Any
 
 import torch
 
 from .. import _core
+from .._interrupts import Block
 from .base import Framework, Traits
+
+
+def inference_mode(on: bool) -> contextlib.AbstractContextManager[None]:
+    """Ctrl-C at the edge of PyTorch's own block would leave the mode switched."""
+    if on == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return Block(lambda: torch.inference_mode(on))
 
 
 class PyTorch(Framework):
     name = "PyTorch"
 
     def __init__(self, exchange: object) -> None:
-        self._traits = Traits(exchange=exchange, lazy_signs=True)
+        self._traits = Traits(exchange=exchange, lazy_signs=True, resizable=True)
 
     def traits(self, kind: Any) -> Traits:
         # A subclass that intercepts operators, as DTensor does, exports a pointer that is not its values.
@@ -58,13 +67,13 @@ class PyTorch(Framework):
         return flat[start:stop].view(shape)
 
     def scratch(self, like: Any, count: int, dtype: str) -> Any:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return self.empty(like, count, dtype)
 
     def as_bytes(self, array: Any) -> Any:
         if array.is_inference():
             return None
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return array.detach().view(-1).view(torch.uint8)
 
     def to_host(self, array: Any) -> Any:

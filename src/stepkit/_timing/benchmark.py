@@ -11,6 +11,7 @@ from typing import Any
 from .. import _core, _frameworks
 from .._arguments import at_least_zero, whole_number
 from .._devices import CPU, resolve
+from .contention import Contention
 
 _MOST_WARMUP_RUNS = 20
 _STABLE_WITHIN = 0.1
@@ -34,11 +35,18 @@ class BenchmarkResult:
     """The median time until `fn` returned, which on a GPU is the cost of queueing its work."""
     gb_per_s: float | None
     """10^9 bytes a second at the median; None without `nbytes`."""
+    runs_with_gaps: int = 0
+    """On a GPU, how many runs began before `fn` had queued all its work, and so may include idle time."""
+    machine_was_busy: bool = False
+    """Whether other processes were using cores that the runs needed."""
 
     def __str__(self) -> str:
         speed = "" if self.gb_per_s is None else f", {self.gb_per_s:.4g} GB/s"
         details = f"noise {self.noise:.1%}, host {self.host_ms:.4g} ms"
-        return f"{self.median_ms:.4g} ms over {self.runs} runs ({details}){speed}"
+        text = f"{self.median_ms:.4g} ms over {self.runs} runs ({details}){speed}"
+        if self.runs_with_gaps:
+            text += f"; {self.runs_with_gaps} of them include the gaps between launches"
+        return text + ("; other processes were busy" if self.machine_was_busy else "")
 
 
 def benchmark(
@@ -53,6 +61,8 @@ def benchmark(
     nbytes: float | None = None,
 ) -> BenchmarkResult:
     """Time `fn()` after warming it up. On a GPU this is the GPU's time, without the gaps between launches.
+
+    Where the gaps cannot be left out, the result's `runs_with_gaps` says so.
 
     `setup` runs untimed before every call. Runs go on for `max_time` seconds, but there are at least
     `min_runs`, and never more than `max_runs`. `nbytes` is how much memory one call moves.
@@ -72,10 +82,11 @@ def benchmark(
     runner = _Runner(fn, setup, device, flush_cache)
     runner.warm_up(seconds=max_time / 4)
     runs: list[_Run] = []
+    contention = Contention(1 if runner.uses_events else _core.num_threads())
     deadline = time.perf_counter() + max_time
     while len(runs) < most and (len(runs) < least or time.perf_counter() < deadline):
         runs.append(runner.run())
-    result = _summarise(runs, nbytes)
+    result = _summarise(runs, nbytes, contention.found())
     if device is None and runner.uses_events and result.median_ms < _IDLE_GPU_MS < result.host_ms / 20:
         warnings.warn(
             f"benchmark: fn took {result.host_ms:.3g} ms on the host and left the GPU all but idle. The "
@@ -89,7 +100,7 @@ def benchmark(
 class _Run:
     ms: float
     host_ms: float
-    outlasted_hold: bool
+    has_gaps: bool
 
 
 class _Runner:
@@ -99,7 +110,8 @@ class _Runner:
         self._fn = fn
         self._setup = setup or (lambda: None)
         self._hold_ms = 0.0
-        resolve("benchmark", device)
+        if device is not None:
+            resolve("benchmark", device)
         # The first call may compile, and may be what starts CUDA.
         self._setup()
         result = fn()
@@ -126,7 +138,8 @@ class _Runner:
         if self._finish:
             self._finish(result)
         timer.stop()
-        return _Run(timer.ms, (returned - called) * 1e3, (returned - held) * 1e3 >= self._hold_ms)
+        has_gaps = self.uses_events and (returned - held) * 1e3 >= self._hold_ms
+        return _Run(timer.ms, (returned - called) * 1e3, has_gaps)
 
     def warm_up(self, seconds: float) -> None:
         deadline = time.perf_counter() + seconds
@@ -140,10 +153,13 @@ class _Runner:
             self._choose_hold(min(run.host_ms for run in runs))
 
     def _choose_hold(self, host_ms: float) -> None:
-        """Keeps the GPU busy until `fn` has queued all its work, unless `fn` waits for the GPU."""
+        """Keeps the GPU busy until `fn` has queued all its work, unless `fn` waits for the GPU.
+
+        It also does so when it has filled the driver's queue, of about a thousand launches.
+        """
         for margin in (2, 4):
             self._hold_ms = margin * (host_ms + 0.05)
-            if self._hold_ms <= _LONGEST_HOLD_MS and not self.run().outlasted_hold:
+            if self._hold_ms <= _LONGEST_HOLD_MS and not self.run().has_gaps:
                 return
         self._hold_ms = 0.0
 
@@ -171,7 +187,7 @@ def cache_flusher(device: int) -> Callable[[], object]:
     return lambda: _core.sqnorm(buffer)
 
 
-def _summarise(runs: list[_Run], nbytes: float | None) -> BenchmarkResult:
+def _summarise(runs: list[_Run], nbytes: float | None, busy: bool) -> BenchmarkResult:
     import numpy as np
 
     samples = [run.ms for run in runs]
@@ -185,4 +201,6 @@ def _summarise(runs: list[_Run], nbytes: float | None) -> BenchmarkResult:
         noise=(high - low) / median if median else 0.0,
         host_ms=float(np.median([run.host_ms for run in runs])),
         gb_per_s=None if nbytes is None else nbytes / median / 1e6 if median else math.inf,
+        runs_with_gaps=sum(run.has_gaps for run in runs),
+        machine_was_busy=busy,
     )

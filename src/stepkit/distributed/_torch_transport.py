@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._devices import CPU
+from .._frameworks.torch import inference_mode
 from ._arrays import DType, Listed
 from ._transport import Transport, Wait, done
 
@@ -44,7 +45,7 @@ class TorchTransport(Transport):
     def _gpu_buffer(self, beside: Listed, nbytes: int) -> Any:
         if isinstance(beside.arrays[0], Tensor):
             return super()._gpu_buffer(beside, nbytes)
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return torch.empty(nbytes, dtype=torch.uint8, device=torch.device("cuda", beside.device))
 
     def alias(self, array: Any) -> Tensor | None:
@@ -58,7 +59,7 @@ class TorchTransport(Transport):
             _last_gpus[self._group] = torch.device("cuda", device)
 
     def from_host(self, host: Any) -> Tensor:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return torch.from_numpy(host)
 
     def _carrier(self, buffer: Tensor) -> torch.device:
@@ -76,7 +77,7 @@ class TorchTransport(Transport):
         if (carrier := self._carrier(buffer)) == buffer.device:
             work = start(buffer, *inputs)
             return done if work is None else work.wait
-        with torch.inference_mode(False):
+        with inference_mode(False):
             copies = [each.to(carrier) for each in (buffer, *inputs)]
         work = start(*copies)
 
@@ -102,7 +103,7 @@ class TorchTransport(Transport):
                 return dist.all_reduce(values, group=self._group, async_op=True)
             return None
 
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return self._run(start, buffer)
 
     def broadcast(self, buffer: Tensor, root: int) -> Wait:
@@ -129,5 +130,5 @@ class TorchTransport(Transport):
                 works.append(self._group.send([own], target, _TAG))
             return works
 
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return self._run(start, buffer)

@@ -1,6 +1,5 @@
 """NumPy or CuPy arrays that together may be larger than memory."""
 
-import contextlib
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._devices import CPU, resolve
+from .._interrupts import block, uninterrupted
 from ._sizes import UNLIMITED, Size
 from ._swapping import Directory, Swapping
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Memory is a tuple around an array of bytes. `use` holds the tuple; what it hands out holds only the bytes,
 # so that keeping it neither dangles nor pins.
 Memory = tuple[Any]
+_ALIGNMENT = 64
 
 
 class _NumPyBackend:
@@ -29,7 +30,9 @@ class _NumPyBackend:
         self._numpy = numpy
 
     def allocate(self, nbytes: int) -> Memory:
-        return (self._numpy.empty(nbytes, "uint8"),)
+        """Always aligned alike, since a kernel can round differently at another address."""
+        padded = self._numpy.empty(nbytes + _ALIGNMENT, "uint8")
+        return (padded[-padded.ctypes.data % _ALIGNMENT :][:nbytes],)
 
     def locate(self, memory: Memory) -> tuple[int, int]:
         return memory[0].ctypes.data, memory[0].nbytes
@@ -174,7 +177,7 @@ class Pool(Swapping):
             raise
         return handle
 
-    @contextlib.contextmanager
+    @block
     def use(
         self, read: PoolArray | Iterable[PoolArray] = (), write: PoolArray | Iterable[PoolArray] = ()
     ) -> Iterator[tuple[Any, ...]]:
@@ -208,6 +211,7 @@ class Pool(Swapping):
                 raise ValueError(f"{place} has been freed")
             yield array, argument == "write"
 
+    @uninterrupted
     def __enter__(self) -> "Self":
         self._require_open()
         if self._engine.in_step:
@@ -215,5 +219,6 @@ class Pool(Swapping):
         self._engine.begin_step(with_empty_op=False)
         return self
 
+    @uninterrupted
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         self._engine.end_step(kind)

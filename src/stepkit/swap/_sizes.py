@@ -2,14 +2,13 @@
 
 import math
 import numbers
-import os
 import re
 from fractions import Fraction
-from pathlib import Path
 from typing import NamedTuple
 
 from .. import _core
 from .._devices import CPU
+from ._host_memory import host_limit
 
 Size = int | float | str
 UNLIMITED = 2**60
@@ -58,13 +57,4 @@ def parse_limit(caller: str, argument: str, size: object) -> ParsedSize:
 
 
 def memory_of(device: int) -> int:
-    if device != CPU:
-        return _core.card(device)[3]
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    # A container's limit, in either version of control groups.
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            return min(total, int(Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return total
+    return host_limit() if device == CPU else _core.cards()[device][3]

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from .. import _core
 from .._devices import CPU
+from .._interrupts import uninterrupted
+from ._host_memory import host_room
 from ._planning import Link
 from ._report import Report, make_report
 from ._sizes import Size, parse_limit, parse_size
@@ -52,6 +54,7 @@ class Swapping:
             parse_limit(name, "max_prefetch_bytes", max_prefetch_bytes),
             parse_limit(name, "host_budget", host_budget),
         )
+        self._has_host_budget = host_budget is not None
         if spill_dir is not None and not isinstance(spill_dir, (str, os.PathLike)):
             raise TypeError(f"{name}: spill_dir is {spill_dir!r}; expected a path")
         self._spill_dir = None if spill_dir is None else os.fsencode(os.path.realpath(spill_dir))
@@ -63,8 +66,11 @@ class Swapping:
 
     def _open(self, backend: Backend, device: int) -> _core.Swapper:
         directory = b"" if device != CPU else self._spill_dir or self._default_spill_dir()
-        self._budget, prefetch, host_budget = (size.on(device) for size in self._sizes)
-        self._swapper = _core.Swapper(backend, device, self._budget, prefetch, host_budget, directory)
+        self._budget, prefetch, host_budget = (
+            size.on(place) for size, place in zip(self._sizes, (device, device, CPU), strict=True)
+        )
+        room = None if device == CPU or self._has_host_budget else host_room
+        self._swapper = _core.Swapper(backend, device, self._budget, prefetch, host_budget, directory, room)
         return self._swapper
 
     def _default_spill_dir(self) -> bytes:
@@ -100,6 +106,7 @@ class Swapping:
         link = Link(out_gb_per_s, in_gb_per_s)
         return make_report(self._budget, timeline, forecast, link, host_bytes, forward_ms)
 
+    @uninterrupted
     def close(self) -> None:
         """Bring everything back to the device, whatever the budget, and give up the host memory or file."""
         if self._swapper:

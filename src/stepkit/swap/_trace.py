@@ -4,6 +4,7 @@ import json
 import numbers
 import operator
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,8 +96,8 @@ def _limit() -> str:
 def _parse(data: bytes) -> object:
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if len(fields := dict(pairs)) < len(pairs):
-            keys = [key for key, _ in pairs]
-            raise ValueError(f"the key {next(key for key in fields if keys.count(key) > 1)!r} is repeated")
+            key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+            raise ValueError(f"the key {_show(key)} is repeated")
         return fields
 
     try:

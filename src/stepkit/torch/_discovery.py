@@ -46,8 +46,9 @@ class ScriptProfiler(ModelsProfiler):
         self.rank = rank_in_job()
         self._warmup = warmup
         self._after_step = after_step
-        self._models: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
-        self._members: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        # A WeakValueDictionary runs Python when an entry dies, and would swallow a Ctrl-C there.
+        self._models: dict[str, weakref.ref[Module]] = {}
+        self._members: dict[int, weakref.ref[Module]] = {}
         self._searches = {False: 0, True: 0}  # for a new model, and for a new layer of a known one
         self._trains = False
         self._leader: Callable[[], object] | None = None
@@ -55,13 +56,13 @@ class ScriptProfiler(ModelsProfiler):
         self._steps_to_drop = 0
 
     def _roots(self) -> dict[str, Module]:
-        return dict(self._models)
+        return {name: model for name, ref in self._models.items() if (model := ref()) is not None}
 
     def _meet(self, module: Module, inside_layer: bool) -> None:
         super()._meet(module, inside_layer)
         # A slice of a Sequential is a new module around known ones.
         owners = (part for part in module.modules() if next(part.parameters(recurse=False), None) is not None)
-        if all(id(part) in self._members for part in owners):
+        if all((ref := self._members.get(id(part))) and ref() is part for part in owners):
             return
         self._searches[inside_layer] += 1
         if self._searches[inside_layer] > _MOST_SEARCHES:
@@ -69,7 +70,8 @@ class ScriptProfiler(ModelsProfiler):
         if not inside_layer:
             self.disable()  # the search is no part of the step
             self._adopt(module)
-        self._members.update({id(part): part for model in self._models.values() for part in model.modules()})
+        parts = (part for model in self._roots().values() for part in model.modules())
+        self._members = {id(part): weakref.ref(part) for part in parts}
         self._read_models()
         self.enable()
 
@@ -80,11 +82,11 @@ class ScriptProfiler(ModelsProfiler):
             self._watch.before_forward = None if has_optimizer else self._before_forward
         parts = {id(part) for part in model.modules()}
         # A wrapper takes the place of the model inside it.
-        names = [name for name, known in self._models.items() if id(known) in parts]
+        names = [name for name, known in self._roots().items() if id(known) in parts]
         for name in names:
             del self._models[name]
         fresh = f"{type(model).__name__}#{self._searches[False]}" if self._tree.numbered else ""
-        self._models[names[0] if names else fresh] = model
+        self._models[names[0] if names else fresh] = weakref.ref(model)
 
     def _before_forward(self, layer: int) -> None:
         self._trains |= self._watch.last_phase == "backward"

@@ -1,7 +1,6 @@
 """An exponential moving average of a model's weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from .. import _core
 from .._arguments import real_number
+from .._interrupts import block
 from .._states import require_state
 from ._parameters import BEYOND_THE_KERNELS, WIDER, Parameters, distinct
 
@@ -64,7 +64,7 @@ class EMA:
         _require_matching(caller, "parameters", targets, self._averages)
         _copy(caller, targets, self._averages)
 
-    @contextmanager
+    @block
     def applied(self) -> Iterator[None]:
         """Put the averages into the model for a `with` block, and the weights back exactly afterwards."""
         caller = "EMA.applied"
@@ -121,6 +121,5 @@ def _copy(caller: str, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> 
     try:
         _core.copy(caller, targets, sources)
     except _LEFT_TO_PYTORCH:
-        with torch.no_grad():
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
+        for target, source in zip(targets, sources, strict=True):
+            target.detach().copy_(source.detach())

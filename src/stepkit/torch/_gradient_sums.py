@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _core
 from .._arguments import real_number
+from .._frameworks.torch import inference_mode
 from ..distributed._agreement import Agreement, digest
 from ..distributed._arrays import DType, Listed
 from ..distributed._buckets import sum_in_buckets
@@ -130,7 +131,7 @@ def _joined(rows: Tensor, counts: list[int], transport: Transport) -> Tensor:
     """The ranks' rows, one rank after another."""
     row_bytes = rows.shape[1:].numel() * rows.element_size()
     stripe_bytes = (max(counts) * row_bytes // _ALIGNMENT + 1) * _ALIGNMENT
-    with torch.inference_mode(False):
+    with inference_mode(False):
         buffer = torch.zeros(transport.size * stripe_bytes, dtype=torch.uint8, device=rows.device)
     parts = [
         transport.stripe(buffer, rank)[: count * row_bytes].view(rows.dtype).view(count, *rows.shape[1:])

@@ -52,16 +52,22 @@ def without_overlap(write: Callable[[], T], parameters: list[Tensor]) -> T:
     return write()
 
 
+def address_range(tensor: Tensor) -> tuple[int, int]:
+    """From the first byte of a dense tensor that has elements, to past its last."""
+    begin = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return begin, begin + tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return begin, begin + (last + 1) * tensor.element_size()
+
+
 def _unshare_gradients(parameters: list[Tensor]) -> None:
     """Gives every gradient its own memory. Autograd can hand two parameters views of one tensor."""
     spans = []
     for index, values in enumerate(gradient_values(parameters, writable=True)):
         if type(values) is Tensor and values.numel() > 0:
-            last = sum(
-                (size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True)
-            )
-            end = values.data_ptr() + (last + 1) * values.element_size()
-            spans.append((values.data_ptr(), end, index, last + 1 < values.numel()))
+            begin, end = address_range(values)
+            spans.append((begin, end, index, end - begin < values.nbytes))
     reach = 0
     for begin, end, index, is_expanded in sorted(spans):
         grad = parameters[index].grad

@@ -7,6 +7,7 @@ from torch.nn import Module
 
 from .. import _core
 from .._arguments import whole_number
+from .._interrupts import uninterrupted
 from .._timing.figures import PHASE, Profile
 from .._timing.profiler import Profiler
 from .._timing.tables import Table, Unit
@@ -65,6 +66,7 @@ class ModelsProfiler(Profiler):
             return (args[0], self._watch.outside_optimizer(args[1])), kwargs
         return None
 
+    @uninterrupted
     def __enter__(self) -> "Self":
         if self._on:
             raise RuntimeError(f"{type(self).__name__}: it is on already; `with` blocks cannot be nested")
@@ -81,6 +83,7 @@ class ModelsProfiler(Profiler):
             raise
         return self
 
+    @uninterrupted
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._switch_off()
 
@@ -100,7 +103,7 @@ class ModelsProfiler(Profiler):
         for module, layer in timed:
             self._watch.add(module, layer.number, layer.compiled)
         gpus = (p.device.index for root in roots.values() for p in root.parameters() if p.is_cuda)
-        if self._follows_model and (gpu := next(gpus, None)) is not None and _core.census()[0] > gpu:
+        if self._follows_model and (gpu := next(gpus, None)) is not None and not _core.obstacle(gpu):
             self._recording.place_on(gpu)
         self._warn_of_compiler()
 

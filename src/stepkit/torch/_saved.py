@@ -8,8 +8,15 @@ from torch import Tensor, UntypedStorage
 
 from .. import _core, _frameworks
 from .._devices import CPU
+from .._frameworks.torch import inference_mode
 from ..swap._sizes import memory_of
 from ._private import frequent
+
+_UNCOUNTED = {
+    "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
+    "cudaMallocAsync": "cudaMallocAsync back end (chosen in PYTORCH_CUDA_ALLOC_CONF)",
+    "pluggable": "pluggable allocator (from change_current_allocator)",
+}
 
 
 class Storages:
@@ -21,6 +28,7 @@ class Storages:
         self.index = index
         self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
         self.usage: Callable[[], tuple[int, int, int, int]] | None = None if index == CPU else self._usage
+        self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)
 
     def allocate(self, nbytes: int) -> UntypedStorage:
@@ -50,13 +58,30 @@ class Storages:
         tensor.record_stream(torch.cuda.current_stream(self.device))
 
     def read_capacity(self) -> None:
-        """It may ask the driver, so it is done once a step."""
+        """It asks the driver, so it is done once a step."""
         if self.device.type != "cuda":
             return
         if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
             raise RuntimeError(f"SwapScheduler: device is {self.device}, but PyTorch was built without CUDA")
+        if self.is_capturing():
+            return
+        self._require_counting()
+        self._capacity = torch.cuda.memory_reserved(self.index) + torch.cuda.mem_get_info(self.index)[0]
         if hasattr(torch.cuda, "get_per_process_memory_fraction"):
-            self._capacity = int(self._total * torch.cuda.get_per_process_memory_fraction(self.index))
+            allowed = self._total * torch.cuda.get_per_process_memory_fraction(self.index)
+            self._capacity = int(min(self._capacity, allowed))
+
+    def _require_counting(self) -> None:
+        """The budget is kept by the allocator's running total, which only PyTorch's caching allocator has."""
+        if (backend := torch.cuda.get_allocator_backend()) == "native":
+            before = self._usage()[1]
+            self.allocate(1)
+            if self._usage()[1] > before:
+                return
+        raise RuntimeError(
+            f"SwapScheduler: PyTorch's {_UNCOUNTED.get(backend, f'{backend} allocator')} does not count its "
+            "memory, so no budget could be kept. Use the default allocator; expandable segments are fine"
+        )
 
     def _usage(self) -> tuple[int, int, int, int]:
         if not (statistics := torch.cuda.memory_stats_as_nested_dict(self.index)):
@@ -107,7 +132,7 @@ class Swappable(Saved):
 
     def unpack(self) -> Tensor:
         if torch.is_inference_mode_enabled():  # whose tensors cannot share a version counter
-            with torch.inference_mode(False):
+            with inference_mode(False):
                 return self.unpack()
         if frequent.version_of(self.tensor) != self.version:
             self.refuse(self.layout[1])

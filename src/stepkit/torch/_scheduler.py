@@ -3,14 +3,13 @@
 import dataclasses
 import threading
 import warnings
-import weakref
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from .._devices import resolve
+from .._interrupts import uninterrupted
 from ..swap._report import Report
 from ..swap._sizes import Size
 from ..swap._swapping import Directory, Swapping
@@ -45,11 +44,6 @@ def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:
         for tensor in (parameter, parameter.grad):
             if tensor is not None and tensor.device != device:
                 tensor.data = tensor.data.to(device)
-
-
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
 
 
 class SwapScheduler(Swapping):
@@ -94,7 +88,6 @@ class SwapScheduler(Swapping):
         self._state: State | None = None
         self._weights: WeightHooks | None = None
         self._updates: UpdateHooks | None = None
-        self._unhook: Callable[[], object] = lambda: None
         if model is not None or optimizer is not None:
             self._take_in()
 
@@ -145,17 +138,18 @@ class SwapScheduler(Swapping):
             self._state.take_from_cpu([*parameters, *(p.grad for p in parameters)])
             _move_the_rest(self._model, storages.device)
         if self._optimizer is not None:
-            self._updates = UpdateHooks(self._state, self._optimizer)
-            self._unhook = weakref.finalize(self, _remove, self._updates.handles)
+            self._updates = UpdateHooks(self._state, self._optimizer, owner=self)
             if takes:
                 self._updates.take_from_cpu()
 
     def _drop_state(self) -> None:
-        self._unhook()
+        if self._updates:
+            self._updates.remove()
         if self._state:
             self._state.clear()
         self._state = self._weights = self._updates = None
 
+    @uninterrupted
     def start(self) -> None:
         """Begin a step in this thread."""
         self._require_open()
@@ -174,7 +168,8 @@ class SwapScheduler(Swapping):
             self._updates.adopt()
         self._hooks = _hooks_for(self._packer)
         try:
-            self._swapper.begin_step(with_empty_op=True)
+            # An op that is timed inside a graph could not be read until a replay.
+            self._swapper.begin_step(with_empty_op=not self._packer.storages.is_capturing())
             if self._weights:
                 self._weights.switch_on()
             self._hooks.__enter__()
@@ -191,6 +186,7 @@ class SwapScheduler(Swapping):
             if self._weights:
                 self._weights.switch_off()
 
+    @uninterrupted
     def stop(self) -> None:
         """End the step. Its graph can still be backpropagated."""
         self._stop(None)
@@ -217,6 +213,7 @@ class SwapScheduler(Swapping):
         # Checkpointing does nothing for weights.
         return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report
 
+    @uninterrupted
     def close(self) -> None:
         """Bring everything back to the device, whatever the budget, and give up the host memory or file.
 
@@ -225,9 +222,11 @@ class SwapScheduler(Swapping):
         super().close()
         self._drop_state()
 
+    @uninterrupted
     def __enter__(self) -> "Self":
         self.start()
         return self
 
+    @uninterrupted
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         self._stop(kind)

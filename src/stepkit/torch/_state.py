@@ -4,6 +4,7 @@ Such a tensor is never without its values. Off the device it points at its home:
 memory that passes for the GPU's. So the hooks that fetch it decide only how fast it is.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from .. import _core
+from .._frameworks.torch import inference_mode
 from ._interception import touched
 from ._private import frequent, revived
 from ._saved import Storages, is_plain
@@ -22,32 +24,58 @@ _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _ever_changing = itertools.count()
 
 
+def _weakly(tensor: Tensor, table: dict[int, Any]) -> "weakref.ref[Tensor]":
+    """Its entry goes when it does. A callback written in Python would swallow a Ctrl-C."""
+    return weakref.ref(tensor, functools.partial(table.pop, id(tensor)))
+
+
 class Tenants:
-    """The tensors on one storage. The engine calls this, and keeps the storage that they point at."""
+    """The tensors on one storage. The engine calls this, and keeps the storage that they point at.
+
+    They may be thousands, so whatever is called for each layer takes constant time.
+    """
 
     def __init__(self, storages: Storages) -> None:
         self._storages = storages
         self._tensors: dict[int, weakref.ref[Tensor]] = {}
+        self._trainable: set[int] = set()
         self._touches = 0
         on_gpu = storages.device.type == "cuda"
         self.dlpack_device = (_DLPACK_CUDA, storages.index) if on_gpu else (_DLPACK_CPU, 0)
 
     def add(self, tensor: Tensor) -> None:
-        self._tensors = {id(other): weakref.ref(other) for other in (*self.alive(), tensor)}
+        """Again, to have it looked at again."""
+        if (identity := id(tensor)) not in self._tensors:
+            self._tensors[identity] = _weakly(tensor, self._tensors)
+        (self._trainable.add if tensor.requires_grad else self._trainable.discard)(identity)
 
-    def alive(self) -> list[Tensor]:
-        return [tensor for ref in self._tensors.values() if (tensor := revived(ref)) is not None]
+    def any_id(self) -> int | None:
+        return next(iter(self._tensors), None)
+
+    @property
+    def are_trainable(self) -> bool:
+        return bool(self._trainable)
 
     def _on(self, storage: UntypedStorage) -> list[Tensor]:
-        """The program may have given some of them other data."""
-        return [tensor for tensor in self.alive() if tensor.untyped_storage() is storage]
+        """Forgets those that the program has given other data."""
+        found = []
+        for identity, ref in self._tensors.copy().items():
+            if (tensor := revived(ref)) is not None and tensor.untyped_storage() is storage:
+                found.append(tensor)
+            else:
+                self._tensors.pop(identity, None)
+        return found
+
+    def seem_held(self, storage: UntypedStorage) -> bool:
+        """It misses a view that has taken the place of a tensor with other data."""
+        # share_memory_ moves a storage's contents in place.
+        return self._storages.users(storage) > len(self._tensors) or _is_shared_with_others(storage)
 
     def are_held(self, storage: UntypedStorage) -> bool:
-        # share_memory_ moves a storage's contents in place.
-        return self._storages.users(storage) > len(self._on(storage)) or _is_shared_with_others(storage)
+        return self.seem_held(storage) or self._storages.users(storage) > len(self._on(storage))
 
     def mark(self, storage: UntypedStorage) -> int:
-        tensors = self.alive()
+        tensors = self._on(storage)
         if id(storage) in touched:
             self._touches += 1
             touched.remove(id(storage))
@@ -63,7 +91,7 @@ class Tenants:
         """Each tensor, with what to give it as `data`."""
         moves = []
         for tensor in self._on(old):
-            with torch.inference_mode(tensor.is_inference()):
+            with inference_mode(tensor.is_inference()):
                 view = torch.empty(0, dtype=tensor.dtype, device=self._storages.device)
                 moves.append((tensor, view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())))
         return moves
@@ -106,6 +134,7 @@ class State:
         """Adopts the tensor if it is new, or has other data than it had. None if it cannot be moved."""
         entry = self._entries.get(id(tensor))
         if entry and (found := self.swapper.find(tensor.untyped_storage())) and found[0] is entry.handle:
+            found[1].add(tensor)
             return entry.handle
         self._entries.pop(id(tensor), None)
         if not _can_move(tensor) or tensor.device != self.storages.device:
@@ -115,7 +144,9 @@ class State:
             if tenants is None:  # it is a saved activation too
                 return None
         else:
-            handle = self.swapper.adopt(storage, tenants := Tenants(self.storages), on_host=False)
+            # A file's tensors, as safetensors maps them, need not be aligned.
+            tenants, skew = Tenants(self.storages), storage.data_ptr() % self.storages.alignment
+            handle = self.swapper.adopt(storage, tenants, skew, on_host=False)
         tenants.add(tensor)
         self._enter(tensor, handle)
         return handle
@@ -138,14 +169,12 @@ class State:
             tenants = Tenants(self.storages)
             for tensor in group:
                 tenants.add(tensor)
-            handle = self.swapper.adopt(group[0].untyped_storage(), tenants, on_host=True)
+            handle = self.swapper.adopt(group[0].untyped_storage(), tenants, skew=0, on_host=True)
             for tensor in group:
                 self._enter(tensor, handle)
 
     def _enter(self, tensor: Tensor, handle: _core.SwapHandle) -> None:
-        forget = self._entries.pop
-        identity = id(tensor)
-        self._entries[identity] = _Entry(weakref.ref(tensor, lambda _: forget(identity, None)), handle)
+        self._entries[id(tensor)] = _Entry(_weakly(tensor, self._entries), handle)
 
     def clear(self) -> None:
         self._entries.clear()

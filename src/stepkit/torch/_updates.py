@@ -4,14 +4,19 @@ They are updated where they lie: an update does too little work on each byte to 
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
+from .._interrupts import uninterrupted
 from . import _private
+from ._parameters import address_range
+from ._saved import is_plain
 from ._state import State
 
 # These treat each parameter by itself, and read `param_groups` once, in a loop.
@@ -31,6 +36,36 @@ def _new_state_per_byte(optimizer: Optimizer, group: dict[str, Any]) -> int:
     return 2 + bool(group.get("amsgrad") or group.get("centered"))
 
 
+def _inseparable(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
+    """Puts together, in order, the parameters that are listed twice or share memory, or whose gradients do.
+
+    The foreach and fused forms take each stage over a whole list, so for these a cut would change the result.
+    """
+    leaders = {id(p): id(p) for p in parameters}
+
+    def leader(identity: int) -> int:
+        while (above := leaders[identity]) != identity:
+            leaders[identity] = leaders[above]
+            identity = above
+        return identity
+
+    ranges = [
+        (*address_range(tensor), id(p))
+        for p in parameters
+        for tensor in (p, p.grad)
+        if tensor is not None and type(tensor) in (Tensor, Parameter) and is_plain(tensor) and tensor.numel()
+    ]
+    reach = previous = 0
+    for begin, end, identity in sorted(ranges):
+        if begin < reach:
+            leaders[leader(identity)] = leader(previous)
+        reach, previous = max(reach, end), identity
+    together: dict[int, list[Tensor]] = {}
+    for p in parameters:
+        together.setdefault(leader(id(p)), []).append(p)
+    return together.values()
+
+
 class _Lazily:
     def __init__(self, items: Callable[[], Iterator[dict[str, Any]]]) -> None:
         self._items = items
@@ -40,21 +75,29 @@ class _Lazily:
 
 
 class UpdateHooks:
-    """They stay on between steps, since the update may come after the block."""
+    """They stay on between steps, since the update may come after the block, and go when `owner` does."""
 
-    def __init__(self, state: State, optimizer: Optimizer) -> None:
+    @uninterrupted
+    def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
         self._state, self._optimizer = state, optimizer
         self._sliceable = _is_sliceable(optimizer)
         self._made = 0
         self._failure: Exception | None = None
         before_step = _private.untraced(self._before_step)
-        self.handles = [
+        self._handles = [
             optimizer.register_step_pre_hook(
                 lambda *given: before_step(*given, torch.compiler.is_compiling())
             ),
             optimizer.register_step_post_hook(_private.untraced(self._after_step)),
             optimizer.register_load_state_dict_pre_hook(self._before_load),
         ]
+        self._owner: object = weakref.ref(owner, self.remove)
+
+    @uninterrupted
+    def remove(self, _dead_owner: object = None) -> None:
+        self._owner = None
+        while self._handles:
+            self._handles.pop().remove()
 
     def _tensors(self, parameters: Any) -> Iterator[Any]:
         for parameter in parameters:
@@ -126,17 +169,15 @@ class UpdateHooks:
         per_byte = _new_state_per_byte(self._optimizer, group)
         part: list[Tensor] = []
         size = coming = 0
-        for p in group["params"]:
-            if p.grad is None:
-                continue
-            is_new = not self._optimizer.state.get(p)
-            own = p.numel() * p.element_size() * (is_new or not group.get("fused"))
+        for together in _inseparable([p for p in group["params"] if p.grad is not None]):
+            new = sum(p.numel() * p.element_size() for p in together if not self._optimizer.state.get(p))
+            own = new if group.get("fused") else sum(p.numel() * p.element_size() for p in together)
             if part and own and size + own > self._state.budget // _SLICES_IN_BUDGET:
                 yield part, coming
                 part, size, coming = [], 0, 0
-            part.append(p)
+            part += together
             size += own
-            coming += own * per_byte * is_new
+            coming += new * per_byte
         if part:
             yield part, coming
 

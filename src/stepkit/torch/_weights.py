@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _core
+from .._interrupts import uninterrupted
 from . import _interception, _private
 from ._state import State, Tenants
 
@@ -64,11 +65,12 @@ class WeightHooks:
         self._state, self._swapper, self._model = state, state.swapper, model
         # Weights that were saved with no call of their module: by the caller, and its calls so far.
         self._learned: dict[tuple[int, int], dict[int, None]] = {}
-        self._calls: list[tuple[int, int]] = []
-        self._pinned: list[_core.SwapHandle] = []
+        # Both by the number of the call, outermost first.
+        self._calls: dict[int, tuple[int, int]] = {}
+        self._passes: list[int] = []
+        self._pinned: set[_core.SwapHandle] = set()
         self._only_reads = False
-        self._passes = 0
-        self._gradient_hooks: list[Any] = []
+        self._gradient_hooks: dict[int, list[Any]] = {}
         self._optimizer_hook: Any = None
 
     def adopt(self) -> None:
@@ -81,7 +83,7 @@ class WeightHooks:
         self._thread = threading.get_ident()
         self._wrappers = _wrappers()
         self._wrapper_types = tuple(self._wrappers)
-        self._calls, self._passes = [], 0
+        self._calls, self._passes = {}, []
         _interception.acquire(self, self._before_views)
         _core.listen(self, True)
         self._optimizer_hook = register_optimizer_step_pre_hook(_private.untraced(self._before_any_update))
@@ -92,7 +94,7 @@ class WeightHooks:
         if self._optimizer_hook:
             self._optimizer_hook.remove()
         self._unhook_gradients()
-        self._pinned = []
+        self._pinned = set()
 
     def send_home(self, tensors: Iterable[Any]) -> None:
         """A view that the program keeps then holds no memory of the device. Saving works without this."""
@@ -108,7 +110,7 @@ class WeightHooks:
         """On a GPU, backward runs in autograd's threads. The compiler's trial runs do not count."""
         if _private.is_tracing():
             return False
-        return threading.get_ident() == self._thread or (self._passes > 0 and _private.graph_task_id() >= 0)
+        return threading.get_ident() == self._thread or bool(self._passes and _private.graph_task_id() >= 0)
 
     def _is_written(self, tensor: Tensor) -> bool:
         """Nothing proves that a trainable weight was not written, so it is copied back after each use."""
@@ -127,13 +129,13 @@ class WeightHooks:
                 room -= tensor.nbytes
                 uses.append((handle, all_written or self._is_written(tensor)))
         if uses or self._pinned:
-            self._pinned = [handle for handle, _ in uses]
-            self._swapper.pin(uses, self._passes > 0)
+            self._pinned = {handle for handle, _ in uses}
+            self._swapper.pin(uses, bool(self._passes))
 
     def _learned_for(self, call: tuple[int, int]) -> list[Tensor | None]:
         return list(map(self._state.tensor, self._learned.get(call, ())))
 
-    def enter(self, module: nn.Module) -> bool:
+    def enter(self, number: int, module: nn.Module) -> bool:
         if not self._is_in_this_step():
             return False
         if isinstance(module, self._wrapper_types) and any(map(self._state.knows, module.parameters())):
@@ -141,72 +143,75 @@ class WeightHooks:
         if not self._calls:
             self._state.refuse_capture()
             self._only_reads = not (torch.is_grad_enabled() or self._passes)
-        self._calls.append(call := (id(module), 0))
-        try:
-            # Batch norm updates its statistics unseen, and some models keep them as frozen parameters.
-            self._pin(
-                [*_read_directly(module), *self._learned_for(call)],
-                "running_mean" in _private.own_parameters(module),
-            )
-        except BaseException:
-            self._calls.pop()
-            raise
+        self._calls[number] = call = id(module), 0
+        # Batch norm updates its statistics unseen, and some models keep them as frozen parameters.
+        self._pin(
+            [*_read_directly(module), *self._learned_for(call)],
+            "running_mean" in _private.own_parameters(module),
+        )
         return True
 
     def leave(self) -> None:
-        self._calls.pop()
+        self._calls.popitem()
         if self._calls:
-            caller, children = self._calls[-1]
-            self._calls[-1] = call = caller, children + 1
+            caller, children = self._calls[number := next(reversed(self._calls))]
+            self._calls[number] = call = caller, children + 1
             self._pin(self._learned_for(call))
         elif self._only_reads:
             self._settle()
         else:
             self._pin(())
 
+    def abandon(self, number: int) -> None:
+        """Ends a call or a pass whose beginning or end was cut short, at whichever point."""
+        self._calls.pop(number, None)
+        self._passes = [other for other in self._passes if other != number]
+        if self._is_in_this_step() and not self._passes:
+            self._unhook_gradients()
+            if not self._calls:
+                self._settle()
+
     def saved(self, handle: _core.SwapHandle, tenants: Tenants) -> bool:
         """Returns whether backward's use of a weight counts as a write."""
-        tensors = tenants.alive()
-        if self._calls and tensors and not any(handle is pinned for pinned in self._pinned):
-            self._learned.setdefault(self._calls[-1], {})[id(tensors[0])] = None
-        return any(tensor.requires_grad for tensor in tensors)
+        if self._calls and handle not in self._pinned and (identity := tenants.any_id()):
+            self._learned.setdefault(next(reversed(self._calls.values())), {})[identity] = None
+        return tenants.are_trainable
 
     def _settle(self) -> None:
-        self._pinned = []
+        self._pinned = set()
         self._swapper.settle()
 
-    def begin_backward(self) -> bool:
+    def begin_backward(self, number: int, outputs: object) -> bool:
         if not self._is_in_this_step():
             return False
-        if self._passes == 0:
-            self._hook_gradients()
-        self._passes += 1
+        self._passes.append(number)
+        self._hook_gradients(_core.leaves_below(outputs))
         return True
 
     def end_backward(self) -> None:
-        self._passes -= 1
-        if self._passes == 0:
+        self._passes.pop()
+        if not self._passes:
             self._unhook_gradients()
             self._settle()
 
-    def _hook_gradients(self) -> None:
+    @uninterrupted
+    def _hook_gradients(self, leaves: list[Any]) -> None:
         accumulated = _core.outside_compiler(self._accumulated)
-        p: Any
-        for p in self._model.parameters():
-            if p.requires_grad and self._state.knows(p):
+        for p in leaves:
+            if self._state.knows(p) and p.requires_grad and id(p) not in self._gradient_hooks:
+                hooks = self._gradient_hooks[id(p)] = [p.register_post_accumulate_grad_hook(accumulated)]
                 if p.grad is not None:
-                    self._gradient_hooks.append(
-                        p.register_hook(_core.outside_compiler(self._accumulating(p)))
-                    )
-                self._gradient_hooks.append(p.register_post_accumulate_grad_hook(accumulated))
+                    hooks.append(p.register_hook(_core.outside_compiler(self._accumulating(p))))
 
+    @uninterrupted
     def _unhook_gradients(self) -> None:
         while self._gradient_hooks:
-            self._gradient_hooks.pop().remove()
+            for hook in self._gradient_hooks.popitem()[1]:
+                hook.remove()
 
     def _use_gradient(self, parameter: Tensor) -> None:
         if handle := self._state.handle(parameter.grad):
-            self._pinned = [handle]
+            self._pinned = {handle}
             self._swapper.pin([(handle, True)], True)
 
     def _accumulating(self, parameter: Tensor) -> Any:

@@ -1,6 +1,5 @@
-// As much of CUDA as stepkit uses, on the CPU. It checks the kernels' indexing and arithmetic and the host
-// code around them. Kernels run at once and one thread at a time, so it shows nothing about their races,
-// graphs or speed. In a stream that stepkit creates, work is put off until something waits for it.
+// As much of CUDA as stepkit uses, on the CPU. Work is queued in streams and run in an awkward order
+// (streams.cpp), and a block's threads meet at barriers and shuffles as on a card (blocks.cpp).
 #pragma once
 
 #include <cmath>
@@ -8,6 +7,8 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
+#include <tuple>
 #include <utility>
 
 #define CUDART_VERSION 12010
@@ -17,19 +18,36 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static thread_local
+#define __shared__ static __attribute__((section("emulated_shared")))
 
 struct dim3 {
   unsigned x;
   explicit constexpr dim3(unsigned count = 1) : x(count) {}
 };
-inline thread_local dim3 threadIdx, blockIdx, gridDim;
+// One kernel runs at a time, under the emulator's lock.
+inline dim3 threadIdx, blockIdx, gridDim;
 
-// A block's threads run from the last to the first, each to its end. That is a valid schedule for kernels in
-// which values only travel to lower threads.
-inline void __syncthreads() {}
-double __shfl_down_sync(unsigned mask, double value, unsigned apart);
+void __syncthreads(int line = __builtin_LINE());
+// The value that lane `source` of this warp offers.
+uint64_t shuffle_bits(unsigned mask, uint64_t value, unsigned source);
 long long clock64();
+
+template <class T>
+T shuffle(unsigned mask, T value, unsigned source) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = shuffle_bits(mask, bits, source < 32 ? source : threadIdx.x % 32);
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, unsigned apart) {
+  return shuffle(mask, value, threadIdx.x % 32 + apart);
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int apart) {
+  return shuffle(mask, value, threadIdx.x % 32 ^ static_cast<unsigned>(apart));
+}
 
 inline float __uint_as_float(unsigned bits) {
   float value;
@@ -42,23 +60,25 @@ inline unsigned __float_as_uint(float value) {
   return bits;
 }
 
-// Here values travel both ways, so the block is run again until no thread offers anything new. A kernel that
-// uses this must not read what it writes.
-unsigned __shfl_xor_sync(unsigned mask, unsigned value, int apart);
-inline float __shfl_xor_sync(unsigned mask, float value, int apart) {
-  return __uint_as_float(__shfl_xor_sync(mask, __float_as_uint(value), apart));
-}
+#define STEPKIT_EMULATED_ERRORS(X)     \
+  X(cudaSuccess)                       \
+  X(cudaErrorInvalidValue)             \
+  X(cudaErrorInvalidResourceHandle)    \
+  X(cudaErrorMemoryAllocation)         \
+  X(cudaErrorOperatingSystem)          \
+  X(cudaErrorNoKernelImageForDevice)   \
+  X(cudaErrorNotReady)                 \
+  X(cudaErrorUnsupportedPtxVersion)    \
+  X(cudaErrorLaunchFailure)            \
+  X(cudaErrorCapturedEvent)            \
+  X(cudaErrorStreamCaptureUnsupported) \
+  X(cudaErrorStreamCaptureInvalidated) \
+  X(cudaErrorStreamCaptureIsolation)   \
+  X(cudaErrorStreamCaptureUnjoined)
+#define STEPKIT_LIST(name) name,
+enum cudaError_t { STEPKIT_EMULATED_ERRORS(STEPKIT_LIST) };
+#undef STEPKIT_LIST
 
-enum cudaError_t {
-  cudaSuccess,
-  cudaErrorInvalidValue,
-  cudaErrorInsufficientDriver,
-  cudaErrorMemoryAllocation,
-  cudaErrorOperatingSystem,
-  cudaErrorNoKernelImageForDevice,
-  cudaErrorNotReady,
-  cudaErrorUnsupportedPtxVersion,
-};
 enum cudaDeviceAttr { cudaDevAttrClockRate, cudaDevAttrL2CacheSize, cudaDevAttrMultiProcessorCount };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
@@ -71,18 +91,9 @@ inline constexpr unsigned cudaHostAllocPortable = 1, cudaHostAllocMapped = 2;
 using cudaStream_t = struct EmulatedStream*;
 using cudaEvent_t = struct EmulatedEvent*;
 
-struct cudaDeviceProp {
-  const char* name;
-  int major;
-  int minor;
-  size_t totalGlobalMem;
-};
-
 const char* cudaGetErrorName(cudaError_t status);
 const char* cudaGetErrorString(cudaError_t status);
-cudaError_t cudaDriverGetVersion(int* version);
 cudaError_t cudaGetDeviceCount(int* count);
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceSynchronize();
@@ -107,17 +118,20 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
 
-cudaError_t run_grid(dim3 grid, dim3 block, cudaStream_t stream, const std::function<void()>& thread);
+cudaError_t launch_grid(dim3 grid, dim3 block, cudaStream_t stream, std::function<void()> thread);
 
+// The arguments are copied at the launch, and the memory that they point at is not.
 template <class... Parameters, size_t... kIndex>
-void call_kernel(void (*kernel)(Parameters...), void** arguments, std::index_sequence<kIndex...>) {
-  kernel(*static_cast<Parameters*>(arguments[kIndex])...);
+std::function<void()> bind_kernel(void (*kernel)(Parameters...), void** arguments,
+                                  std::index_sequence<kIndex...>) {
+  auto copies = std::make_shared<std::tuple<Parameters...>>(*static_cast<Parameters*>(arguments[kIndex])...);
+  return [kernel, copies] { std::apply(kernel, *copies); };
 }
 
 template <class... Parameters>
 cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, void** arguments, size_t,
                              cudaStream_t stream) {
   static_assert((sizeof(Parameters) + ...) <= 32764);
-  return run_grid(grid, block, stream,
-                  [&] { call_kernel(kernel, arguments, std::index_sequence_for<Parameters...>()); });
+  return launch_grid(grid, block, stream,
+                     bind_kernel(kernel, arguments, std::index_sequence_for<Parameters...>()));
 }

@@ -1,0 +1,51 @@
+// The tier, and who has which part of it. All that it holds, used or not, stays within the host budget.
+#pragma once
+
+#include <set>
+
+#include "swap/engine/client.h"
+#include "swap/engine/space.h"
+
+namespace stepkit::swap {
+
+// Where a buffer's copy on the host lies.
+struct HostPlace {
+  std::vector<Extent> extents{};
+  Home home{};  // of state, which has one extent
+};
+
+class HostMemory {
+ public:
+  HostMemory(Client& client, Device device, Bytes budget)
+      : client_(client), device_(device), budget_(budget) {}
+
+  // Each gives nothing if there is no room. A home starts `skew` bytes past an aligned address.
+  std::optional<HostPlace> take_extents(Bytes bytes);
+  std::optional<HostPlace> take_home(Bytes bytes, Bytes skew);
+  void give(HostPlace place);
+  // Returns to the system what is not in use, so that its share of the budget can serve other sizes.
+  void trim();
+  void close();
+
+  // Makes all later copies follow the work now in a stream.
+  void follow(Stream stream);
+  // Null until something has been taken.
+  Tier* tier() const { return tier_.get(); }
+  Bytes capacity() const { return space_.capacity() + homes_.capacity(); }
+  Bytes budget() const { return budget_; }
+
+ private:
+  // How much to ask of the system for `bytes` more; 0 if that would be too much.
+  Bytes growth_for(Bytes bytes, bool for_homes);
+  Tier& open_tier();
+
+  Client& client_;
+  Device device_;
+  Bytes budget_;
+  Space space_;
+  Homes homes_;
+  std::set<Stream> to_follow_;  // once there is a tier
+  std::unique_ptr<Tier> tier_;  // after what its copies touch, so that they end first
+};
+
+}  // namespace stepkit::swap
