@@ -84,28 +84,26 @@ BUGS = {
 }
 
 
-def passes(bug: Bug) -> bool:
-    """Builds the copy as it now is, and runs the bug's tests on it."""
-    kind = "emulated" if bug.emulated else "cuda"
-    site, tree = WORK / kind / "site", WORK / kind / "tree"
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-build-isolation",
-        "--no-deps",
-        "--upgrade",
+def build(emulated: bool) -> dict[str, str]:
+    """Builds the copy as it now is, unoptimised to save time. Returns the environment that imports it."""
+    folder = WORK / ("emulated" if emulated else "cuda")
+    environment = os.environ | {
+        "PYTHONPATH": str(folder / "site"),
+        "STEPKIT_CUDA": "ON",
+        "STEPKIT_WERROR": "OFF",
+    }
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-build-isolation", "--no-deps", "--upgrade"]
+    places = [f"--target={folder}/site", f"-Cbuild-dir={folder}/tree"]
+    defines = [
+        f"-Ccmake.define.{each}"
+        for each in (f"STEPKIT_EMULATE_CUDA={emulated}", "CMAKE_CXX_FLAGS_RELEASE=-O0")
     ]
-    options = [
-        f"--target={site}",
-        f"-Cbuild-dir={tree}",
-        f"-Ccmake.define.STEPKIT_EMULATE_CUDA={bug.emulated}",
-    ]
-    environment = os.environ | {"PYTHONPATH": str(site), "STEPKIT_CUDA": "ON", "STEPKIT_WERROR": "OFF"}
-    subprocess.run([*install, *options, WORK / "source"], env=environment, check=True)
-    file, _, expression = bug.tests.partition(" ")
+    subprocess.run([*install, *places, *defines, WORK / "source"], env=environment, check=True)
+    return environment
+
+
+def passes(tests: str, environment: dict[str, str]) -> bool:
+    file, _, expression = tests.partition(" ")
     pytest = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", f"tests/test_{file}.py"]
     done = subprocess.run(
         [*pytest, "-k", expression], cwd=ROOT, env=environment, capture_output=True, text=True
@@ -115,30 +113,36 @@ def passes(bug: Bug) -> bool:
     return done.returncode == 0
 
 
+def is_found(bug: Bug) -> bool:
+    path = WORK / "source" / bug.file
+    text = path.read_text()
+    if text.count(bug.right) != 1:
+        sys.exit(f"{bug.file} no longer has {bug.right!r} once; plant this bug anew")
+    path.write_text(text.replace(bug.right, bug.wrong))
+    try:
+        return not passes(bug.tests, build(bug.emulated))
+    finally:
+        path.write_text(text)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="?", default="", help="only the bugs with this in their name")
     words = parser.parse_args().words
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
-    # Copies that kept their dates could look older than what was built with a bug in it.
-    shutil.copytree(ROOT, WORK / "source", ignore=ignored, copy_function=shutil.copy, dirs_exist_ok=True)
+    chosen = {name: bug for name, bug in BUGS.items() if words in name}
+    # A file that kept its date could look older than what was built with a bug in it.
+    for part in ("cmake", "csrc", "src", "tests/emulator"):
+        shutil.copytree(ROOT / part, WORK / "source" / part, copy_function=shutil.copy, dirs_exist_ok=True)
+    for part in ("CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / part, WORK / "source")
+    clean = {emulated: build(emulated) for emulated in {bug.emulated for bug in chosen.values()}}
+    for tests, emulated in {(bug.tests, bug.emulated) for bug in chosen.values()}:
+        if not passes(tests, clean[emulated]):
+            sys.exit(f"{tests}: these tests fail with no bug planted")
     missed = 0
-    for name, bug in BUGS.items():
-        if words not in name:
-            continue
-        path = WORK / "source" / bug.file
-        text = path.read_text()
-        if text.count(bug.right) != 1:
-            sys.exit(f"{name}: {bug.file} has changed; plant this bug anew")
-        if not passes(bug):
-            sys.exit(f"{name}: its tests fail without it")
-        path.write_text(text.replace(bug.right, bug.wrong))
-        try:
-            is_found = not passes(bug)
-        finally:
-            path.write_text(text)
-        missed += not is_found
-        print(f"{'found' if is_found else 'MISSED':<7} {name}", flush=True)
+    for name, bug in chosen.items():
+        missed += not (found := is_found(bug))
+        print(f"{'found' if found else 'MISSED':<7} {name}", flush=True)
     return bool(missed)
 
 
