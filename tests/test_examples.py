@@ -52,6 +52,18 @@ def test_the_demo_learns_and_reports(tmp_path, own_text):
     assert float(done.stdout.split()[-1]) <= (0 if "Training on cpu" in done.stdout else 1e-4)
 
 
+@pytest.mark.parametrize(("is_busy", "verdict"), [(False, r"[\d.]+x"), (True, "unknown: .* busy")])
+def test_the_demo_gives_a_speed_up_only_on_a_quiet_machine(monkeypatch, capsys, is_busy, verdict):
+    import swap_models
+    import train_text
+
+    monkeypatch.setattr("stepkit._timing.contention.Contention.found", lambda _: is_busy)
+    model, batch = swap_models.transformer(depth=1)
+    model(batch).backward()
+    train_text.compare_with_pytorch(model)
+    assert len(re.findall(rf"^\w+ +[\d.]+ +[\d.]+ +{verdict}$", capsys.readouterr().out, re.M)) == 3
+
+
 @pytest.mark.subprocess
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_pool_example_finds_the_true_spreads(device):

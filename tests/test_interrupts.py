@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import random
 import signal
 import sys
@@ -251,6 +252,40 @@ def test_an_interrupt_that_is_caught_inside_the_block_leaves_later_writes_safe()
                 torch.empty(0).set_(p.untyped_storage()).add_(1)  # which no version counter sees
                 weight += 1
         Case.check(case)
+
+
+@pytest.mark.parametrize("kind", [Weights, Averages, Profiling])
+def test_an_entry_that_is_interrupted_has_not_begun(kind, monkeypatch):
+    """So `start()` before a `try` is safe, as are ExitStack and the `with` of Python 3.14."""
+    case, before, parameters = kind(), hooks_in_pytorch(), nn.Module.parameters
+    block = getattr(case, "scheduler", None) or getattr(case, "profiler", None) or case.ema.applied()
+
+    def interrupting(function):
+        return lambda *arguments, **options: (
+            signal.raise_signal(signal.SIGINT),
+            function(*arguments, **options),
+        )[1]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as _kept:  # noqa: PT012
+        patch.setattr(nn.Module, "parameters", interrupting(parameters))
+        patch.setattr(torch, "empty_like", interrupting(torch.empty_like))
+        block.start() if kind is Weights else contextlib.ExitStack().enter_context(block)
+    assert hooks_in_pytorch() == before
+    case.check()
+
+
+@pytest.mark.subprocess
+def test_a_child_that_another_thread_forks_meanwhile_gets_its_signals():
+    statuses = []
+
+    def fork():
+        if (child := os.fork()) == 0:
+            os._exit(signal.getsignal(signal.SIGINT) is not handler)
+        statuses.append(os.waitpid(child, 0)[1])
+
+    handler, thread = signal.getsignal(signal.SIGINT), threading.Thread(target=fork)
+    uninterrupted(lambda: (thread.start(), thread.join()))()
+    assert statuses == [0]
 
 
 def test_deferred_handlers_run_once_each_and_in_order_whatever_is_raised():

@@ -57,6 +57,18 @@ def test_an_allocator_that_keeps_no_total_is_refused_by_name(storages, backend, 
         storages(backend, counts=False)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Tried to allocate 2.50 GiB. GPU 0 has 3 MiB", 5 * GIB // 2),
+        ("Tried to allocate 512 bytes.", 512),
+        ("?", 0),
+    ],
+)
+def test_the_size_of_a_failed_request(text, expected):
+    assert _saved.failed_request(torch.OutOfMemoryError(f"CUDA out of memory. {text}")) == expected
+
+
 @pytest.mark.gpu
 @pytest.mark.subprocess
 @pytest.mark.parametrize(

@@ -170,13 +170,16 @@ def test_it_learns_that_the_card_gives_less_than_the_budget(tier, allocator, is_
 
 @pytest.mark.emulator
 @counted
-def test_one_impossible_request_does_not_lower_what_it_uses(tier, allocator):
+@pytest.mark.parametrize("layers_before", [0, 40])
+def test_impossible_requests_do_not_lower_what_it_uses(tier, allocator, layers_before):
     x, scheduler = torch.nn.Parameter(torch.ones(MIB // 4)), tier.whole_scheduler(24 * MIB)
     allocator.capacity = 100 * MIB
-    for step in range(8):
+    for step in range(16):
         with contextlib.suppress(torch.OutOfMemoryError), scheduler:
-            torch.empty(101 * MIB * (step in (0, 4)), dtype=torch.uint8)
-            torch.autograd.grad(chain(x, 40).sum(), x)
+            y = chain(x, layers_before)
+            torch.empty(101 * MIB * (step % 4 == 0), dtype=torch.uint8)
+            torch.autograd.grad(chain(y, 40 - layers_before).sum(), x)
+        del y
     assert scheduler.report().peak_bytes >= 22 * MIB
 
 

@@ -214,7 +214,7 @@ def test_forward_in_one_block_and_backward_in_the_next(tier, x):
             assert scheduler.report().peak_bytes <= 3 * BYTES or not tier.exact
 
 
-def test_tensors_without_plain_memory_pass_through(same, x):
+def test_tensors_without_plain_memory_pass_through(tier, same, x):
     class Tagged(torch.Tensor):
         pass
 
@@ -227,9 +227,10 @@ def test_tensors_without_plain_memory_pass_through(same, x):
                 (t.layout, t.device, t.shape) for t in others
             ]
 
-        chain(Keep.apply(x, receive, others), 16).sum().backward()
+        chain(Keep.apply(x, receive, others), 8 * room).sum().backward()
 
-    same(work, 6 * BYTES)
+    room = 1 if tier.exact else 2  # a sparse copy takes five times the memory
+    same(work, 3 * room * BYTES)
 
 
 @pytest.mark.parametrize("options", [{"max_prefetch_bytes": 0}, {"host_budget": 5 * BYTES}])

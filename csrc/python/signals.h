@@ -5,9 +5,6 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
-#include <signal.h>
-
-#include <vector>
 
 namespace stepkit::python {
 
@@ -19,17 +16,13 @@ class DeferredSignals {
   DeferredSignals(const DeferredSignals&) = delete;
   ~DeferredSignals();
 
+  // Whether this is the outermost one, in the thread that handles signals.
+  bool is_in_charge() const { return has_replaced_handlers_; }
   // Treats what a handler has just raised in the same way.
   static void raise_later(const pybind11::error_already_set& error);
 
  private:
-  struct Replaced {
-    int number;
-    pybind11::object handler;
-    pybind11::object stand_in;
-    struct sigaction action;
-  };
-  std::vector<Replaced> replaced_;
+  bool has_replaced_handlers_ = false;
 };
 
 // For a call that can safely be repeated. An interrupt is put off until it has succeeded.

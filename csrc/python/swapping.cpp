@@ -149,15 +149,16 @@ class Swapper : public Client, public std::enable_shared_from_this<Swapper> {
     }
   }
 
-  // `error` is the type of the exception that ends it, or None.
-  void end_step(const py::object& error) {
+  // `error` is the type of the exception that ends it, or None. For `request`, see Engine::end_step.
+  void end_step(const py::object& error, Bytes request) {
     using Ending = Engine::Ending;
     const Turn turn(*this);
     const bool ran_out = PyErr_GivenExceptionMatches(error.ptr(), out_of_memory_.ptr());
     if (engine_->in_step()) {
       engine_->end_step(error.is_none() ? Ending::kSuccess
                         : ran_out       ? Ending::kOutOfMemory
-                                        : Ending::kFailure);
+                                        : Ending::kFailure,
+                        request);
     }
   }
 
@@ -387,7 +388,7 @@ void bind_swapping(py::module_& module) {
       .def("create", &Swapper::create, "bytes"_a)
       .def("use", &Swapper::use, "handles"_a)
       .def("begin_step", &Swapper::begin_step, "with_empty_op"_a)
-      .def("end_step", &Swapper::end_step, "error"_a)
+      .def("end_step", &Swapper::end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", &Swapper::in_step)
       .def("trace", &Swapper::trace)
       .def("summary", &Swapper::summary)

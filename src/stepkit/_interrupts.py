@@ -13,12 +13,27 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def uninterrupted(function: F) -> F:
-    """A signal that arrives during a call is handled straight after it.
+def _guarded(function: F, kind: _core.Guard) -> F:
+    return cast(F, functools.update_wrapper(_core.Guarded(function, kind), function))
 
-    After an `__enter__` that is inside the block, so `__exit__` runs as usual.
+
+def uninterrupted(function: F) -> F:
+    """A signal that arrives during a call is handled straight after it."""
+    return _guarded(function, _core.Guard.UNINTERRUPTED)
+
+
+def entry(method: F) -> F:
+    """For a method that `__exit__` undoes. It is uninterrupted too, but the signal is handled before it
+    returns, and if the handler raises, `__exit__` is called. So whenever it raises, nothing has begun.
     """
-    return cast(F, functools.update_wrapper(_core.Uninterrupted(function), function))
+    return _guarded(method, _core.Guard.ENTRY)
+
+
+def left_on_failure(method: F) -> F:
+    """For the two methods of a block whose `__exit__` may be called at any point, and again. If one raises,
+    `__exit__` is called uninterrupted. Otherwise it costs no system calls, as the guards above do.
+    """
+    return _guarded(method, _core.Guard.LEFT_ON_FAILURE)
 
 
 class Block(Generic[T]):
@@ -28,7 +43,7 @@ class Block(Generic[T]):
         self._make = make
         self._open: list[contextlib.AbstractContextManager[T]] = []
 
-    @uninterrupted
+    @entry
     def __enter__(self) -> T:
         value = (manager := self._make()).__enter__()
         self._open.append(manager)

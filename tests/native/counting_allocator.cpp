@@ -33,7 +33,8 @@ struct Counting : c10::Allocator {
     if (size == 0) return {nullptr, nullptr, release, c10::kCPU};
     const auto bytes = static_cast<int64_t>(size);
     const std::lock_guard lock(mutex);
-    TORCH_CHECK_WITH(OutOfMemoryError, counts.current + bytes <= counts.capacity, "the emulated GPU is full");
+    TORCH_CHECK_WITH(OutOfMemoryError, counts.current + bytes <= counts.capacity,
+                     "Out of memory. Tried to allocate ", bytes, " bytes.");
     counts.ever += bytes;
     counts.most = std::max(counts.most, counts.current += bytes);
     Header* const header = new Header[1 + (size + sizeof(Header) - 1) / sizeof(Header)];

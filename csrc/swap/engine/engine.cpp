@@ -268,7 +268,7 @@ void Engine::begin_step() {
   most_growth_ = 0;
 }
 
-void Engine::end_step(Ending ending) {
+void Engine::end_step(Ending ending, Bytes request) {
   const bool succeeded = ending == Ending::kSuccess;
   // A step that was moving all it could says nothing of how much less would do.
   const bool shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
@@ -279,7 +279,9 @@ void Engine::end_step(Ending ending) {
     store_.switch_to(client_.current_stream());
     // The optimizer may have stepped by now, and an error must mean that it has not.
     if (std::optional<BudgetError> overrun = close_op(); succeeded) overrun_ = std::move(overrun);
-    if (shows_ceiling && usage_) ceiling_.note_out_of_memory(advice_.play() != nullptr);
+    // Nor does one that asked for more than the ceiling had left.
+    if (shows_ceiling && usage_ && (request == 0 || usage_->current + request <= ceiling_.bytes()))
+      ceiling_.note_out_of_memory(advice_.play() != nullptr);
     unpin();
     if (succeeded) admit_borrowed({}, {}, Occasion::kSave);
     let_go();

@@ -54,7 +54,8 @@ class Engine {
 
   // A step is recorded, and follows the plan of an earlier one that began the same way.
   void begin_step();
-  void end_step(Ending ending);
+  // `request` is the size of the allocation that ran out of memory, where that is known.
+  void end_step(Ending ending, Bytes request = 0);
   bool in_step() const { return recording_ != nullptr; }
   // The last step that ended, if any.
   std::shared_ptr<Recording> last_recording() const { return last_; }

@@ -7,22 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._devices import CPU, resolve
-from .._interrupts import block, uninterrupted
+from .._interrupts import Block, entry, left_on_failure, uninterrupted
 from ._sizes import UNLIMITED, Size
 from ._swapping import Directory, Swapping
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# Memory is a tuple around an array of bytes. `use` holds the tuple; what it hands out holds only the bytes,
-# so that keeping it neither dangles nor pins.
-Memory = tuple[Any]
+# Memory is an array of bytes, and its address and size. `use` holds the tuple; what it hands out holds only
+# the bytes, so that keeping it neither dangles nor pins.
+Memory = tuple[Any, tuple[int, int]]
 _ALIGNMENT = 64
 
 
 class _NumPyBackend:
     is_shared = usage = None
     out_of_memory = MemoryError
+    locate = operator.itemgetter(1)  # a Python function's frame, kept by a traceback, would hold the memory
 
     def __init__(self) -> None:
         import numpy
@@ -32,10 +33,8 @@ class _NumPyBackend:
     def allocate(self, nbytes: int) -> Memory:
         """Always aligned alike, since a kernel can round differently at another address."""
         padded = self._numpy.empty(nbytes + _ALIGNMENT, "uint8")
-        return (padded[-padded.ctypes.data % _ALIGNMENT :][:nbytes],)
-
-    def locate(self, memory: Memory) -> tuple[int, int]:
-        return memory[0].ctypes.data, memory[0].nbytes
+        skip = -(address := padded.ctypes.data) % _ALIGNMENT
+        return padded[skip : skip + nbytes], (address + skip, nbytes)
 
     def stream(self) -> int:
         return 0
@@ -45,8 +44,8 @@ class _NumPyBackend:
             raise TypeError("Pool.put: array is a masked array, whose mask would be lost")
         return self._numpy.asarray(array)
 
-    def view(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self._numpy.ndarray(shape, dtype, memory[0])
+    def view(self, raw: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self._numpy.ndarray(shape, dtype, raw)
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -68,10 +67,8 @@ class _CuPyBackend(_NumPyBackend):
 
     def allocate(self, nbytes: int) -> Memory:
         with self._cupy.cuda.Device(self._device):
-            return (self._cupy.empty(nbytes, "uint8"),)
-
-    def locate(self, memory: Memory) -> tuple[int, int]:
-        return memory[0].data.ptr, memory[0].nbytes
+            raw = self._cupy.empty(nbytes, "uint8")
+        return raw, (raw.data.ptr, nbytes)
 
     def stream(self) -> int:
         stream = self._cupy.cuda.get_current_stream(self._device)
@@ -81,9 +78,9 @@ class _CuPyBackend(_NumPyBackend):
     def accept(self, array: Any) -> Any:
         return array if isinstance(array, self._cupy.ndarray) else super().accept(array)
 
-    def view(self, memory: Memory, shape: tuple[int, ...], dtype: Any) -> Any:
+    def view(self, raw: Any, shape: tuple[int, ...], dtype: Any) -> Any:
         with self._cupy.cuda.Device(self._device):
-            return self._cupy.ndarray(shape, dtype, memory[0].data)
+            return self._cupy.ndarray(shape, dtype, raw.data)
 
     def assign(self, target: Any, source: Any) -> None:
         with self._cupy.cuda.Device(self._device):
@@ -124,6 +121,35 @@ class PoolArray:
 
     def __repr__(self) -> str:
         return f"<PoolArray {self._shape} {self._dtype}{', freed' if self._handle.freed else ''}>"
+
+
+class _Use:
+    """The block of `Pool.use`. Only `_memories` holds the memory, so that no traceback's frames can."""
+
+    def __init__(self, pool: "Pool", read: Any, write: Any) -> None:
+        self._pool, self._read, self._write = pool, read, write
+        self._memories: list[Memory] = []
+        self._views: list[Any] = []
+
+    @left_on_failure
+    def __enter__(self) -> tuple[Any, ...]:
+        pool, backend = self._pool, self._pool._backend
+        uses = [*pool._uses("read", self._read), *pool._uses("write", self._write)]
+        self._memories = pool._engine.use([(array._handle, writes) for array, writes in uses])
+        for index, (array, writes) in enumerate(uses):
+            self._views.append(backend.view(self._memories[index][0], array.shape, array.dtype))
+            if not writes:
+                backend.protect(self._views[-1])
+        return tuple(self._views)
+
+    @left_on_failure
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        for view in self._views:
+            self._pool._backend.protect(view)
+        self._memories, self._views = [], []
+
+    def __call__(self, function: Any) -> Any:
+        return Block(lambda: _Use(self._pool, self._read, self._write))(function)
 
 
 class Pool(Swapping):
@@ -177,27 +203,14 @@ class Pool(Swapping):
             raise
         return handle
 
-    @block
     def use(
         self, read: PoolArray | Iterable[PoolArray] = (), write: PoolArray | Iterable[PoolArray] = ()
-    ) -> Iterator[tuple[Any, ...]]:
+    ) -> _Use:
         """Give the arrays of `read` and then those of `write` to a `with` block. All keep their contents.
 
         Write only inside the block. An array that is kept longer stays readable, outside the budget.
         """
-        uses = [*self._uses("read", read), *self._uses("write", write)]
-        memories = self._engine.use([(array._handle, writes) for array, writes in uses])
-        views = []
-        try:
-            for index, (array, writes) in enumerate(uses):
-                views.append(self._backend.view(memories[index], array.shape, array.dtype))
-                if not writes:
-                    self._backend.protect(views[-1])
-            yield tuple(views)
-        finally:
-            memories.clear()
-            for view in views:
-                self._backend.protect(view)
+        return _Use(self, read, write)
 
     def _uses(self, argument: str, arrays: Any) -> Iterator[tuple[PoolArray, bool]]:
         is_list = isinstance(arrays, Iterable) and not hasattr(arrays, "dtype")
@@ -211,7 +224,7 @@ class Pool(Swapping):
                 raise ValueError(f"{place} has been freed")
             yield array, argument == "write"
 
-    @uninterrupted
+    @entry
     def __enter__(self) -> "Self":
         self._require_open()
         if self._engine.in_step:
@@ -221,4 +234,4 @@ class Pool(Swapping):
 
     @uninterrupted
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        self._engine.end_step(kind)
+        self._engine.end_step(kind, request=0)

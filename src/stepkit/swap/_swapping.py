@@ -33,10 +33,11 @@ class Backend(Protocol):
     def out_of_memory(self) -> type[Exception]:
         """What `allocate` raises then."""
 
-    def allocate(self, nbytes: int) -> Any: ...
-    def locate(self, memory: Any) -> tuple[int, int]:
-        """Its address and size."""
+    @property
+    def locate(self) -> Callable[[Any], tuple[int, int]]:
+        """Gives the address and size of some memory."""
 
+    def allocate(self, nbytes: int) -> Any: ...
     def stream(self) -> int: ...
 
 

@@ -7,7 +7,7 @@ from torch.nn import Module
 
 from .. import _core
 from .._arguments import whole_number
-from .._interrupts import uninterrupted
+from .._interrupts import entry, uninterrupted
 from .._timing.figures import PHASE, Profile
 from .._timing.profiler import Profiler
 from .._timing.tables import Table, Unit
@@ -66,7 +66,7 @@ class ModelsProfiler(Profiler):
             return (args[0], self._watch.outside_optimizer(args[1])), kwargs
         return None
 
-    @uninterrupted
+    @entry
     def __enter__(self) -> "Self":
         if self._on:
             raise RuntimeError(f"{type(self).__name__}: it is on already; `with` blocks cannot be nested")

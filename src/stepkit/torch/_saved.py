@@ -1,5 +1,6 @@
 """Autograd's saved tensors, as storages that the swap engine can move."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from .. import _core, _frameworks
 from .._devices import CPU
 from .._frameworks.torch import inference_mode
-from ..swap._sizes import memory_of
+from ..swap._sizes import memory_of, parse_size
 from ._private import frequent
 
 _UNCOUNTED = {
@@ -88,6 +89,15 @@ class Storages:
             return 0, 0, 0, self._capacity
         count = statistics["allocated_bytes"]["all"]
         return count["current"], count["allocated"], count["peak"], self._capacity
+
+
+def failed_request(error: object) -> int:
+    """The bytes that an out-of-memory error was about, which only its message has; 0 if it does not say."""
+    if isinstance(error, torch.OutOfMemoryError) and (
+        match := re.search(r"Tried to allocate (\d+(?:\.\d+)? (?:bytes|[KMGT]iB))", str(error))
+    ):
+        return parse_size("SwapScheduler", "the request", match[1]).on(CPU)
+    return 0
 
 
 class Saved:

@@ -9,13 +9,13 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .._devices import resolve
-from .._interrupts import uninterrupted
+from .._interrupts import entry, uninterrupted
 from ..swap._report import Report
 from ..swap._sizes import Size
 from ..swap._swapping import Directory, Swapping
 from . import _private
 from ._parameters import with_hooks
-from ._saved import Packer, Storages, unpack
+from ._saved import Packer, Storages, failed_request, unpack
 from ._state import State
 from ._updates import UpdateHooks
 from ._weights import WeightHooks, refuse_wrappers
@@ -149,7 +149,7 @@ class SwapScheduler(Swapping):
             self._state.clear()
         self._state = self._weights = self._updates = None
 
-    @uninterrupted
+    @entry
     def start(self) -> None:
         """Begin a step in this thread."""
         self._require_open()
@@ -178,10 +178,10 @@ class SwapScheduler(Swapping):
             raise
         _this_thread.scheduler = self
 
-    def _end_step(self, error: type[BaseException] | None) -> None:
+    def _end_step(self, error: type[BaseException] | None, request: int = 0) -> None:
         assert self._swapper
         try:
-            self._swapper.end_step(error)
+            self._swapper.end_step(error, request)
         finally:
             if self._weights:
                 self._weights.switch_off()
@@ -191,7 +191,7 @@ class SwapScheduler(Swapping):
         """End the step. Its graph can still be backpropagated."""
         self._stop(None)
 
-    def _stop(self, error: type[BaseException] | None) -> None:
+    def _stop(self, error: type[BaseException] | None, request: int = 0) -> None:
         if getattr(_this_thread, "scheduler", None) is not self:
             raise RuntimeError("SwapScheduler.stop: this thread has not started a step")
         assert self._packer
@@ -199,8 +199,8 @@ class SwapScheduler(Swapping):
             _this_thread.scheduler = None
             self._hooks.__exit__()
         finally:
-            self._end_step(error)
-        if not error and self._packer.other_device and not self._packer.saw_own_device:
+            self._end_step(error, request)
+        if error is None and self._packer.other_device and not self._packer.saw_own_device:
             warnings.warn(
                 f"SwapScheduler: the step saved its tensors on {self._packer.other_device}, where this "
                 "scheduler manages nothing. Pass that as device=",
@@ -222,11 +222,13 @@ class SwapScheduler(Swapping):
         super().close()
         self._drop_state()
 
-    @uninterrupted
+    @entry
     def __enter__(self) -> "Self":
         self.start()
         return self
 
     @uninterrupted
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        self._stop(kind)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: object
+    ) -> None:
+        self._stop(kind, failed_request(error))
