@@ -83,6 +83,11 @@ pybind11_add_module(_core NO_EXTRAS
   csrc/python/timing.cpp
   csrc/python/updates.cpp)
 install(TARGETS _core DESTINATION stepkit)
+if(STEPKIT_SANITIZE)
+  # Optimising pybind11's instrumented templates takes longer than all the tests would gain.
+  file(GLOB bindings csrc/python/*.cpp)
+  set_source_files_properties(${bindings} PROPERTIES COMPILE_OPTIONS -O0)
+endif()
 
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)

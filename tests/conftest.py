@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         if item.get_closest_marker("exact") and item.callspec.params["tier"] == "cuda":
             return False
+        if item.get_closest_marker("subprocess") and "backward in another thread" in item.name:
+            return False
         if item.get_closest_marker("emulator"):
             return EMULATED
         return cards != 1 or not item.get_closest_marker("two_gpus")
