@@ -1,6 +1,7 @@
 """One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
 
 import os
+from types import SimpleNamespace
 
 import emulated
 import pytest
@@ -57,6 +58,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def emulated_gpu(monkeypatch):
+    if not EMULATED:  # every GPU is then out of reach, and no kernel runs
+        yield SimpleNamespace(stream=0, keep=lambda array: array)
+        return
     yield emulated.Gpu(monkeypatch)
     emulated.finish_all()
 
@@ -133,6 +137,10 @@ def backward_threads(request, monkeypatch):
 
     if "another" in request.param:
         backward_thread.install(monkeypatch)
+    # On the emulator, what is timed is the host's work, which stands for kernels in the default stream.
+    if EMULATED:
+        emulated.call("set_eager", 0, True)
+        request.addfinalizer(lambda: emulated.call("set_eager", 0, False))  # noqa: PT021
 
 
 @pytest.fixture(scope="session")

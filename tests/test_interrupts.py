@@ -25,6 +25,14 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 WIDTH = 32
 
 
+@pytest.fixture(autouse=True)
+def usual_handler():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def hooks_in_pytorch():
     with torch.autograd.graph.disable_saved_tensors_hooks("saved tensors are still hooked"):
         return (
