@@ -51,7 +51,7 @@ BUGS = {
         "csrc/swap/engine/store.cpp",
         "if (stream != buffer.home) cuda::follow({device_, buffer.home}, stream);",
         "static_cast<void>(stream);",
-        "emulated_streams random_programs",
+        "emulated_streams not_reused",
     ),
     "a copy that does not follow the work": Bug(
         "csrc/swap/engine/pinned_tier.cpp",

@@ -38,6 +38,7 @@ class Tier:
         if not self.exact:
             model = state[0] if state and state[0] else torch.nn.Module()
             weights = sum(p.nbytes for p in model.parameters())
+            self.collect()
             self.reset_peak()
             budget = 2 * parse_size("", "", budget).on(-1) + max(
                 self.allocator.memory_allocated() - weights, 0
@@ -48,6 +49,11 @@ class Tier:
         from stepkit.torch import SwapScheduler
 
         return SwapScheduler(budget, *state, device=self.name, **options)
+
+    def collect(self):
+        """Where all memory counts, so does that of an earlier run's garbage."""
+        if not self.exact:
+            gc.collect()
 
     def reset_peak(self):
         """An older, higher peak loosens the scheduler's bounds."""

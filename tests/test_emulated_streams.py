@@ -152,11 +152,22 @@ def test_an_eviction_follows_a_kernel_that_was_launched_after_another_thread_cam
     uses = [pool.use(write=[a]), pool.use(write=[b])]
     (values,) = first.run(uses[0].__enter__)
     second.run(uses[1].__enter__)
+    emulated.finish_all()  # so that only the kernel below is left to be overtaken
     first.run(values.set, np.ones(COUNT))
     first.run(uses[0].__exit__, None, None, None)
     del values
     second.run(pool.put, np.zeros(COUNT))
     assert second.run(lambda: a.get().get()).tolist() == [1] * COUNT
+
+
+def test_memory_is_not_reused_while_another_stream_still_reads_it(cupy):
+    pool, first, second = Pool(8 * COUNT, "cuda:0"), Worker(cupy, 11), Worker(cupy, 12)
+    a, b = (first.run(pool.put, np.full(COUNT, value)) for value in (1.0, 2.0))
+    first.run(a.get)  # now it has a copy on the host too, and can leave without another
+    emulated.finish_all()
+    read = second.run(a.get)
+    assert set(first.run(lambda: pool.put(np.zeros(COUNT)).get().get())) == {0}
+    assert (set(second.run(read.get)), set(first.run(lambda: b.get().get()))) == ({1}, {2})
 
 
 @STREAMS

@@ -44,6 +44,7 @@ def compare(tier, build, step=loss_and_backward, steps=4, share=0.5, new_kinds=(
         least = max(op.other_bytes + sum(trace.sizes[i] for i in {*op.reads, *op.writes}) for op in trace.ops)
     scheduler = tier.whole_scheduler(int(least + share * (most - least)))
     *_, expected = train(*build(), contextlib.nullcontext(), step, steps)
+    tier.collect()
     runs = [
         (results, scheduler.report()) for results in train(*build(), scheduler, step, steps, tier.reset_peak)
     ]
