@@ -148,6 +148,7 @@ STREAMS = pytest.mark.parametrize(
 @STREAMS
 def test_an_eviction_follows_a_kernel_that_was_launched_after_another_thread_came_in(cupy, streams):
     pool, (first, second) = Pool(2 * 8 * COUNT, "cuda:0"), (Worker(cupy, stream) for stream in streams[:2])
+    [pool.put(np.zeros(COUNT)) for _ in range(3)]  # the very first copy follows every stream seen so far
     a, b = first.run(pool.put, np.zeros(COUNT)), second.run(pool.put, np.zeros(COUNT))
     uses = [pool.use(write=[a]), pool.use(write=[b])]
     (values,) = first.run(uses[0].__enter__)
@@ -166,7 +167,11 @@ def test_memory_is_not_reused_while_another_stream_still_reads_it(cupy):
     first.run(a.get)  # now it has a copy on the host too, and can leave without another
     emulated.finish_all()
     read = second.run(a.get)
-    assert set(first.run(lambda: pool.put(np.zeros(COUNT)).get().get())) == {0}
+    _kept = [first.run(pool.put, np.zeros(COUNT))]
+    _kept += [first.run(cupy.empty, COUNT, "float64") for _ in range(4)]  # all that the stream has freed
+    for array in _kept[1:]:
+        first.run(array.set, np.zeros(COUNT))
+    emulated.call("finish", 11)
     assert (set(second.run(read.get)), set(first.run(lambda: b.get().get()))) == ({1}, {2})
 
 
