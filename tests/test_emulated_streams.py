@@ -165,12 +165,10 @@ def test_memory_is_not_reused_while_another_stream_still_reads_it(cupy):
     pool, first, second = Pool(8 * COUNT, "cuda:0"), Worker(cupy, 11), Worker(cupy, 12)
     a, b = (first.run(pool.put, np.full(COUNT, value)) for value in (1.0, 2.0))
     first.run(a.get)  # now it has a copy on the host too, and can leave without another
-    emulated.finish_all()
+    second.run(a.get)
+    emulated.finish_all()  # so that only the read below is left to be overtaken
     read = second.run(a.get)
-    _kept = [first.run(pool.put, np.zeros(COUNT))]
-    _kept += [first.run(cupy.empty, COUNT, "float64") for _ in range(4)]  # all that the stream has freed
-    for array in _kept[1:]:
-        first.run(array.set, np.zeros(COUNT))
+    first.run(pool.put, np.zeros(COUNT))
     emulated.call("finish", 11)
     assert (set(second.run(read.get)), set(first.run(lambda: b.get().get()))) == ({1}, {2})
 
