@@ -32,11 +32,11 @@ format: .venv/dev.installed
 stubs: .venv/dev.installed install
 	"$(BIN)/python" scripts/stubs.py
 
-# The wheel is built from the sdist. It takes libgomp from the process, so that it shares PyTorch's threads.
+# The wheel is built from the sdist.
 wheel: .venv/release.installed
 	rm -rf dist build/release
 	STEPKIT_CUDA=ON CUDAARCHS="$(RELEASE_ARCHITECTURES)" "$(BIN)/python" -m build --outdir build/release
-	PATH="$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/release/*.whl
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/release/*.whl
 	mv build/release/*.tar.gz dist
 	"$(BIN)/python" scripts/check_release.py --architectures "$(RELEASE_ARCHITECTURES)" contents
 

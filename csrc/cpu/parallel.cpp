@@ -1,20 +1,18 @@
 #include "cpu/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <fstream>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 namespace stepkit::cpu {
 namespace {
@@ -43,6 +41,29 @@ std::atomic<bool> forked = started_by_fork();
 
 std::atomic<int> chosen_threads = 0;
 
+// The functions that GCC compiles `omp parallel` to. LLVM's and Intel's libraries have them too.
+struct OpenMp {
+  void (*run_team)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*max_threads)();
+};
+
+std::optional<OpenMp> find_openmp(void* library) {
+  const OpenMp found{reinterpret_cast<decltype(OpenMp::run_team)>(dlsym(library, "GOMP_parallel")),
+                     reinterpret_cast<decltype(OpenMp::max_threads)>(dlsym(library, "omp_get_max_threads"))};
+  return found.run_team && found.max_threads ? std::optional(found) : std::nullopt;
+}
+
+// The module is not linked to OpenMP, because that library reads OMP_NUM_THREADS and its other variables
+// once, when it is loaded. A program may set them after importing stepkit and before importing PyTorch.
+const std::optional<OpenMp>& openmp() {
+  static const std::optional<OpenMp> found = [] {
+    if (const std::optional<OpenMp> loaded = find_openmp(RTLD_DEFAULT)) return loaded;  // such as PyTorch's
+    void* const library = dlopen("libgomp.so.1", RTLD_NOW);
+    return library ? find_openmp(library) : std::nullopt;
+  }();
+  return found;
+}
+
 // Flush-to-zero is a per-thread setting, so results would otherwise depend on which thread took a tile.
 class DefaultFloatEnvironment {
  public:
@@ -60,11 +81,8 @@ class DefaultFloatEnvironment {
 
 int num_threads() {
   if (const int chosen = chosen_threads) return chosen;
-#ifdef _OPENMP
-  return omp_get_max_threads();
-#else
+  if (openmp()) return openmp()->max_threads();
   return static_cast<int>(std::max(1u, std::thread::hardware_concurrency()));
-#endif
 }
 
 void set_num_threads(int count) { chosen_threads = count; }
@@ -73,8 +91,8 @@ void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>
                   const SideTask& meanwhile) {
   const int threads = bytes < kBytesForOpenMp ? 1 : num_threads();
   std::atomic<size_t> next = 0;
-  const auto work = [&](bool is_caller) {
-    if (is_caller && meanwhile) meanwhile();
+  auto work = [&, caller = std::this_thread::get_id()] {
+    if (meanwhile && std::this_thread::get_id() == caller) meanwhile();
     const DefaultFloatEnvironment environment;
     // Runs of adjacent tasks prefetch better. Later runs are shorter, so that threads finish together.
     for (size_t seen; (seen = next.load(std::memory_order_relaxed)) < count;) {
@@ -84,23 +102,20 @@ void parallel_for(size_t count, int64_t bytes, const std::function<void(size_t)>
       for (size_t i = first; i < std::min(first + run, count); ++i) task(i);
     }
   };
-#ifdef _OPENMP
-  if (threads > 1 && !forked) {
+  if (threads > 1 && !forked && openmp()) {
     // Always use every thread: libgomp ends those that a smaller team leaves out.
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num() == 0);
-    return;
+    const auto call = [](void* shared) { (*static_cast<decltype(work)*>(shared))(); };
+    return openmp()->run_team(call, &work, static_cast<unsigned>(threads), 0);
   }
-#endif
   std::vector<std::thread> workers;
   const auto wanted = static_cast<size_t>(std::clamp<int64_t>(bytes / kBytesPerNewThread, 1, threads) - 1);
   workers.reserve(wanted);
   try {
-    while (workers.size() < wanted) workers.emplace_back(work, false);
+    while (workers.size() < wanted) workers.emplace_back(work);
   } catch (const std::system_error&) {
     // The threads that did start share the work.
   }
-  work(true);
+  work();
   for (std::thread& worker : workers) worker.join();
 }
 

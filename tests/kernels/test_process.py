@@ -38,6 +38,20 @@ def test_import_loads_no_framework_and_cpu_work_loads_no_driver():
 
 
 @pytest.mark.subprocess
+def test_openmp_s_variables_can_be_set_after_the_import():
+    script = """
+        import os, stepkit
+        stepkit.use_virtual_memory()
+        os.environ["OMP_NUM_THREADS"] = "3"
+        import numpy
+        threads = len(os.listdir("/proc/self/task"))
+        stepkit.norm(numpy.ones(1 << 20))
+        print(stepkit.get_num_threads(), len(os.listdir("/proc/self/task")) - threads)
+    """
+    assert run(script, OMP_NUM_THREADS="5") == "3 2"
+
+
+@pytest.mark.subprocess
 @pytest.mark.parametrize("cap", ["baseline", "avx2", "avx512", "", "sse9"])
 def test_the_instruction_set_can_be_capped(cap):
     script = """
