@@ -67,12 +67,12 @@ std::optional<int64_t> Allocator::tightest_limit() const {
 // A little more than the peak or a budget, because blocks leave parts of their pages unused.
 int64_t Allocator::wanted_in_arena(int64_t coming) const {
   const int64_t now = allocated_ + coming, peak = std::max(peak_, now);
-  int64_t wanted = peak + peak / 25 + 7 * kHugePage;
+  int64_t wanted = peak + peak / 25 + 7 * kLargePage;
   if (const std::optional<int64_t> limit = tightest_limit()) {
     const int64_t most = std::max(now, *limit + array_bytes_ - foreign_bytes_);
     // Punching pages costs faults at every step. A small budget pays that, since libraries' own buffers
     // already take a large share on top of it.
-    const int64_t slack = std::clamp(most / 8 - 6 * kHugePage, kHugePage, 16 * kHugePage + most / 64);
+    const int64_t slack = std::clamp(most / 8 - 6 * kLargePage, kLargePage, 16 * kLargePage + most / 64);
     wanted = std::min(wanted, most + slack);
   }
   return wanted - malloced_bytes_;

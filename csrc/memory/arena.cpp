@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 
 #include <cerrno>
-#include <fstream>
 
 namespace stepkit::memory {
 namespace {
@@ -24,11 +23,6 @@ bool unmap(int64_t begin, int64_t end) {
   return begin < end && munmap(pointer(begin), static_cast<size_t>(end - begin)) == 0;
 }
 
-int64_t system_setting(const char* path, int64_t otherwise) {
-  int64_t value;
-  return std::ifstream(path) >> value ? value : otherwise;
-}
-
 // Under `ulimit -v`, `ulimit -d` or strict overcommit, addresses count as if they were memory.
 bool addresses_are_scarce() {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
@@ -40,11 +34,13 @@ bool addresses_are_scarce() {
 }  // namespace
 
 // A split page adds at most two mappings, so half of the limit is left to the rest of the process.
-Arena::Arena() : most_split_(static_cast<size_t>(system_setting("/proc/sys/vm/max_map_count", 65530) / 4)) {}
+Arena::Arena()
+    : usual_advice_(huge_pages_fit() ? MADV_HUGEPAGE : MADV_NOHUGEPAGE),
+      most_split_(static_cast<size_t>(system_setting("/proc/sys/vm/max_map_count", 65530) / 4)) {}
 
 // A block's two ends lie in small pages that are partly unused.
 int64_t Arena::Page::held() const {
-  return is_punched ? std::min(kHugePage, used + blocks * page_bytes()) : kHugePage;
+  return is_punched ? std::min(kLargePage, used + blocks * page_bytes()) : kLargePage;
 }
 
 // The only writer of `pages_`, `unfull_` and `held_`.
@@ -56,7 +52,7 @@ void Arena::set(int64_t address, std::optional<Page> page) {
   }
   if (!page) return;
   held_ += (pages_[address] = *page).held();
-  if (!page->is_punched && page->used < kHugePage) unfull_.emplace(page->used, address);
+  if (!page->is_punched && page->used < kLargePage) unfull_.emplace(page->used, address);
 }
 
 std::optional<int64_t> Arena::spare() const {
@@ -66,15 +62,15 @@ std::optional<int64_t> Arena::spare() const {
 
 // Maps more addresses, and takes a block from them.
 int64_t Arena::extend(int64_t bytes, bool sparingly) {
-  const int64_t size = std::max(round_up(bytes, kHugePage), sparingly ? kSparingExtension : kExtension);
-  const int64_t unaligned = size + kHugePage;
+  const int64_t size = std::max(round_up(bytes, kLargePage), sparingly ? kSparingExtension : kExtension);
+  const int64_t unaligned = size + kLargePage;
   void* const made = mmap(nullptr, static_cast<size_t>(unaligned), PROT_READ | PROT_WRITE, kAnonymous, -1, 0);
   if (made == MAP_FAILED) return 0;
   const auto first = reinterpret_cast<int64_t>(made);
-  const int64_t begin = round_up(first, kHugePage);
+  const int64_t begin = round_up(first, kLargePage);
   unmap(first, begin);
   unmap(begin + size, first + unaligned);
-  advise(begin, begin + size, MADV_HUGEPAGE);
+  advise(begin, begin + size, usual_advice_);
   mapped_ += size;
   free_.add(begin, size);
   return *free_.take(bytes);
@@ -87,16 +83,16 @@ Arena::Move Arena::move_spare_to(int64_t target) {
     return Move::kNotMoved;
   split_.insert(target);
   constexpr int kFlags = MREMAP_MAYMOVE | MREMAP_FIXED | kDontUnmap;
-  if (mremap(pointer(*source), kHugePage, kHugePage, kFlags, pointer(target)) != MAP_FAILED) {
+  if (mremap(pointer(*source), kLargePage, kLargePage, kFlags, pointer(target)) != MAP_FAILED) {
     set(*source, std::nullopt);
     return Move::kMoved;
   }
   // Only a shortage can pass. An old kernel or a sandbox will always refuse.
   can_move_ = errno == ENOMEM;
   // The system unmaps the target first, and may have failed after that.
-  if (advise(target, target + kHugePage, MADV_NORMAL) == 0) return Move::kNotMoved;
+  if (advise(target, target + kLargePage, MADV_NORMAL) == 0) return Move::kNotMoved;
   void* const again =
-      mmap(pointer(target), kHugePage, PROT_READ | PROT_WRITE, kAnonymous | kFixedNoReplace, -1, 0);
+      mmap(pointer(target), kLargePage, PROT_READ | PROT_WRITE, kAnonymous | kFixedNoReplace, -1, 0);
   return again == pointer(target) ? Move::kNotMoved : Move::kTargetLost;
 }
 
@@ -115,22 +111,22 @@ int64_t Arena::take(int64_t bytes, int64_t wanted, std::vector<Range>* dirty) {
 
   const int64_t end = begin + bytes, held_before = held_;
   const auto with_block = [&](int64_t at, Page page) {
-    return Page{page.used + std::min(end, at + kHugePage) - std::max(begin, at), page.blocks + 1,
+    return Page{page.used + std::min(end, at + kLargePage) - std::max(begin, at), page.blocks + 1,
                 page.is_punched};
   };
-  const auto note_dirty = [&](int64_t at) { dirty ? dirty->push_back({at, at + kHugePage}) : void(); };
+  const auto note_dirty = [&](int64_t at) { dirty ? dirty->push_back({at, at + kLargePage}) : void(); };
   // The block's own spare pages are claimed first, so that they are not moved away.
   std::vector<int64_t> missing;
-  for (int64_t at = round_down(begin, kHugePage); at < end; at += kHugePage) {
+  for (int64_t at = round_down(begin, kLargePage); at < end; at += kLargePage) {
     const auto found = pages_.find(at);
     if (found == pages_.end()) {
       missing.push_back(at);
       continue;
     }
     Page page = with_block(at, found->second);
-    if (page.is_punched && held_ - found->second.held() + kHugePage <= wanted) {
+    if (page.is_punched && held_ - found->second.held() + kLargePage <= wanted) {
       page.is_punched = false;
-      advise(at, at + kHugePage, MADV_HUGEPAGE);
+      advise(at, at + kLargePage, usual_advice_);
     }
     set(at, page);
     note_dirty(at);
@@ -149,30 +145,30 @@ int64_t Arena::take(int64_t bytes, int64_t wanted, std::vector<Range>* dirty) {
 void Arena::give_back(int64_t begin, int64_t bytes) {
   const int64_t end = begin + bytes;
   free_.add(begin, bytes);
-  for (int64_t at = round_down(begin, kHugePage); at < end; at += kHugePage) {
+  for (int64_t at = round_down(begin, kLargePage); at < end; at += kLargePage) {
     Page page = pages_.at(at);
-    page.used -= std::min(end, at + kHugePage) - std::max(begin, at);
+    page.used -= std::min(end, at + kLargePage) - std::max(begin, at);
     --page.blocks;
     set(at, page);
     if (!page.is_punched) continue;
     if (page.blocks > 0) {
       punch(at);
-    } else if (advise(at, at + kHugePage, MADV_DONTNEED) == 0) {
-      advise(at, at + kHugePage, MADV_HUGEPAGE);
+    } else if (advise(at, at + kLargePage, MADV_DONTNEED) == 0) {
+      advise(at, at + kLargePage, usual_advice_);
       set(at, std::nullopt);
     }
   }
 }
 
 void Arena::punch(int64_t page) {
-  free_.for_each_within(page, page + kHugePage, [](int64_t begin, int64_t end) {
+  free_.for_each_within(page, page + kLargePage, [](int64_t begin, int64_t end) {
     advise(round_up(begin, page_bytes()), round_down(end, page_bytes()), MADV_DONTNEED);
   });
 }
 
 void Arena::release_spare(int64_t wanted) {
   for (std::optional<int64_t> page; held_ > wanted && (page = spare());) {
-    if (advise(*page, *page + kHugePage, MADV_DONTNEED) != 0) return;  // the process has locked its memory
+    if (advise(*page, *page + kLargePage, MADV_DONTNEED) != 0) return;  // the process has locked its memory
     set(*page, std::nullopt);
   }
 }
@@ -185,7 +181,7 @@ void Arena::release_unused(int64_t wanted) {
     page.is_punched = true;
     // Otherwise the system would soon make it a whole huge page again.
     if (split_.size() < most_split_) split_.insert(at);
-    if (split_.count(at)) advise(at, at + kHugePage, MADV_NOHUGEPAGE);
+    if (split_.count(at)) advise(at, at + kLargePage, MADV_NOHUGEPAGE);
     punch(at);
     set(at, page);
   }
@@ -197,11 +193,11 @@ void Arena::unmap_unused() {
   for (const Range& hole : holes) {
     int64_t kept_from = hole.begin;
     free_.remove(hole.begin);
-    for (int64_t at = round_up(hole.begin, kHugePage); at + kHugePage <= hole.end; at += kHugePage) {
+    for (int64_t at = round_up(hole.begin, kLargePage); at + kLargePage <= hole.end; at += kLargePage) {
       const int64_t first = at;
-      while (at + kHugePage <= hole.end && !pages_.count(at)) at += kHugePage;
+      while (at + kLargePage <= hole.end && !pages_.count(at)) at += kLargePage;
       if (!unmap(first, at)) continue;
-      for (int64_t gone = first; gone < at; gone += kHugePage) split_.erase(gone);
+      for (int64_t gone = first; gone < at; gone += kLargePage) split_.erase(gone);
       mapped_ -= at - first;
       free_.add(kept_from, first - kept_from);
       kept_from = at;

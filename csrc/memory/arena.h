@@ -1,6 +1,6 @@
 // Address space for large blocks, in which physical memory follows the blocks.
 //
-// Memory is held in huge pages, each of which knows how much of it is in use. An unused one is *spare*. When
+// Memory is held in large pages, each of which knows how much of it is in use. An unused one is *spare*. When
 // a new block lies where there is no memory, spare pages are moved there. So a hole of the wrong size costs
 // only addresses, and a repeated step takes no page faults.
 #pragma once
@@ -56,6 +56,7 @@ class Arena {
   Move move_spare_to(int64_t target);
   void punch(int64_t page);
 
+  const int usual_advice_;  // to madvise, for pages that are not punched
   FreeList free_;
   std::unordered_map<int64_t, Page> pages_;       // those that have memory, by address
   std::set<std::pair<int64_t, int64_t>> unfull_;  // of those, the unpunched with room: used bytes, address

@@ -8,12 +8,25 @@
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
+#include <fstream>
 
 #include "memory/allocator.h"
 
 namespace stepkit::memory {
 
 int64_t page_bytes() { return getpagesize(); }
+
+bool huge_pages_fit() {
+  // Where /sys is hidden: a huge page spans one page table, which is a page of 8-byte entries.
+  static const int64_t bytes =
+      system_setting("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size", page_bytes() / 8 * page_bytes());
+  return bytes <= kLargePage;
+}
+
+int64_t system_setting(const char* path, int64_t otherwise) {
+  int64_t value;
+  return std::ifstream(path) >> value ? value : otherwise;
+}
 
 Resident resident_memory() {
   char text[128] = {};
@@ -31,7 +44,7 @@ bool HeapTrimmer::trim_if_grown(int64_t tolerance) {
   const auto heap_bytes = [&] {
     return resident_memory().anonymous - (allocator ? allocator->arena_bytes() : 0);
   };
-  const bool has_lost_tensors = allocator && allocator->take_freed_foreign(kHugePage);
+  const bool has_lost_tensors = allocator && allocator->take_freed_foreign(kLargePage);
   if (!has_lost_tensors && heap_bytes() <= most_needed_ + tolerance) return false;
 #ifdef __GLIBC__
   malloc_trim(0);
@@ -41,9 +54,9 @@ bool HeapTrimmer::trim_if_grown(int64_t tolerance) {
 }
 
 void prefer_huge_pages(Address data, int64_t bytes) {
-  const Address begin = (data + kHugePage - 1) / kHugePage * kHugePage;
-  const Address end = (data + static_cast<Address>(bytes)) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const Address begin = (data + kLargePage - 1) / kLargePage * kLargePage;
+  const Address end = (data + static_cast<Address>(bytes)) / kLargePage * kLargePage;
+  if (begin < end && huge_pages_fit()) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
 }  // namespace stepkit::memory

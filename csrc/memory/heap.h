@@ -5,8 +5,16 @@
 
 namespace stepkit::memory {
 
-inline constexpr int64_t kHugePage = 2 << 20;
+// The unit in which stepkit holds, moves and gives back memory. On x86-64 it is one of the system's huge
+// pages.
+inline constexpr int64_t kLargePage = 2 << 20;
 int64_t page_bytes();
+// Whether the system's huge pages are no larger than `kLargePage`. On ARM with 64 KiB pages they are 512 MiB,
+// so that touching one byte would take more memory than many budgets allow. Then stepkit does without them.
+bool huge_pages_fit();
+
+// The number in a file of /proc or /sys.
+int64_t system_setting(const char* path, int64_t otherwise);
 
 // The process's resident memory; 0 where there is no /proc.
 struct Resident {

@@ -13,7 +13,7 @@ struct Redirection {
 };
 
 // Redirects them in order, in the loaded library whose file name begins with `library`. Returns why that
-// could not be done, or nothing.
+// could not be done, or nothing. A function can be redirected only once.
 std::string redirect_imports(const std::string& library, const std::vector<Redirection>& redirections);
 
 }  // namespace stepkit::memory

@@ -122,7 +122,7 @@ const MappedFile::Mapping& MappedFile::mapping_at(const char* mapped) {
 // In pieces, so that a fork or `drop_pages` does not have to wait long.
 void MappedFile::write(char* mapped, const char* source, int64_t bytes) const {
   for (int64_t done = 0, piece; done < bytes; done += piece) {
-    piece = avoids_pages_ ? std::min(bytes - done, 2 * kHugePage) : bytes;
+    piece = avoids_pages_ ? std::min(bytes - done, 2 * kLargePage) : bytes;
     const std::lock_guard lock(registry().mutex);
     const Mapping& mapping = mapping_at(mapped);
     if (avoids_pages_ && !mapping.is_private) {

@@ -28,7 +28,7 @@ class PageDropper {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kAlertPause{500}, kIdlePause{5'000}, kAlertTime{200'000};
-  static constexpr int64_t kTolerance = kHugePage;
+  static constexpr int64_t kTolerance = kLargePage;
 
   void tell(bool& flag) {
     const std::lock_guard lock(mutex_);

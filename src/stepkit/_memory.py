@@ -12,7 +12,7 @@ from ._frameworks.base import Framework
 from ._imports import after_import
 
 _lock = threading.RLock()
-_is_on = False
+_is_on = _is_on_for_gpus = False
 
 
 class MemoryStats(NamedTuple):
@@ -33,21 +33,35 @@ def use_virtual_memory() -> None:
     it switches on PyTorch's expandable segments and CuPy's stream-ordered pool, unless the program has chosen
     an allocator. It lasts for the rest of the process, and a framework may be imported before or after.
     """
+    global _is_on_for_gpus
+    with _lock:
+        use_cpu_allocator()
+        if not _is_on_for_gpus:
+            _is_on_for_gpus = True
+            for name in ("torch", "cupy"):
+                after_import(name, functools.partial(_switch_on_for_gpus, name))
+
+
+def use_cpu_allocator() -> None:
+    """The CPU's part of `use_virtual_memory`. It changes nothing on a GPU."""
     global _is_on
     with _lock:
-        if _is_on:
-            return
-        _is_on = True
-        for name in ("numpy", "torch", "cupy"):
-            after_import(name, functools.partial(_switch_on, name))
+        if not _is_on:
+            _is_on = True
+            for name in ("numpy", "torch"):
+                after_import(name, functools.partial(_switch_on, name))
 
 
 def _switch_on(name: str) -> None:
     framework = _frameworks.named(name)
-    if reason := framework.use_virtual_memory():
+    if reason := framework.use_cpu_allocator():
         warnings.warn(
-            f"use_virtual_memory: {framework.name} keeps its own allocator, because {reason}", stacklevel=4
+            f"use_virtual_memory: {framework.name} keeps its own allocator, because {reason}", stacklevel=5
         )
+
+
+def _switch_on_for_gpus(name: str) -> None:
+    _frameworks.named(name).use_virtual_gpu_memory()
 
 
 def _require_on(caller: str) -> None:

@@ -3,13 +3,12 @@
 import ctypes.util
 import errno
 import gc
-import subprocess
+import os
 import threading
 
 import numpy as np
 import pytest
-from native_programs import ROOT
-from programs import run
+from programs import run, shared_library
 
 import stepkit
 
@@ -143,13 +142,27 @@ def test_without_huge_pages():
 
 
 @pytest.mark.subprocess
+@pytest.mark.parametrize(("mib", "advice"), [(2, "hg"), (512, "nh")])
+def test_huge_pages_are_asked_for_only_if_they_are_small_enough(tmp_path, mib, advice):
+    if not os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        pytest.skip("this kernel has no transparent huge pages")
+    (tmp_path / "size").write_text(str(mib * MiB))
+    check = """
+        array, smaps = np.ones(8 * MiB, "uint8"), open("/proc/self/smaps").read()
+        for begin, end, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S):
+            if int(begin, 16) <= array.ctypes.data < int(end, 16):
+                print(flags)
+    """
+    shim = shared_library("huge_page_size.c", tmp_path)
+    assert advice in run(CHURN, check, LD_PRELOAD=shim, SIZE_FILE=str(tmp_path / "size")).split()
+
+
+@pytest.mark.subprocess
 @pytest.mark.parametrize(
     "refusal", [{"REFUSAL": str(errno.EINVAL)}, {"REFUSAL": str(errno.ENOMEM), "UNMAP": "1"}]
 )
 def test_where_pages_cannot_be_moved(tmp_path, refusal):
-    source = ROOT / "tests/support/native/refusing_mremap.c"
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "shim.so"], check=True)
-    run(CHURN, LD_PRELOAD=str(tmp_path / "shim.so"), **refusal)
+    run(CHURN, LD_PRELOAD=shared_library("refusing_mremap.c", tmp_path), **refusal)
 
 
 @pytest.mark.subprocess

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from programs import run
+from programs import run, shared_library
 
 import stepkit
 from stepkit import _memory
@@ -96,6 +96,25 @@ def test_where_pytorch_cannot_be_taken_over():
         assert "PyTorch keeps its own allocator, because" in str(caught[0].message)
         assert "covers only the tensors that can be swapped" in str(caught[1].message)
         assert budget.report().moved_bytes > 0
+    """)
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize("is_first", [False, True])
+def test_beside_a_profiler_that_redirects_free(tmp_path, is_first):
+    run(f"""
+        import ctypes, torch, warnings
+        profiler = ctypes.CDLL({shared_library("redirecting_profiler.c", tmp_path)!r})
+        if {is_first}:
+            profiler.start()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            stepkit.use_virtual_memory()
+        assert ["has redirected free" in str(each.message) for each in caught] == [True] * {is_first}
+        tensor = torch.ones(MiB)
+        assert profiler.start() > 0
+        del tensor
+        assert stepkit.memory_stats("cpu").allocated_bytes == 0
     """)
 
 
@@ -190,7 +209,7 @@ def test_cupy_gets_its_stream_ordered_pool_unless_the_program_chose(monkeypatch,
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     monkeypatch.setattr(_memory, "_on_gpu", lambda: [module.FRAMEWORK])
     monkeypatch.setattr(_memory, "resolve", lambda caller, device: 0)
-    assert module.FRAMEWORK.use_virtual_memory() == ""
+    module.FRAMEWORK.use_virtual_gpu_memory()
     first, second = allocator[-1](10), allocator[-1](20)
     assert first is second
     assert (first is default, first is own) == (choice == "a limit", choice == "an allocator")

@@ -45,8 +45,12 @@ class Framework:
     def empty_cache(self) -> None:
         pass
 
-    def use_virtual_memory(self) -> str:
+    def use_cpu_allocator(self) -> str:
         """Called once. Returns why it cannot be done, worded to follow "because"; or nothing."""
+        raise NotImplementedError
+
+    def use_virtual_gpu_memory(self) -> None:
+        """Called once. It does not start CUDA."""
         raise NotImplementedError
 
     def gpu_memory(self, device: int) -> tuple[int, int, int]:

@@ -28,11 +28,10 @@ class CuPy(Framework):
             if self._async_pool:
                 self._async_pool.free_all_blocks()
 
-    def use_virtual_memory(self) -> str:
+    def use_virtual_gpu_memory(self) -> None:
         default = cupy.get_default_memory_pool()
         if cupy.cuda.get_allocator() == default.malloc:
             cupy.cuda.set_allocator(self._allocate_first)
-        return ""
 
     def _allocate_first(self, size: int) -> Any:
         """Making a pool starts CUDA, so that waits for the first array."""

@@ -18,7 +18,7 @@ class NumPy(Framework):
             return Traits(refusal="is a masked array, whose mask would be ignored; use its filled() or data")
         return self._TRAITS
 
-    def use_virtual_memory(self) -> str:
+    def use_cpu_allocator(self) -> str:
         # Every compiled extension finds NumPy's C API here. NumPy 2 renamed the package.
         modules = (sys.modules.get(f"numpy.{package}._multiarray_umath") for package in ("_core", "core"))
         if (api := getattr(next(filter(None, modules), None), "_ARRAY_API", None)) is None:

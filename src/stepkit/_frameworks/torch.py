@@ -55,9 +55,11 @@ class PyTorch(Framework):
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def use_virtual_memory(self) -> str:
+    def use_virtual_gpu_memory(self) -> None:
         if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
             importlib.import_module("stepkit.torch._compat.private").use_expandable_segments()
+
+    def use_cpu_allocator(self) -> str:
         if reason := _core.serve_torch():
             return reason
         probe = torch.UntypedStorage(1 << 16, device="cpu")  # type: ignore[no-untyped-call]
