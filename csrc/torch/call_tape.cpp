@@ -17,7 +17,8 @@ constexpr double kDistrusted = -1;
 
 // As stepkit.torch._budget.roles.Role has them.
 struct Role {
-  bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments;
+  bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
+      is_convolution;
 };
 
 class CallTape {
@@ -28,6 +29,7 @@ class CallTape {
         owner_(std::move(owner)),
         types_{parts.attr("parameter_type"), parts.attr("constant_types")},
         is_grad_enabled_(parts.attr("is_grad_enabled")),
+        is_tuning_(parts.attr("is_tuning")),
         make_input_(parts.attr("input_type")),
         obstacles_(parts.attr("obstacles")),
         setting_getters_(parts.attr("setting_getters")),
@@ -64,7 +66,8 @@ class CallTape {
                            values_.log->calls.size() < kMostCalls;
     RunningCall call;
     call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
-    call.entry.can_replay = role.can_replay && arguments.are_plain;
+    call.entry.can_replay =
+        role.can_replay && arguments.are_plain && !(role.is_convolution && holds(is_tuning_));
     for (PyObject* const tensor : arguments.tensors) {
       const bool is_target = call.is_in_place && tensor == arguments.tensors[0];
       if (!is_logged && !escapes && !is_target && !role.has_statistics) break;
@@ -181,8 +184,8 @@ class CallTape {
     if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
     const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
     if (found.is_none()) return 0;  // and it is not kept alive
-    const auto flags = found.cast<std::array<bool, 7>>();
-    roles_.push_back({flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6]});
+    const auto flags = found.cast<std::array<bool, 8>>();
+    roles_.push_back({flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7]});
     serials_[function] = roles_.size() - 1;
     return roles_.size() - 1;
   }
@@ -410,13 +413,13 @@ class CallTape {
   const std::shared_ptr<Swapper> swapper_;
   const py::object owner_;
   const CallArguments::Types types_;
-  const py::object is_grad_enabled_, make_input_;
+  const py::object is_grad_enabled_, is_tuning_, make_input_;
   const py::tuple obstacles_, setting_getters_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
   std::vector<Role> roles_{
-      {false, true, false, false, false, false, false}};  // the first is of foreign functions
-  std::unordered_map<uint64_t, double> verdicts_;         // by key: the growth of a replay
+      {false, true, false, false, false, false, false, false}};  // the first is of foreign functions
+  std::unordered_map<uint64_t, double> verdicts_;                // by key: the growth of a replay
   std::vector<py::object> input_stand_ins_;
   py::object settings_;
   std::weak_ptr<char> any_recipe_;

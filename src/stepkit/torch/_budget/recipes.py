@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from ... import _core
 from ..._frameworks.torch import inference_mode
 from .._compat import private
-from .._compat.modes import kernel_settings
+from .._compat.settings import kernel_settings
 
 
 class Input(NamedTuple):
@@ -92,8 +92,8 @@ class Replayer:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda packed: packed))
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            self._now = tuple([setting.read() for setting in self._settings])
-            stack.callback(self._use_settings, self._now)
+            self._found = self._now = tuple([setting.read() for setting in self._settings])
+            self._changes = stack.enter_context(contextlib.ExitStack())
             self._undo = stack.pop_all()
         return self
 
@@ -102,9 +102,10 @@ class Replayer:
 
     def _use_settings(self, wanted: tuple[Any, ...]) -> None:
         if wanted != self._now:
-            for setting, new, old in zip(self._settings, wanted, self._now, strict=True):
+            self._changes.close()
+            for setting, new, old in zip(self._settings, wanted, self._found, strict=True):
                 if new != old:
-                    setting.write(new)
+                    self._changes.enter_context(setting.change(new))
             self._now = wanted
 
     def _pack(self, tensor: Tensor) -> None:

@@ -15,7 +15,8 @@ from ..._devices import CPU
 from ..._interrupts import uninterrupted
 from .._compat import patches, private
 from .._compat.events import Subscription, Update
-from .._compat.modes import FUSED_LAYERS, CallMode, kernel_settings
+from .._compat.modes import FUSED_LAYERS, CallMode
+from .._compat.settings import kernel_settings, tuning_watch
 from . import roles
 from .checks import ReplayError
 from .memory import Registry
@@ -43,6 +44,7 @@ class TapeParts(NamedTuple):
     version_name: str
     obstacles: tuple[Callable[[], object], ...]  # while any is true, calls cannot be replayed
     setting_getters: tuple[Callable[[], object], ...]
+    is_tuning: Callable[[], bool]  # while it is true, convolutions cannot be replayed
     is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
     parameter_type: type = nn.Parameter
     constant_types: tuple[type, ...] = _CONSTANTS
@@ -69,6 +71,7 @@ class Recomputer:
             private.version_name,
             obstacles if self._memory.index == CPU else (*obstacles, self._memory.is_capturing),
             tuple(setting.read for setting in kernel_settings(device.type)),
+            tuning_watch(self._memory.index != CPU),
         )
         self._swapper.take_sample = self._checks.take
         self._tape = _core.CallTape(self._swapper, weakref.proxy(self), parts)

@@ -23,6 +23,7 @@ class Role(NamedTuple):
     can_replay: bool = False
     drops_arguments: bool = False
     """PyTorch leaves some of its arguments out when it calls a mode."""
+    is_convolution: bool = False
 
 
 _IGNORED = re.compile(
@@ -44,6 +45,7 @@ _RANDOM = re.compile(
     r"|gumbel|fractional|attention)\w*"
 )
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
+_CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
 # These add in an order that varies on a GPU, or save a workspace that they write only in part, or only later.
 _UNREPEATABLE = re.compile(
     r"(index|scatter)_(add|reduce|put|copy)_?|scatter_?|put_?|cumsum_?|bincount|histc|embedding_bag|ctc_loss|lstm|gru|rnn_\w+"
@@ -72,6 +74,7 @@ def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None)
         has_statistics=bool(_STATISTICS.fullmatch(name)),
         can_replay=not _UNREPEATABLE.fullmatch(name),
         drops_arguments=drops,
+        is_convolution=bool(_CONVOLUTION.fullmatch(name)),
     )
 
 

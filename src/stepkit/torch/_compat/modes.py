@@ -1,9 +1,9 @@
-"""A torch function mode that can come and go at any point, and the settings that choose PyTorch's kernels."""
+"""A torch function mode that can come and go at any point."""
 
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
@@ -78,65 +78,6 @@ def _keep_from_compiler() -> None:
     else:
         action = private.find("_C._dynamo.eval_frame._FrameAction")
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
-
-
-class Setting(NamedTuple):
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-
-
-# Getters and setters in torch._C. Their public forms are several times slower, and each call reads them all.
-_EVERYWHERE = {
-    "_get_flash_sdp_enabled": "_set_sdp_use_flash",
-    "_get_math_sdp_enabled": "_set_sdp_use_math",
-    "_get_math_sdp_allow_fp16_bf16_reduction": "_set_math_sdp_allow_fp16_bf16_reduction",
-}
-_BY_DEVICE = {
-    "cpu": {"_get_mkldnn_enabled": "_set_mkldnn_enabled", "_get_nnpack_enabled": "_set_nnpack_enabled"},
-    "cuda": {
-        "_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient",
-        "_get_cudnn_sdp_enabled": "_set_sdp_use_cudnn",
-        "_get_sdp_priority_order": "_set_sdp_priority_order",
-        "_get_cudnn_enabled": "_set_cudnn_enabled",
-        "_get_cudnn_benchmark": "_set_cudnn_benchmark",
-        "_get_cudnn_deterministic": "_set_cudnn_deterministic",
-    },
-}
-_OLD_PRECISION = {
-    "_get_float32_matmul_precision": "_set_float32_matmul_precision",
-    "_get_cudnn_allow_tf32": "_set_cudnn_allow_tf32",
-}
-
-
-@functools.cache
-def kernel_settings(device_type: str) -> tuple[Setting, ...]:
-    """What a program may change around a call, and what then changes the call's result."""
-    bind = functools.partial
-    settings = [
-        Setting(bind(torch.is_autocast_enabled, device_type), bind(torch.set_autocast_enabled, device_type)),
-        Setting(bind(torch.get_autocast_dtype, device_type), bind(torch.set_autocast_dtype, device_type)),
-        Setting(torch.get_default_dtype, torch.set_default_dtype),
-        Setting(private.find("_C._get_deterministic_algorithms"), _set_deterministic),
-    ]
-    if device_type == "cpu":
-        settings.append(Setting(torch.get_num_threads, torch.set_num_threads))
-    names = _EVERYWHERE | _BY_DEVICE[device_type]
-    if read := getattr(torch._C, "_get_fp32_precision_getter", None):  # from PyTorch 2.9
-        write, backend = (
-            private.find("_C._set_fp32_precision_setter"),
-            "mkldnn" if device_type == "cpu" else "cuda",
-        )
-        settings += [Setting(bind(read, backend, op), bind(write, backend, op)) for op in ("matmul", "conv")]
-    else:
-        names |= _OLD_PRECISION
-    # A release without a setting has no way to change it.
-    found = ((getattr(torch._C, read, None), getattr(torch._C, write, None)) for read, write in names.items())
-    return (*settings, *(Setting(read, write) for read, write in found if read and write))
-
-
-def _set_deterministic(on: bool) -> None:
-    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    private.find("_C._set_deterministic_algorithms")(on, warn_only=only_warns)
 
 
 def is_pytorchs_own(function: Any) -> bool:
