@@ -124,6 +124,16 @@ def test_the_simulator_rejects_stale_copies_and_plans_that_cannot_repeat():
         ("500 MB", 500 * MB),
         ("1.5gb", 1500 * MB),
         (" 2 kib ", 2048),
+        ("8G", 8000 * MB),
+        ("512m", 512 * MB),
+        ("8Gi", 8 << 30),
+        ("64Ki", 64 << 10),
+        ("2 gigabytes", 2000 * MB),
+        ("2 gigs", 2000 * MB),
+        ("3 MiByte", 3 << 20),
+        ("8B", 8),
+        ("8589934592", 8 << 30),
+        ("4_000_000", 4 * MB),
         ("1e3", 1000),
         (2e9, 2000 * MB),
     ],
@@ -135,11 +145,21 @@ def test_sizes(size, expected):
 
 
 @pytest.mark.parametrize(
-    "size", ["", "8 GiBs", "8G", "-1GB", "1,5 GB", "101%", "nan", -1, 0.8, math.inf, None, True, b"1"]
+    "size", ["", "8 GiBs", "G", "_8G", "-1GB", "1,5 GB", "101%", "nan", -1, 0.8, math.inf, None, True, b"1"]
 )
 def test_a_bad_size_is_named(size):
     with pytest.raises((ValueError, TypeError), match=r"plan: budget is .*; expected"):
         plan(Trace([], []), size, LINK)
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [("8", "'8GiB' or '8MiB'"), (" 512", "'512MiB'"), ("1.5", "'1.5GiB'"), ("0.8", "'80%'"), (0.8, "'80%'")],
+)
+def test_a_small_number_alone_has_lost_its_unit(size, advice):
+    with pytest.raises(ValueError, match=f"budget is .*; expected a unit, as in .*{advice}"):
+        plan(Trace([], []), size, LINK)
+    assert plan(Trace([], []), "0", LINK, max_prefetch_bytes="0").peak_bytes == 0
 
 
 @pytest.mark.parametrize("speed", [0, -1, math.nan, math.inf, "5", None])

@@ -13,10 +13,24 @@ from ._host_memory import host_limit
 Size = int | float | str
 UNLIMITED = 2**60
 
-_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
-for _power, _letter in enumerate("kmgtp", start=1):
-    _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+# A prefix with an "i" is a power of 1024, and any other a power of 1000, as in Kubernetes.
+_PREFIXES = {"": 1}
+for _power, (_decimal, _binary) in enumerate(
+    [
+        ("k kilo", "ki kibi"),
+        ("m meg mega", "mi mebi"),
+        ("g gig giga", "gi gibi"),
+        ("t tera", "ti tebi"),
+        ("p peta", "pi pebi"),
+    ],
+    start=1,
+):
+    _PREFIXES |= dict.fromkeys(_decimal.split(), 1000**_power) | dict.fromkeys(_binary.split(), 1024**_power)
+_UNITS = {prefix + end: factor for prefix, factor in _PREFIXES.items() for end in ("", "b", "byte", "bytes")}
+_UNITS |= {"megs": 1000**2, "gigs": 1000**3}
 _TEXT = re.compile(r"\s*((?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*|%)\s*")
+# Text with no unit is bytes, as a shell or a variable would pass them. Below this, the unit was forgotten.
+_LEAST_WITHOUT_UNIT = 1000
 _EXPECTED = "expected a number of bytes, or text such as '8GiB', '500 MB' or '80%'"
 
 
@@ -31,7 +45,7 @@ class ParsedSize(NamedTuple):
 def parse_size(caller: str, argument: str, size: object) -> ParsedSize:
     fault = f"{caller}: {argument} is {size!r}"
     if isinstance(size, str):
-        match = _TEXT.fullmatch(size.lower())
+        match = _TEXT.fullmatch(re.sub("(?<=[0-9])_(?=[0-9])", "", size.lower()))
         if not match or match[2] not in (*_UNITS, "%"):
             raise ValueError(f"{fault}; {_EXPECTED}")
         if match[2] == "%":
@@ -39,10 +53,14 @@ def parse_size(caller: str, argument: str, size: object) -> ParsedSize:
                 raise ValueError(f"{fault}; expected at most 100%")
             return ParsedSize(share, is_share=True)
         amount = Fraction(match[1]) * _UNITS[match[2]]
+        if not match[2] and 0 < amount < _LEAST_WITHOUT_UNIT:
+            raise ValueError(f"{fault}; {_ask_for_unit(float(amount))}")
     elif isinstance(size, bool) or not isinstance(size, numbers.Real):
         raise TypeError(f"{fault}; {_EXPECTED}")
     elif isinstance(size, numbers.Integral):
         amount = Fraction(int(size))
+    elif 0 < float(size) < 1:
+        raise ValueError(f"{fault}; {_ask_for_unit(float(size))}")
     elif math.isfinite(size):
         amount = Fraction(float(size))
     else:
@@ -50,6 +68,11 @@ def parse_size(caller: str, argument: str, size: object) -> ParsedSize:
     if amount < 0 or 0 < amount < 1:
         raise ValueError(f"{fault}; {_EXPECTED}")
     return ParsedSize(amount)
+
+
+def _ask_for_unit(number: float) -> str:
+    other = f"{100 * number:g}%" if number <= 1 else f"{number:g}MiB"
+    return f"expected a unit, as in '{number:g}GiB' or '{other}'"
 
 
 def parse_limit(caller: str, argument: str, size: object) -> ParsedSize:
