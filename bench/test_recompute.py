@@ -1,7 +1,9 @@
-"""A MemoryBudget beside checkpointing, on the CPU with one thread.
+"""A MemoryBudget beside checkpointing, on the CPU.
 
-All ways share a process, a model and an allocator. A way's *cost* is the time that it adds to its plain step,
-as the median over turns. Peaks are of tensors, above the weights and the gradients, which stay allocated.
+All ways share a process, a model and stepkit's allocator. They take turns, and each is timed straight after
+an untimed step of its own, so that none pays for the page faults or cold caches that another has left. A
+way's *cost* is the time that it adds to its plain step, as the median over turns. Peaks are of tensors, above
+the weights and the gradients, which stay allocated.
 """
 
 import contextlib
@@ -14,7 +16,7 @@ import time
 import pytest
 import torch
 from plots import save_plot
-from recompute_models import MODELS, blocks_of, checkpointing
+from recompute_models import MODELS, blocks_of, checkpointing, t5
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import stepkit
@@ -32,14 +34,19 @@ COSTLY_OPS = [
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
+TABLE_MODELS = MODELS | {"T5": t5}
 panels = {}
 
 
 @pytest.fixture(autouse=True)
-def one_thread(device):
+def on_stepkit_s_allocator(device):
     if device != "cpu":
         pytest.skip("for the CPU")
     stepkit.use_virtual_memory()
+
+
+@pytest.fixture
+def one_thread():
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -54,7 +61,7 @@ def turns(rounds):
 class Race:
     def __init__(self, name):
         torch.manual_seed(0)
-        self.model, self.batch = MODELS[name]()
+        self.model, self.batch = TABLE_MODELS[name]()
         self.model(self.batch).backward()
         gc.collect()
         self.start = stepkit.memory_stats("cpu").allocated_bytes
@@ -85,17 +92,10 @@ class Race:
             self.budgets[way] = budget
             budget.report()  # which makes the next plan, outside the timed steps
 
-    def prepare_pages(self, way):
-        """Leaves the allocator the pages that it has when this way runs step after step. Otherwise a way
-        would pay for page faults whenever one that needs less memory had gone before it.
-        """
-        stepkit.empty_cache()
-        torch.zeros(self.peaks[way], dtype=torch.uint8)
-
     def run(self, turns):
         for turn in range(turns):
             for way in random.Random(turn).sample(list(self.ways), len(self.ways)):
-                self.prepare_pages(way)
+                self.step(*self.ways[way])
                 ms, peak = self.step(*self.ways[way])
                 self.ms[way].append(ms)
                 self.peaks[way] = max(self.peaks[way], peak) if turn else peak
@@ -115,7 +115,7 @@ class Race:
         return [p.grad.numpy().copy() for p in self.model.parameters()]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TABLE_MODELS)
 def test_against_checkpointing(show, turns, name):
     race = Race(name)
     blocks = blocks_of(race.model)
@@ -134,7 +134,8 @@ def test_against_checkpointing(show, turns, name):
         race.add_budget(way, peak, swap=swap)
     race.run(turns)
     show(
-        f"{name}, plain: {statistics.median(race.ms['plain']):.0f} ms at {race.peaks['plain'] / MiB:.0f} MiB",
+        f"{name}, plain: {statistics.median(race.ms['plain']):.0f} ms at "
+        f"{race.peaks['plain'] / MiB:.0f} MiB, on {torch.get_num_threads()} threads, in {turns} turns",
         {},
     )
     for way in (other, every, "selective checkpointing"):
@@ -166,11 +167,11 @@ def test_against_checkpointing(show, turns, name):
     panels[name] = {
         label: sorted((race.peaks[w] / MiB, 1 + race.cost(w)) for w in ways) for label, ways in points.items()
     }
-    if len(panels) == len(MODELS):
+    if len(panels) == len(TABLE_MODELS):
         show(f"plot: {plot()}", {})
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", TABLE_MODELS)
 def test_the_share_that_checkpointing_repeats(show, name):
     """To set beside a budget's. A share of one step holds when the machine's speed varies between steps."""
     race = Race(name)
@@ -187,21 +188,23 @@ def test_the_share_that_checkpointing_repeats(show, name):
 def plot():
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 6), layout="constrained")
-    for axes, (name, lines) in zip(figure.subplots(2, 2, sharey=True).flat, panels.items(), strict=True):
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    *grid, corner = figure.subplots(2, 3, sharey=True).flat
+    for axes, (name, lines) in zip(grid, panels.items(), strict=True):
         for (label, points), marker in zip(lines.items(), "os^D", strict=True):
             axes.plot(*zip(*points, strict=True), marker=marker, label=label)
         axes.set(title=name, xlim=(0, None))
         axes.grid(alpha=0.3)
     figure.supxlabel("peak above weights and gradients (MiB)")
     figure.supylabel("time, over the plain step's")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    corner.axis("off")
+    corner.legend(*axes.get_legend_handles_labels(), loc="center")
     return save_plot(figure, "time_and_memory")
 
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it
-def test_the_compilers_budget(show, turns, name):
+def test_the_compilers_budget(one_thread, show, turns, name):
     """Against the compiled step with no budget, whose gradients each must have."""
     race = Race(name)
 
@@ -236,7 +239,7 @@ def test_the_compilers_budget(show, turns, name):
 
 @pytest.mark.parametrize("swap", [True, False])
 @pytest.mark.parametrize("name", ["Llama", "GPT-2"])
-def test_a_new_length_at_every_step(show, turns, name, swap):
+def test_a_new_length_at_every_step(one_thread, show, turns, name, swap):
     """Every step of a new budget counts, its first too. The other budget has run each length twice before."""
     race = Race(name)
     peak = race.add("checkpointing", lambda: checkpointing(blocks_of(race.model)[::2])) * 2 // 3
@@ -264,7 +267,7 @@ def test_a_new_length_at_every_step(show, turns, name, swap):
     )
 
 
-def test_the_cost_of_recording(show, rounds):
+def test_the_cost_of_recording(one_thread, show, rounds):
     """Forward passes of small calls that save nothing, so that only recording differs from the plain run."""
     calls, weight = 2000, torch.ones(64, requires_grad=True)
 

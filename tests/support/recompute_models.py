@@ -22,6 +22,18 @@ class ImageLoss(nn.Module):
         return self.model(images, labels=torch.arange(len(images), device=images.device)).loss
 
 
+class TranslationLoss(nn.Module):
+    """Each row of a batch is a source of `source_length` tokens, and then its target."""
+
+    def __init__(self, model, source_length):
+        super().__init__()
+        self.model, self.source_length = model, source_length
+
+    def forward(self, tokens):
+        source, target = tokens.tensor_split([self.source_length], dim=1)
+        return self.model(input_ids=source, labels=target.contiguous(), use_cache=False).loss
+
+
 def llama(small=False):
     width, depth, tokens = (72, 3, (2, 64)) if small else (576, 8, (4, 256))
     sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3, "num_hidden_layers": depth}
@@ -54,11 +66,21 @@ def resnet(small=False):
     return ImageLoss(hf.ResNetForImageClassification(config)), images
 
 
+def t5(small=False):
+    width, depth, rows, source, target, words = (
+        (32, 2, 2, 48, 32, 128) if small else (256, 4, 6, 192, 128, 2048)
+    )
+    sizes = {"d_model": width, "d_ff": 3 * width, "d_kv": width // 4, "num_heads": 4, "num_layers": depth}
+    config = hf.T5Config(vocab_size=words, feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes)
+    model = TranslationLoss(hf.T5ForConditionalGeneration(config), source)
+    return model, torch.randint(words, (rows, source + target))
+
+
 MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit, "ResNet-50": resnet}
 
 
 def blocks_of(model):
-    kinds = ("LlamaDecoderLayer", "GPT2Block", "ViTLayer", "ResNetBottleNeckLayer")
+    kinds = ("LlamaDecoderLayer", "GPT2Block", "ViTLayer", "ResNetBottleNeckLayer", "T5Block")
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
