@@ -1,5 +1,7 @@
 """Native kernels for the training step, on PyTorch, NumPy, CuPy and JAX arrays."""
 
+from . import _startup  # noqa: F401  # isort: skip
+
 import importlib
 from typing import TYPE_CHECKING
 

@@ -42,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
             "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
         )
         command.add_argument(
-            "script", nargs=argparse.PARSER, help="a Python file or module, then its arguments"
+            "script",
+            nargs=argparse.PARSER,
+            help="a Python file, folder, zip file or module, then its arguments",
         )
 
     plan = commands.add_parser("plan", help="plan the swapping and recomputing for a saved trace")
@@ -80,11 +82,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(info())
         elif options.command == "plan":
             _plan(options)
-        elif options.command == "profile":
+        elif options.command in ("profile", "run"):
             program = Program(options.script, options.is_module)
-            return profile(program, options.output, options.steps, options.warmup, options.depth)
-        elif options.command == "run":
-            return run(Program(options.script, options.is_module), options.budget, options.output)
+            if options.command == "run":
+                status = run(program, options.budget, options.output)
+            else:
+                status = profile(program, options.output, options.steps, options.warmup, options.depth)
+            program.pass_on_interrupt()
+            return status
         else:
             report.run(options.device, options.workload, options.rounds)
     except (ValueError, RuntimeError, MemoryError, OSError) as error:

@@ -150,7 +150,7 @@ def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     expected = re.findall("weights [^ ].*", plain.stdout)
     assert expected
     assert re.findall("weights [^ ].*", ours.stdout) == expected
-    peak, unswapped = re.search(r"tensors peaked at (.*?), .*\((.*?) unswapped", ours.stdout, re.S).groups()
+    peak, unswapped = re.search(r"tensors peaked at (.*?), .*\((.*?) unswapped", ours.stderr, re.S).groups()
     peak, unswapped = (parse_size("", "", size).on(-1) for size in (peak, unswapped))
     assert peak <= 6 * 2**20 < 0.7 * unswapped
     assert "by layer" in (tmp_path / "report/memory.html").read_text()
@@ -175,7 +175,7 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
     done = python(tmp_path, "-m", "stepkit", command, "-m", "package.train", "-m", "--budget", "x", "-o")
     assert done.returncode == 7, done.stderr
     assert "__main__ True ['-m', '--budget', 'x', '-o']" in done.stdout
-    assert re.search(r"3 steps.*budget +none" if command == "run" else "Wrote profile.csv", done.stdout, re.S)
+    assert re.search(r"3 steps.*budget +none" if command == "run" else "Wrote profile.csv", done.stderr, re.S)
 
 
 @pytest.mark.parametrize(
@@ -212,4 +212,4 @@ def test_a_loop_without_backward_is_not_one_endless_step(tmp_path):
     (tmp_path / "serve.py").write_text(
         COMMON + "model = nn.Linear(1, 1)\nfor _ in range(1100): model(torch.ones(1))"
     )
-    assert "stepkit: 3 steps" in python(tmp_path, "-m", "stepkit", "run", "serve.py").stdout
+    assert "stepkit: 3 steps" in python(tmp_path, "-m", "stepkit", "run", "serve.py").stderr

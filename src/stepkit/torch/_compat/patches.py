@@ -116,10 +116,11 @@ def _as_module_property(event: _core.Event, found: Any) -> property:
 
 
 def _checkpoint() -> None:
-    # Its decorator would load the compiler, which takes seconds.
     checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
-    if getattr(checkpoint, "__module__", None) != torch.utils.checkpoint.__name__:
-        # Another library has put its own there, so only the patched class can be tried.
+    is_replaced = getattr(checkpoint, "__module__", None) != torch.utils.checkpoint.__name__
+    if is_replaced or not private.has_loaded_compiler():
+        # Only the patched class is tried. Another library has put its own function there, or PyTorch's would
+        # load the compiler, before the program has set the variables that the compiler reads.
         with contextlib.suppress(TypeError):  # of the class itself, if the patch is not reached
             private.find("utils.checkpoint._CheckpointFrame")(None)
     else:
