@@ -1,4 +1,4 @@
-"""What a program pickled with 0.1.0 still loads, although modules have moved."""
+"""What a program pickled with a release still loads, although modules have moved."""
 
 import operator
 import pickle
@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from adamw_runs import parameters, train
 
 import stepkit
 from stepkit.distributed import QuantizedAllReduce
 from stepkit.swap import Link, Trace, plan
+from stepkit.torch import EMA, AdamW
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -58,10 +60,31 @@ def test_results(stored, tmp_path):
     stored["report"].save(tmp_path / "report.html")
 
 
-def test_a_scheduler_that_had_not_run():
-    with (scheduler := pickle.loads((DATA / "pickled_scheduler.pkl").read_bytes())):
-        torch.ones(4, requires_grad=True).exp().sum().backward()
-    assert scheduler.report().budget == 1 << 30
+@pytest.mark.parametrize("bits", [32, 8])
+def test_an_adamw_goes_on_with_its_averages(bits):
+    """The file has this run after steps 0 to 2."""
+    model = torch.nn.ParameterList(parameters(dtype=torch.bfloat16, shapes=[(5,), (20, 9)]))
+    unbroken = AdamW(model.parameters(), 0.1, max_norm=1, ema=EMA(model, 0.5, warmup=True), state_bits=bits)
+    train(unbroken, range(5))
+    loaded = torch.load(DATA / "pickled_objects_v2.pt", weights_only=False)[bits]
+    assert all(loaded.state[p]["exp_avg"].any() for p in train(loaded, []))
+    weights = train(loaded, range(3, 5))
+    torch.testing.assert_close(weights, list(model))
+    found, expected = (each.ema.state_dict() for each in (loaded, unbroken))
+    assert (found["updates"], loaded.state_bits) == (5, bits)
+    torch.testing.assert_close(found["averages"], expected["averages"], rtol=0.01, atol=1e-3)
+
+
+def test_the_report_of_a_budget(tmp_path):
+    stored = torch.load(DATA / "pickled_objects_v2.pt", weights_only=False)
+    assert (stored["report"].budget, stored["report"].peak_bytes) == (1 << 20, stored["peak_bytes"])
+    assert "MiB" in str(stored["report"])
+    stored["report"].save(tmp_path / "report.html")
+
+
+def test_a_former_module_has_only_what_the_files_name():
+    assert not hasattr(sys.modules["stepkit.torch._ema"], "weights")
+    assert "stepkit.torch._adamw" not in sys.modules
 
 
 @pytest.mark.subprocess

@@ -3,11 +3,10 @@
 `parameters` is a module, a tensor or an iterable of tensors. Tied parameters count once.
 """
 
-import sys
-
 # First, since `stepkit run` imports from this package as soon as PyTorch has been imported.
 import torch  # noqa: F401
 
+from . import _pickles
 from ._budget.memory_budget import MemoryBudget
 from ._budget.scheduler import SwapScheduler
 from ._gradients.clipping import clip_grad_norm_, clip_grad_value_, grad_norm
@@ -41,6 +40,4 @@ __all__ = [
     "scatter_params",
 ]
 
-# A pickle names the module of each class and function in it. Released ones name `_ema`, for `_gradients.ema`.
-for _module in {globals()[name].__module__ for name in __all__}:
-    sys.modules[f"{__name__}._{_module.rpartition('.')[2]}"] = sys.modules[_module]
+_pickles.add_former_modules(globals())
