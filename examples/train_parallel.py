@@ -23,7 +23,7 @@ MODES = ("32", "16", "8", "4", "2", "1", "block", "hook")
 BATCH = 8  # on each rank
 LEARNING_RATE = 3e-3
 MAX_NORM = 1.0
-DAMPING = 0.5  # at 1 and 2 bits: a residual delays the gradient, and so does Adam's momentum
+HOOK_DAMPING = 0.5  # what DataParallelOptimizer picks at 1 bit; a hook cannot see Adam's momentum
 STEPS_IN_BLOCK = 4
 WARM_UP = 0.1  # of the run: the rate rises, and the optimizers exchange in full precision
 REPORTS = 4
@@ -35,7 +35,7 @@ def distribute(
     adam = torch.optim.AdamW(model.parameters(), LEARNING_RATE, (beta1, 0.999), fused=True)
     if mode == "hook":
         ddp = DistributedDataParallel(model)
-        ddp.register_comm_hook(QuantizedAllReduce(bits=1, damping=DAMPING), quantized_hook)
+        ddp.register_comm_hook(QuantizedAllReduce(bits=1, damping=HOOK_DAMPING), quantized_hook)
         return ddp, adam
     ranks = dist.get_world_size()
     warm_up = WARM_UP * steps * BATCH * ranks
@@ -51,8 +51,7 @@ def distribute(
             distributed_after=warm_up,
         )
     else:
-        damping = DAMPING if int(mode) <= 2 else 0
-        optimizer = DataParallelOptimizer(adam, bits=int(mode), damping=damping, distributed_after=warm_up)
+        optimizer = DataParallelOptimizer(adam, bits=int(mode), distributed_after=warm_up)
     optimizer.samples = BATCH
     return model, optimizer
 

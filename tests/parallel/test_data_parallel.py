@@ -466,3 +466,37 @@ def test_damping_outlasts_a_loaded_state():
     optimizer.step()
     (residual,) = optimizer.state_dict()["stepkit"]["quantizer"]["residuals"]
     assert residual.tolist() == [-0.25, 0.25, 1, -1]
+
+
+@pytest.mark.parametrize(
+    ("inner", "bits", "damping"),
+    [("adam", 1, 0.5), ("adam", 2, 0.5), ("sgd", 1, 0.5), ("plain", 1, 0), ("adam", 4, 0), ("adam", 32, 0)],
+)
+def test_the_default_damping_suits_the_momentum(inner, bits, damping):
+    models = Model(), Model()
+    for model, options in zip(models, ({}, {"damping": damping}), strict=True):
+        optimizer = DataParallelOptimizer(INNER[inner](model.parameters()), bits=bits, **options)
+        train(model, optimizer, 0, range(4))
+        assert optimizer.damping == damping
+    assert torch.equal(*map(gather_params, models))
+
+
+@pytest.mark.parametrize("damping", [0.0, 0.25])
+def test_a_run_resumes_with_the_damping_that_it_had(damping):
+    def build(**options):
+        model = Model()
+        return model, DataParallelOptimizer(INNER["adam"](model.parameters()), **{"bits": 1, **options})
+
+    unbroken, optimizer = build(damping=damping)
+    train(unbroken, optimizer, 0, range(2))
+    weights, state = through_a_file([unbroken.state_dict(), optimizer.state_dict()])
+    train(unbroken, optimizer, 0, range(2, 5))
+    model, resumed = build()
+    model.load_state_dict(weights)
+    resumed.load_state_dict(state)
+    train(model, resumed, 0, range(2, 5))
+    assert torch.equal(gather_params(model), gather_params(unbroken))
+    (told := build(damping=1)[1]).load_state_dict(state)
+    with pytest.warns(UserWarning, match="restart from zero"):
+        (wider := build(bits=2)[1]).load_state_dict(state)
+    assert (told.damping, wider.damping) == (1, 0.5)

@@ -126,6 +126,7 @@ DAMAGES = [
     ("starts", {"0": torch.ones(1)}),
     ("starts.6", torch.tensor([math.nan])),
     ("velocities.6", torch.tensor([math.inf])),
+    ("damping", 2),
     ("quantizer", [1]),
     ("quantizer.sizes", 3),
     ("quantizer.residuals", []),
@@ -135,7 +136,7 @@ DAMAGES = [
 
 @pytest.mark.parametrize(("path", "value"), DAMAGES, ids=str)
 def test_a_damaged_state_is_refused_and_changes_nothing(path, value):
-    kind, options = KINDS[not path.startswith("quantizer")]
+    kind, options = KINDS[not path.startswith(("quantizer", "damping"))]
     model, optimizer = build(kind, options)
     train(model, optimizer, 0, range(4))
     state = through_a_file(optimizer.state_dict())

@@ -17,15 +17,19 @@ from .distributed_optimizer import FULL_PRECISION, DistributedOptimizer
 
 _HALF_PRECISION = dict.fromkeys(("float16", "float32", "float64"), DTYPES_BY_NAME["bfloat16"])
 _LONGEST_SETTING = 4
+# A residual of 1 or 2 bits delays the gradient by a few steps. Above this momentum the two delays add up to
+# slower training, unless half of the residual is dropped. docs/performance.md has the losses.
+_MOST_UNDAMPED_MOMENTUM, _DAMPING = 0.5, 0.5
 
 
 class DataParallelOptimizer(DistributedOptimizer):
     """Steps `optimizer` with the mean of the ranks' gradients, weighted by their samples.
 
     The weights start as rank 0's, and stay the same on every rank, bit for bit. `bits` is 32, 16 (bfloat16),
-    or 8, 4, 2 or 1 with error feedback, of which `damping` drops a share. Until `distributed_after` samples
-    have been seen it is 32. The mean is limited to `clip_value` and then to `max_norm`. If it is not finite,
-    every rank skips the step.
+    or 8, 4, 2 or 1 with error feedback, of which `damping` drops a share: by default one that suits the
+    optimizer's momentum, or a loaded run's. Until `distributed_after` samples have been seen `bits` is 32.
+    The mean is limited to `clip_value` and then to `max_norm`. If it is not finite, every rank skips the
+    step.
     """
 
     def __init__(
@@ -33,7 +37,7 @@ class DataParallelOptimizer(DistributedOptimizer):
         optimizer: Optimizer,
         *,
         bits: int = 32,
-        damping: float = 0.0,
+        damping: float | None = None,
         distributed_after: float = 0,
         max_norm: float | None = None,
         clip_value: float | None = None,
@@ -46,14 +50,27 @@ class DataParallelOptimizer(DistributedOptimizer):
                 for argument, limit in (("max_norm", max_norm), ("clip_value", clip_value))
             )
             settings.update(bits=self._bits, max_norm=self._max_norm, clip_value=self._clip_value)
-            settings["damping"] = damping = checked_damping(self._name, damping)
+            self._given_damping = None if damping is None else checked_damping(self._name, damping)
+            settings["damping"] = self._given_damping
             settings["the optimizer"] = type(optimizer).__name__
-        self._residuals = Residuals(self._bits, damping) if self._bits in WIDTHS else None
+        self._residuals = Residuals(self._bits, self._first_damping()) if self._bits in WIDTHS else None
+
+    @property
+    def damping(self) -> float:
+        """The share of each residual that is dropped. It is 0 at 16 and 32 bits, which keep none."""
+        return self._residuals.damping if self._residuals else 0.0
+
+    def _first_damping(self) -> float:
+        if self._given_damping is not None:
+            return self._given_damping
+        is_delayed = self._bits <= 2 and max(map(_momentum, self.param_groups)) > _MOST_UNDAMPED_MOMENTUM
+        return _DAMPING if is_delayed else 0.0
 
     def _step(self, parameters: list[Tensor], samples: Any, guard: GradientChecks) -> None:
         wires = _HALF_PRECISION if self._bits == 16 and not self._warms_up else FULL_PRECISION
         residuals = None if self._warms_up else self._sized_residuals(parameters)
-        if agreed := self._average(parameters, samples, guard, self._hyperparameters(), wires, residuals):
+        settings = {**self._hyperparameters(), "damping": self.damping}
+        if agreed := self._average(parameters, samples, guard, settings, wires, residuals):
             limits = [limit for limit in (self._max_norm, agreed.max_norm) if limit is not None]
             self._update(parameters, min(limits, default=None), self._clip_value)
 
@@ -71,7 +88,8 @@ class DataParallelOptimizer(DistributedOptimizer):
         return self._residuals
 
     def _own_state(self) -> dict[str, Any]:
-        return {"quantizer": self._residuals and self._residuals.state(self._transport.position)}
+        quantizer = self._residuals and self._residuals.state(self._transport.position)
+        return {"quantizer": quantizer, "damping": self.damping}
 
     def _restored(self, caller: str, own: Mapping[str, Any], weights: Mapping[int, Tensor]) -> dict[str, Any]:
         saved, residuals = own.get("quantizer"), self._sized_residuals(self._parameters())
@@ -85,7 +103,18 @@ class DataParallelOptimizer(DistributedOptimizer):
             return {}
         if not saved:
             return {"_residuals": Residuals(self._bits, residuals.damping)}
-        return {"_residuals": residuals.restored(caller, saved, self._transport.position)}
+        restored = residuals.restored(caller, saved, self._transport.position)
+        if self._given_damping is None and saved["bits"] == self._bits:
+            # A state without the key is from a release whose default was 0.
+            restored.damping = checked_damping(caller, own.get("damping", 0.0))
+        return {"_residuals": restored}
+
+
+def _momentum(group: Mapping[str, Any]) -> float:
+    """Under any of the names that optimizers have for it."""
+    found = (_as_numbers(group.get(name)) for name in ("betas", "beta1", "momentum"))
+    firsts = (each[0] if isinstance(each, list) and each else each for each in found)
+    return max((each for each in firsts if isinstance(each, float)), default=0.0)
 
 
 def _as_numbers(value: Any) -> object:
