@@ -207,3 +207,37 @@ def hook_widths_differ(rank, size):
 
 def test_hooks_that_disagree_raise(pair):
     pair.run(hook_widths_differ)
+
+
+def hook_keeps_unused(rank, size, set_to_none, options):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.always, self.rarely = (nn.Parameter(torch.zeros(count)) for count in (3, 600))
+
+        def forward(self, slope):
+            return self.always.sum() + (0 if slope is None else self.rarely @ slope)
+
+    ddp, q = hooked(model := Branches(), 1, find_unused_parameters=True, **options)
+    slopes = torch.randn(size, 600, generator=torch.Generator().manual_seed(0))
+    delivered = torch.zeros(600)
+    for step in range(21):
+        model.zero_grad(set_to_none)
+        ddp(None if step % 10 else slopes[rank]).backward()
+        delivered += 0 if model.rarely.grad is None else model.rarely.grad
+        if step == 0 and not options:  # the gradient is kept over a pass that does not use it
+            ddp(None).backward()
+    # Of the two blocks of `rarely`, each rank owns one, and has the residual of its sum.
+    state = q.state_dict()
+    key = state["sizes"].index(600)
+    owed = state["residuals"][key].clone()
+    owed[slice(512) if rank == key else slice(512, None)] += state["stripe_residuals"][key]
+    dist.all_reduce(owed)
+    torch.testing.assert_close(delivered + owed, 3 * slopes.mean(0), atol=1e-4, rtol=0)
+    assert owed.norm() < 3 * slopes.mean(0).norm()
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_parameter_that_no_rank_used_keeps_its_residual(pair, set_to_none, options):
+    pair.run(hook_keeps_unused, set_to_none, options)

@@ -1,5 +1,6 @@
 """A quantised exchange for DistributedDataParallel."""
 
+import functools
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class _Passes:
         self._exchange: Exchange | None = None
         self._promised: list[tuple[torch.futures.Future[Tensor], Tensor]] = []
         self._will_finish = False
+        self._sent: list[tuple[Tensor, Tensor]] = []  # each parameter, and its part of a bucket
 
     def add(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         buffer, scale = bucket.buffer(), 1 / self._transport.size
@@ -70,6 +72,7 @@ class _Passes:
         parameters, gradients = bucket.parameters(), bucket.gradients()
         if any(parameter not in self._keys for parameter in parameters):
             self._register(parameters, gradients)
+        self._sent += zip(parameters, gradients, strict=True)
         keyed = {self._keys[p]: gradient for p, gradient in zip(parameters, gradients, strict=True)}
         keys = sorted(keyed)
         return Listed(_CALLER, "gradients", [keyed[key] for key in keys]), keys
@@ -92,9 +95,31 @@ class _Passes:
             self._keys[parameter] = len(self._keys)
 
     def _finish(self) -> None:
-        exchange, promised = self._exchange, self._promised
-        self._exchange, self._promised, self._will_finish = None, [], False
+        exchange, promised, sent = self._exchange, self._promised, self._sent
+        self._exchange, self._promised, self._sent, self._will_finish = None, [], [], False
         if exchange:
             exchange.finish([buffer.values() for _, buffer in promised if buffer.is_sparse])
+            versions = [None if p.grad is None else private.version_of(p.grad) for p, _ in sent]
+            keep = functools.partial(self._keep_unused, exchange, sent, versions)
+            # DDP writes the gradients in a callback that it has yet to queue, so ours is queued from another.
+            private.call_after_backward(lambda: private.call_after_backward(keep))
         for future, buffer in promised:
             future.set_result(buffer)
+
+    def _keep_unused(
+        self, exchange: Exchange, sent: list[tuple[Tensor, Tensor]], versions: list[int | None]
+    ) -> None:
+        """DDP drops the sum of a parameter that no rank used. Its residual would be lost with it."""
+        unused = [
+            (p, total)
+            for (p, total), version in zip(sent, versions, strict=True)
+            if (grad := p.grad) is None
+            or (private.version_of(grad) == version and grad.data_ptr() != total.data_ptr())
+        ]
+        if unused and exchange.non_finite is not None and not exchange.non_finite.any():
+            for p, total in unused:
+                if (residual := exchange.residuals.entries[self._keys[p]].residual) is not None:
+                    # A gradient from an earlier pass was sent too. A bucket is in the order of its memory.
+                    earlier = torch.zeros_like(p) if p.grad is None else torch.empty_like(p).copy_(p.grad)
+                    dropped = total.flatten() - earlier.detach().as_strided([p.numel()], [1])
+                    residual.add_(dropped, alpha=1 / self._transport.size)
