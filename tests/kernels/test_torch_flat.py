@@ -3,7 +3,7 @@ import torch
 from samples import same_bits
 from torch import nn
 
-from stepkit.torch import gather_grads, gather_params, scatter_grads, scatter_params
+from stepkit.torch import AdamW, all_reduce_grads, gather_grads, gather_params, scatter_grads, scatter_params
 
 
 @pytest.fixture
@@ -88,3 +88,27 @@ def test_parameters_round_trip_frozen_ones_included(model):
     scatter_params(model, gather_params(model, dtype="float64") + 1)
     assert same_bits(torch.cat([p.reshape(-1) for p in model.parameters()]), flat + 1)
     assert [p.data_ptr() for p in model.parameters()] == addresses
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_in_place_of_parameters_get_a_warning(create_graph):
+    weight = nn.Parameter(torch.ones(3))
+    (grad,) = torch.autograd.grad(weight.square().sum(), weight, create_graph=create_graph)
+    for call in (
+        gather_grads,
+        all_reduce_grads,
+        lambda given: scatter_grads(given, torch.ones(3 * create_graph), missing="skip"),
+    ):
+        for given in [grad], iter([grad]), grad:
+            with pytest.warns(UserWarning) as found:  # noqa: PT030, PyTorch warns of a non-leaf's grad too
+                call(given)
+            assert "Pass the parameters and not their gradients" in str(found[0].message)
+            assert found[0].filename == __file__
+    assert not len(gather_grads(nn.Linear(1, 1).requires_grad_(False)))
+
+
+def test_an_adamw_of_gradients_gets_a_warning():
+    with pytest.warns(UserWarning, match="Pass the parameters and not their gradients") as found:
+        AdamW([torch.ones(3)]).step()
+    assert found[0].filename == __file__
+    AdamW([nn.Parameter(torch.ones(3))]).step()

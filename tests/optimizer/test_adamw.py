@@ -1,6 +1,7 @@
 """AdamW's arithmetic, and what its step does besides."""
 
 import copy
+import inspect
 import math
 
 import emulated
@@ -364,9 +365,121 @@ def test_bad_arguments_are_named(options):
         AdamW(parameters(), **options)
 
 
-def test_options_that_only_pytorch_has_are_refused():
-    with pytest.raises(ValueError, match="amsgrad is set"):
-        AdamW([{"params": parameters(), "amsgrad": True}])
+def test_a_differentiable_step_is_refused():
+    with pytest.raises(ValueError, match="differentiable is set"):
+        AdamW(parameters(), differentiable=True)
+
+
+def test_it_takes_pytorch_s_arguments_in_their_places():
+    ours, theirs = (inspect.signature(kind).parameters for kind in (AdamW, torch.optim.AdamW))
+    assert [(p.name, p.kind, p.default) for p in list(ours.values())[: len(theirs)]] == [
+        (p.name, p.kind, p.default) for p in theirs.values()
+    ]
+
+
+@pytest.mark.parametrize("option", [{"fused": True}, {"foreach": False}, {"capturable": True}])
+def test_pytorch_s_choices_of_kernel_change_nothing(option):
+    optimizers = [
+        AdamW(parameters(), **option),
+        AdamW([{"params": parameters(), **option}]),
+        AdamW(parameters()),
+    ]
+    for optimizer in optimizers:
+        train(optimizer, range(2))
+    assert_same([snapshot(each) for each in optimizers[:2]], [snapshot(optimizers[2])] * 2)
+
+
+@widths
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("options", ["amsgrad", "maximize", "amsgrad maximize"])
+def test_amsgrad_and_maximize_follow_pytorch_in_float64(options, dtype, bits):
+    options = {"lr": 0.02, "betas": (0.9, 0.5), **dict.fromkeys(options.split(), True)}
+    ours = parameters(dtype=dtype)
+    start, theirs = flat(ours), [nn.Parameter(p.detach().double()) for p in ours]
+    optimizer = AdamW(ours, **options, max_norm=5, ema=EMA(ours, 0.5), state_bits=bits)
+    stock, separate = torch.optim.AdamW(theirs, **options), EMA(ours, 0.5)
+    for step in range(12):
+        give_gradients(ours, step, math.nan)
+        optimizer.step()
+        train(optimizer, [step])
+        separate.update()
+        give_gradients(theirs, step)
+        nn.utils.clip_grad_norm_(theirs, 5)
+        stock.step()
+        if step == 5:
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    exact = flat(theirs)
+    rounding, share = (exact.to(dtype).double() - exact).norm(), 0.04 if bits == 8 else 2e-3
+    assert (flat(ours) - exact).norm() <= 1.05 * rounding + share * (exact - start).norm()
+    found, expected = (flat(own["exp_avg"] for own in each.state.values()) for each in (optimizer, stock))
+    assert (found - expected).norm() < share * expected.norm()
+    torch.testing.assert_close(*(each.state_dict()["averages"] for each in (optimizer.ema, separate)))
+
+
+def test_a_group_has_its_own_width():
+    def build(weights, **options):
+        return AdamW([{"params": weights[:1], **options}, {"params": weights[1:]}], 0.1, state_bits=8)
+
+    together, apart = (parameters(shapes=[(300,), (400,)]) for _ in range(2))
+    train(optimizer := build(together, state_bits=32), range(3))
+    alone = AdamW(apart[:1], 0.1), AdamW(apart[1:], 0.1, state_bits=8)
+    for step in range(3):
+        give_gradients(apart, step)
+        for each in alone:
+            each.step()
+    assert_same(together, apart)
+    for options, name in ({"state_bits": 32}, "exp_avg"), ({}, "exp_avg_codes"):
+        (loaded := build(together, **options)).load_state_dict(optimizer.state_dict())
+        train(loaded, [3])
+        states = loaded.state_dict()["state"]
+        assert name in states[0]
+        assert "exp_avg_codes" in states[1]
+    with pytest.raises(ValueError, match="state_bits is 4"):
+        build(together, state_bits=4)
+
+
+def test_weights_that_share_memory_are_averaged_after_both_updates():
+    (weight,) = parameters(shapes=[(130,)])
+    both = [weight, nn.Parameter(weight.detach()[100:])]
+    separate, optimizer = EMA(both, 0.5), AdamW(both, 0.1, ema=EMA(both, 0.5))
+    train(optimizer, [0])
+    separate.update()
+    torch.testing.assert_close(*(each.state_dict()["averages"] for each in (optimizer.ema, separate)))
+
+
+@pytest.mark.parametrize("warmup", [False, True])
+def test_optimizers_that_share_an_ema_update_it_once(warmup):
+    weights = parameters(shapes=[(5,), (6,), (7,), (8,)])
+    shared, separate = (EMA(weights, 0.8, warmup=warmup) for _ in range(2))
+    optimizers = [AdamW([p], 0.1, ema=shared) for p in weights[:3]]
+    for step in range(10):
+        weights[3].data += 1  # no optimizer has it
+        if step == 4:
+            shared.load_state_dict(copy.deepcopy(shared.state_dict()))
+        if step == 6:
+            optimizers[0] = AdamW(weights[:1], 0.1, ema=shared)
+        if step == 8:
+            optimizers.pop()
+            weights[2].requires_grad_(False)
+        for optimizer in optimizers[:: (-1) ** step]:
+            train(optimizer, [step])
+        separate.update()
+    found, expected = shared.state_dict(), separate.state_dict()
+    assert found["updates"] == 10
+    torch.testing.assert_close(found["averages"], expected["averages"])
+
+
+def test_each_of_a_shared_ema_s_averages_moves_with_its_own_optimizer():
+    weights = parameters(shapes=[(5,), (6,)])
+    shared, separate = EMA(weights, 0.8), [EMA(p, 0.8) for p in weights]
+    optimizers = [AdamW([p], 0.1, ema=shared) for p in weights]
+    for step, turn in enumerate([0, 0, 0, 1] * 3):
+        give_gradients([weights[turn]], step, math.inf if step in (4, 7) else 1)
+        optimizers[turn].step()
+        if not optimizers[turn].skipped:
+            separate[turn].update()
+    expected = [each.state_dict()["averages"][0] for each in separate]
+    torch.testing.assert_close(shared.state_dict()["averages"], expected)
 
 
 def test_autograd_sees_the_write_and_a_model_may_be_cast_between_steps(device):

@@ -101,7 +101,7 @@ def setting(**values):
     [
         (32, setting(stepkit_adamw_version=2), "format version 2"),
         (32, setting(params=[0]), r"groups have \[1\] parameters; expected \[2\]"),
-        (32, setting(amsgrad=True), "amsgrad is set"),
+        (32, setting(differentiable=True), "differentiable is set"),
         (32, setting(decoupled_weight_decay=False), "settings of Adam"),
         (32, setting(lr=float("nan")), "lr is nan"),
         (32, lambda state: state["param_groups"][0].pop("betas"), "not from an AdamW"),

@@ -30,7 +30,7 @@ def test_a_schedule_may_end_below_zero():
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("setting", [{"max_norm": 1.0}, {"state_bits": 8}])
+@pytest.mark.parametrize("setting", [{"max_norm": 1.0}, {"ema": 0.9}])
 def test_a_group_cannot_have_a_setting_of_the_whole_optimizer(setting):
     with pytest.raises(ValueError, match="one setting for all parameters"):
         AdamW([{"params": [ones()], **setting}])
@@ -65,6 +65,42 @@ def test_a_guarded_step_through_accelerates_scaler(request, wrap):
     optimizer.zero_grad()
     accelerator.scaler.scale(weight.sum()).backward()
     assert guarded_step(optimizer) == 2
+
+
+@pytest.mark.filterwarnings("ignore")  # Lightning's advice on workers and devices
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_lightning_clips_for_it_as_for_pytorch_s(precision, algorithm):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, kind):
+            super().__init__()
+            self.weight, self.kind, self.skips = ones(), kind, []
+
+        def training_step(self, batch, index):
+            overflows = index == 1 and precision == "16-mixed"
+            return (self.weight * batch).sum() * (1e38 if overflows else 1)
+
+        def on_train_batch_end(self, *_):
+            self.skips.append(getattr(self.trainer.optimizers[0], "skipped", None))
+
+        def configure_optimizers(self):
+            return self.kind(self.parameters(), 0.1, eps=1)  # so the step follows the gradient's size
+
+    modules = Module(AdamW), Module(torch.optim.AdamW)
+    for module in modules:
+        scaler = torch.GradScaler("cpu") if precision == "16-mixed" else None
+        lightning.Trainer(
+            accelerator="cpu",
+            plugins=lightning.pytorch.plugins.MixedPrecision(precision, "cpu", scaler),
+            gradient_clip_val=0.5,
+            gradient_clip_algorithm=algorithm,
+            max_epochs=1,
+            barebones=True,
+        ).fit(module, iter([torch.arange(4.0) * step for step in (1, 2, 3)]))
+    torch.testing.assert_close(modules[0].weight, modules[1].weight)
+    assert modules[0].skips == [False, precision == "16-mixed", False]
 
 
 @pytest.mark.parametrize(("dtype", "lr"), [(torch.bfloat16, 1e-4), (torch.float16, 1e-5)])

@@ -10,7 +10,15 @@ from adamw_runs import assert_same
 from sharded_models import WAYS, Net, assert_close, batch, full, shard, twins
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from stepkit.torch import EMA, AdamW, BlockMomentumOptimizer, DataParallelOptimizer, guarded_step
+from stepkit.distributed import broadcast_, sum_metrics
+from stepkit.torch import (
+    EMA,
+    AdamW,
+    BlockMomentumOptimizer,
+    DataParallelOptimizer,
+    gather_params,
+    guarded_step,
+)
 
 pytestmark = pytest.mark.subprocess
 widths = pytest.mark.parametrize("bits", [32, 8])
@@ -144,3 +152,116 @@ def data_parallel(rank, size, way, bits):
 @pytest.mark.parametrize("way", ["DDP", "every step", "blocks"])
 def test_replicas_stay_the_same_and_follow_one_process(pair, way, bits):
     assert_same(*pair.run(data_parallel, way, bits))
+
+
+def averages(rank, size, way, is_inside):
+    """The reference averages, in float64, the weights as they last were on all ranks."""
+    model = Net(seed=rank)
+    ema = EMA(model, 0.75)
+    learner, optimizer = model, adamw(model, ema=ema if is_inside else None)
+    if way == "DDP":
+        learner = torch.nn.parallel.DistributedDataParallel(model)
+    elif way == "blocks":
+        optimizer = BlockMomentumOptimizer(optimizer, 24, distributed_after=8)
+    else:
+        optimizer = DataParallelOptimizer(optimizer, bits=way)
+    expected = shared = gather_params(model).double()
+    owed = 0
+    for step in range(7):
+        train(learner, optimizer, [step], slice(rank, None, size), **({} if way == "DDP" else {"samples": 4}))
+        if step == 6 and way == "blocks":
+            optimizer.synchronize()
+        broadcast_(first := gather_params(model))
+        owed += 1
+        is_shared = sum_metrics({"same": torch.equal(first, gather_params(model))})["same"] == size
+        shared = first.double() if is_shared else shared
+        if is_shared or not is_inside:
+            expected, owed = expected.lerp(shared, 1 - 0.75**owed), 0
+        if not is_inside:
+            ema.update()
+        torch.testing.assert_close(gather_params(ema.state_dict()["averages"]), expected.float())
+    assert ema.state_dict()["updates"] == 7
+    return ema.state_dict()["averages"]
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("way", ["DDP", 32, 1, "blocks"])
+def test_ranks_that_were_seeded_differently_have_one_average(pair, way, is_inside):
+    assert_same(*pair.run(averages, way, is_inside))
+
+
+def takes_rank_0s_averages(rank, size):
+    model = Net(seed=rank)
+    optimizer = AdamW(model.blocks[0].parameters(), ema=EMA(model, 0.5))
+    train(model, optimizer, range(3 - rank))
+    before = copy.deepcopy(optimizer.ema.state_dict())
+    parallel = DataParallelOptimizer(optimizer)
+    parallel.add_param_group({"params": [p for p in model.parameters() if p not in optimizer.state]})
+    after = optimizer.ema.state_dict()
+    # One rank alone may have an EMA.
+    train(model, DataParallelOptimizer(adamw(model, ema=None if rank else EMA(model))), [0])
+    return [[state["updates"], state["averages"]] for state in (before, after)]
+
+
+def test_averages_that_have_moved_are_taken_from_rank_0(pair):
+    (expected, first), (_, second) = pair.run(takes_rank_0s_averages)
+    assert_same([first, second], [expected, expected])
+
+
+def under_fsdp1(rank, size, use_orig_params):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    whole = Net()
+    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    optimizers = adamw(whole), adamw(model)
+    for each, optimizer in zip((whole, model), optimizers, strict=True):
+        train(each, optimizer, range(3))
+    assert optimizers[1].grad_norm.item() == pytest.approx(optimizers[0].grad_norm.item(), rel=1e-4)
+    if rank == 0:
+        next(p.grad for p in model.parameters() if p.grad is not None)[0] = math.nan
+    optimizers[1].step()
+    assert optimizers[1].skipped
+    with FullyShardedDataParallel.summon_full_params(model):
+        torch.testing.assert_close(gather_params(model), gather_params(whole), atol=1e-5, rtol=0)
+    with pytest.raises(ValueError, match="FSDP1"):
+        train(model, adamw(model, max_norm=1), [0])
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_s_ranks_step_and_skip_together(pair, use_orig_params):
+    pair.run(under_fsdp1, use_orig_params)
+
+
+def edits_shards(rank, size, bits):
+    models = twins("FSDP2", size)
+    for model in models:
+        train(model, optimizer := adamw(model, bits), range(2))
+        for p, own in optimizer.state.items():
+            own["exp_avg"].neg_()
+            own["exp_avg_sq"] = torch.full_like(p, 1e-5, dtype=torch.float64)
+        train(model, optimizer, range(2, 4))
+        assert all(("exp_avg_codes" in own) == (bits == 8) for own in optimizer.state.values())
+    assert_close(models[1].state_dict(), models[0].state_dict(), rtol=0, atol=1e-5 if bits == 32 else 2e-3)
+
+
+@widths
+def test_a_sharded_state_can_be_edited(pair, bits):
+    pair.run(edits_shards, bits)
+
+
+def keeps_written_averages(rank, size):
+    """torch.distributed.checkpoint can load into a state's tensors, without `load_state_dict`."""
+    ema = EMA(model := Net(seed=rank))
+    loaded, *others = ema.state_dict()["averages"]
+    loaded.fill_(7)
+    first, *rest = model.parameters()
+    for half in [first], rest:
+        optimizer = DataParallelOptimizer(torch.optim.SGD(half))
+    expected = gather_params(rest)
+    train(model, optimizer, [0])
+    assert (loaded == 7).all()
+    assert torch.equal(gather_params(others), expected)
+
+
+def test_only_averages_that_nothing_has_written_start_again(pair):
+    pair.run(keeps_written_averages)

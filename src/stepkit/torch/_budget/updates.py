@@ -21,7 +21,7 @@ from .._compat import sharding
 from .._compat.events import Subscription, Update
 from .._gradients.guard import dropping_scale_on_error
 from .._gradients.parameters import address_range
-from .._optimizer.adamw import AdamW, is_fused
+from .._optimizer.adamw import AdamW, is_fused, state_bits_of
 from .memory import Registry, is_plain
 
 # These treat each parameter by itself, and read `param_groups` once, in a loop.
@@ -41,7 +41,10 @@ def _new_state_per_byte(optimizer: Optimizer, group: dict[str, Any]) -> int:
         return bool(group["momentum"])
     if isinstance(optimizer, AdamW):  # a 16-bit weight has wider moments, and a correction
         has_halves = any(p.element_size() == 2 for p in group["params"])
-        return (5 if has_halves else 2) if optimizer.state_bits == 32 else 1 + has_halves
+        if state_bits_of(group, optimizer.state_bits) == 8:
+            return 1 + has_halves
+        moments = 2 + bool(group.get("amsgrad"))
+        return 2 * moments + 1 if has_halves else moments
     return 2 + bool(group.get("amsgrad") or group.get("centered"))
 
 

@@ -121,10 +121,21 @@ def _require_on_optimizers(*paths: str) -> None:
         _member(torch.optim.SGD([hook_carrier], fused=True), path, "optim.SGD.")
 
 
-def enable_amp_hooks(kind: Any) -> None:
+class _TrueForScaler:
+    """Lightning refuses to clip for an optimizer that claims to unscale. So only GradScaler is told."""
+
+    def __get__(self, optimizer: Any, kind: object = None) -> bool:
+        if optimizer is None or sys._getframe(1).f_globals.get("__name__") == torch.GradScaler.__module__:
+            return True
+        # Any other caller goes on to `GradScaler.unscale_`, which refuses float16 gradients.
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        return any(p.requires_grad and p.dtype is torch.float16 for p in parameters)
+
+
+def enable_amp_hooks(kind: Any, *, for_scaler_only: bool = False) -> None:
     """Makes GradScaler always call this optimizer's step, with `grad_scale` and `found_inf` set on it."""
     _require_on_optimizers("_step_supports_amp_scaling")
-    kind._step_supports_amp_scaling = True
+    kind._step_supports_amp_scaling = _TrueForScaler() if for_scaler_only else True
 
 
 def unscales_by_itself(optimizer: object) -> bool:

@@ -1,8 +1,10 @@
 """The private parts of DTensor and FSDP. Nothing here imports them: a program that has not has no shards."""
 
+import gc
 import inspect
 import operator
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -88,6 +90,31 @@ def has_fsdp1_shards(parameters: Sequence[Tensor]) -> bool:
     if flat := [p for p in flattened if hasattr(p, "_sharded_size")]:
         return any(p._sharded_size != p._unpadded_unsharded_size for p in flat)
     return all(p.ndim == 1 for p in flattened)
+
+
+_fsdp1_handles: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def fsdp1_group(parameters: Sequence[Tensor]) -> Any:
+    """The process group that FSDP1 has sharded these over, or None. Of several, it is the largest."""
+    if not has_fsdp1_shards(parameters):
+        return None
+    own = set(map(id, parameters))
+
+    def groups() -> list[Any]:
+        return [
+            handle.process_group
+            for handle in _fsdp1_handles
+            if not own.isdisjoint(map(id, [handle.flat_param, *(handle.flat_param._params or ())]))
+        ]
+
+    # Nothing leads from a parameter to its handle, so all objects are searched, once for each model.
+    if not (found := groups()):
+        kinds = _loaded("torch.distributed.fsdp._flat_param", "FlatParamHandle")
+        handles = [each for each in gc.get_objects() if type(each) in kinds]
+        _fsdp1_handles.update(each for each in handles if hasattr(each, "flat_param"))
+        found = groups()
+    return max(found, key=lambda group: (group.size(), group.group_name), default=None)
 
 
 def uses_fsdp2(model: nn.Module) -> bool:

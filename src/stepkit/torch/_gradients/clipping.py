@@ -1,6 +1,5 @@
 """Gradient norms and clipping."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +11,14 @@ from ... import _core
 from ..._arguments import at_least_zero, real_number
 from .._compat import sharding
 from . import traced
-from .parameters import BEYOND_THE_KERNELS, Parameters, distinct, gradient_values, without_overlap
+from .parameters import (
+    BEYOND_THE_KERNELS,
+    Parameters,
+    distinct,
+    gradient_values,
+    warn_of_gradients,
+    without_overlap,
+)
 from .sharded_norm import ShardedGradients
 
 T = TypeVar("T")
@@ -55,7 +61,7 @@ def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | 
         parameters = traced.listed(parameters)
         if (grads := traced.gradients_to_trace(parameters)) is not None:
             return traced.clamp(grads, limit)
-    tensors = _checked_parameters(caller, parameters, stacklevel=3)
+    warn_of_gradients(caller, tensors := distinct(caller, parameters), stacklevel=2)
     if sharding.is_distributed():
         tensors = sharding.originals(tensors)
     try:
@@ -70,19 +76,6 @@ def grad_norm(parameters: Parameters, norm_type: float | str = 2.0, *, group: An
     The norm of DTensors is the whole model's, and `group` adds ranks that hold other parameters.
     """
     return _measure_given("grad_norm", parameters, norm_type, None, None, group)[1]
-
-
-def _checked_parameters(caller: str, parameters: Parameters, stacklevel: int) -> list[Tensor]:
-    tensors = distinct(caller, parameters)
-    if tensors and not any(
-        t.requires_grad or t.grad is not None or isinstance(t, torch.nn.Parameter) for t in tensors
-    ):
-        warnings.warn(
-            f"{caller}: none of the tensors is a parameter or has a .grad, so there are no gradients to use. "
-            "Pass the parameters and not their gradients; stepkit.norm and stepkit.clip_ take those",
-            stacklevel=stacklevel,
-        )
-    return tensors
 
 
 def _measure_given(
@@ -100,7 +93,7 @@ def _measure_given(
         parameters = traced.listed(parameters)
         if (grads := traced.gradients_to_trace(parameters)) is not None:
             return traced.measure(grads, order, max_norm)
-    tensors = _checked_parameters(caller, parameters, stacklevel=4)
+    warn_of_gradients(caller, tensors := distinct(caller, parameters), stacklevel=3)
     return measure(caller, tensors, order, max_norm, foreach, group)
 
 

@@ -1,12 +1,15 @@
 """An exponential moving average of a model's weights."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._frameworks.torch import inference_mode
 from ..._interrupts import block
@@ -15,6 +18,8 @@ from .._compat.events import Subscription
 from . import weights
 from .ema_state import EMAState, checked_decay, read_state
 from .parameters import WIDER, Parameters, distinct
+
+_living: "weakref.WeakSet[EMA]" = weakref.WeakSet()
 
 
 class EMA:
@@ -33,6 +38,10 @@ class EMA:
     _device: torch.device | None = None
     _warmup = False
     _updates: int | Tensor = 0  # a tensor once an optimizer has counted, since only a GPU knows if it skipped
+    _is_new = False  # until it is updated or loaded, or its weights take a step on several ranks
+    # These last only until the next update, and are not pickled.
+    _round: tuple[set[int], Tensor] | None = None  # see `_fused_update`
+    _shared_weights: Mapping[int, Tensor] = {}  # see `offer_shared_weights`
 
     def __init__(
         self, parameters: Parameters, decay: float = 0.999, *, device: Any = None, warmup: bool = False
@@ -55,6 +64,17 @@ class EMA:
         if not self._parameters:
             count = len(self._is_averaged)
             raise ValueError(f"EMA: none of the {count} parameters requires a gradient; expected some")
+        self._is_new = True
+        _living.add(self)
+        if sharding.is_distributed() and torch.distributed.get_world_size() > 1:
+            _restart_before_first_steps()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_round": None, "_shared_weights": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _living.add(self)
 
     def _new_average(self, parameter: Tensor) -> Tensor:
         with inference_mode(False):
@@ -110,6 +130,23 @@ class EMA:
             _is_averaged=[name in averages for name in named],
         )
 
+    def _by_id(self) -> dict[int, Tensor]:
+        """The averages, by their parameter's id."""
+        return dict(zip(map(id, self._parameters), self._averages, strict=True))
+
+    def _restart(self, ids: set[int]) -> bool:
+        """If it has any of these parameters, sets each average that nothing has written to its weight."""
+        if self._times_applied:
+            return False
+        self._follow()
+        if ids.isdisjoint(map(id, self._parameters)):
+            return False
+        shards = zip(map(sharding.local, self._averages), map(sharding.local, self._parameters), strict=True)
+        # A write through `data` does not count, so the average can start again once more.
+        pairs = [(average.data, p) for average, p in shards if not private.version_of(average)]
+        weights.copy("EMA", [average for average, _ in pairs], [p for _, p in pairs])
+        return True
+
     def _prepare_update(self, caller: str, decay: float | None) -> float:
         if self._times_applied:
             raise RuntimeError(
@@ -117,6 +154,7 @@ class EMA:
             )
         decay = checked_decay(caller, self.decay if decay is None else decay)
         self._follow()
+        self._is_new = False
         return decay
 
     def update(self, decay: float | None = None) -> None:
@@ -125,27 +163,52 @@ class EMA:
         decay = self._prepare_update(caller, decay)
         if self._warmup:
             decay = min(decay, (1 + (count := int(self._updates))) / (10 + count))
-        weights.lerp(caller, self._averages, self._parameters, 1 - decay)
+        sources = self._parameters
+        if shared := self._shared_weights:
+            sources = [shared.get(id(p), p) for p in sources]
+        weights.lerp(caller, self._averages, sources, 1 - decay)
         self._updates += 1
+        self._round, self._shared_weights = None, {}
 
     @contextlib.contextmanager
-    def _fused_update(self, caller: str, goes_ahead: Tensor) -> Iterator[tuple[dict[int, Tensor], Tensor]]:
-        """An update inside AdamW's step. It gives the averages by their parameter's id, and 1 - decay.
+    def _fused_update(
+        self, caller: str, goes_ahead: Tensor, own: Iterable[Tensor], others: list[Tensor], steps: int
+    ) -> Iterator[tuple[dict[int, Tensor], Tensor]]:
+        """An update for `steps` of an AdamW. It gives the averages by their parameter's id, and 1 - decay.
 
         The block takes out the averages that it moves, and the rest are moved at its end.
+
+        The optimizer has the parameters `own`, and others that share this EMA have `others`. Each moves the
+        averages of its own. Their steps count as one update, a *round*, until a parameter has a second turn.
+        The first step of a round also moves the averages that no optimizer trains.
         """
         most = self._prepare_update(caller, None)
         count = self._updates
         if not isinstance(count, Tensor) or count.device != goes_ahead.device:
             count = self._updates = torch.full_like(goes_ahead, int(count), dtype=torch.float64)
-        decay = ((1 + count) / (10 + count)).clamp(max=most) if self._warmup else torch.full_like(count, most)
+        averages, own_ids = self._by_id(), set(map(id, own))
+        if self._round and self._round[0].isdisjoint(own_ids):
+            stepped, before = self._round[0] | own_ids, self._round[1].to(count.device)
+            averages = {key: averages[key] for key in own_ids & averages.keys()}
+        else:
+            stepped, before = own_ids, count.clone()
+            for key in {id(p) for p in others if p.requires_grad} - own_ids:
+                averages.pop(key, None)
+        if self._warmup:
+            counts = before if steps == 1 else before + torch.arange(steps, device=count.device)
+            decay = ((1 + counts) / (10 + counts)).clamp(max=most).prod()
+        else:
+            decay = torch.full_like(count, most**steps)
         weight = (1 - decay) * goes_ahead
-        averages = dict(zip(map(id, self._parameters), self._averages, strict=True))
         yield averages, weight
         for parameter in self._parameters if averages else ():
             if (average := sharding.local(averages.get(id(parameter)))) is not None:
                 average.lerp_(sharding.local(parameter).to(average), weight.to(average))
-        count += goes_ahead
+        if stepped is own_ids:
+            count.add_(goes_ahead, alpha=steps)
+        else:
+            count.clamp_(min=before.add(goes_ahead, alpha=steps))
+        self._round = stepped, before
 
     def _targets_in(self, caller: str, parameters: Parameters) -> list[Tensor]:
         if isinstance(parameters, nn.Module) and self._names:
@@ -234,7 +297,7 @@ class EMA:
         elif found and not is_by_name:
             message = f"{caller}: the model has only some of the state's names, so it is matched by position"
             warnings.warn(message, stacklevel=2)
-        own = dict(zip(map(id, self._parameters), self._averages, strict=True))
+        own = self._by_id()
         averages = [own[id(p)] if id(p) in own else self._new_average(p) for p in parameters]
         # A loaded DTensor has the process groups of the run that saved it, so only its shard is used.
         pairs = zip(saved.averages, averages, strict=True)
@@ -245,6 +308,37 @@ class EMA:
         if is_by_name:
             self._keep(named, dict(zip(found, averages, strict=True)))
         self.decay, self._warmup, self._updates = saved.decay, saved.warmup, saved.updates
+        self._is_new, self._round = False, None
+
+
+def restart_new_averages(parameters: Iterable[Tensor], *, for_good: bool = False) -> None:
+    """Each EMA of these weights that is still new starts again, since they may have become rank 0's."""
+    if new := [ema for ema in _living if ema._is_new]:
+        ids = set(map(id, parameters))
+        for ema in new:
+            if ema._restart(ids) and for_good:
+                ema._is_new = False
+
+
+@functools.cache
+def _restart_before_first_steps() -> None:
+    """DDP and FSDP overwrite the weights with rank 0's, and no hook tells an EMA that was made earlier."""
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            restart_new_averages(
+                (p for each in optimizer.param_groups for p in each["params"]), for_good=True
+            )
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def offer_shared_weights(parameters: list[Tensor], shared: Mapping[int, Tensor]) -> None:
+    """While ranks train alone, the next `update` averages the weights that they share, given by index."""
+    for ema in _living:
+        offered = {id(p): shared.get(index, p) for index, p in enumerate(parameters)}
+        if not offered.keys().isdisjoint(ema._by_id()):
+            ema._shared_weights = {**ema._shared_weights, **offered}
 
 
 def _replace_views(state: dict[str, Any], parameters: Sequence[Tensor]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _core, _frameworks
 from .._compat import sharding
-from .parameters import Parameters, distinct, is_sparse, without_overlap
+from .parameters import Parameters, distinct, is_sparse, trainable, without_overlap
 from .weights import copy
 
 
@@ -21,7 +21,7 @@ def gather_grads(
 ) -> Tensor:
     """The trainable parameters' gradients, times `scale`, as one flat tensor. A missing one gives zeros."""
     caller = "gather_grads"
-    tensors = distinct(caller, parameters, trainable=True)
+    tensors = trainable(caller, parameters)
     grads = _core.gradients(tensors)
     try:
         return _gather(caller, "gradients", grads, out, dtype, scale, tensors)
@@ -47,7 +47,7 @@ def scatter_grads(
     caller = "scatter_grads"
     if missing not in ("allocate", "skip"):
         raise ValueError(f"{caller}: missing is {missing!r}; expected 'allocate' or 'skip'")
-    tensors = distinct(caller, parameters, trainable=True)
+    tensors = trainable(caller, parameters)
 
     def scatter(replace_sparse: bool) -> None:
         grads = list(_core.gradients(tensors))

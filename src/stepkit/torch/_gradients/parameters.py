@@ -1,5 +1,6 @@
 """From `parameters` and `optimizer` arguments to what stepkit can work with."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -19,10 +20,36 @@ BEYOND_THE_KERNELS = (_core.UnreadableError, _core.UnreachableError)
 WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
-def distinct(caller: str, parameters: Parameters, *, trainable: bool = False) -> list[Tensor]:
+def distinct(caller: str, parameters: Parameters) -> list[Tensor]:
     if isinstance(parameters, torch.nn.Module):
         parameters = list(parameters.parameters())
-    return _core.distinct(caller, parameters, Tensor, trainable)
+    return _core.distinct(caller, parameters, Tensor, False)
+
+
+def trainable(caller: str, parameters: Parameters) -> list[Tensor]:
+    """For a public function that works on their gradients."""
+    if not isinstance(parameters, list):
+        parameters = distinct(caller, parameters)
+    tensors: list[Tensor] = _core.distinct(caller, parameters, Tensor, True)
+    warn_of_gradients(caller, parameters, stacklevel=3)
+    return tensors
+
+
+def warn_of_gradients(caller: str, tensors: list[Tensor], stacklevel: int) -> None:
+    """`stacklevel` is as the caller would give it to `warnings.warn`."""
+    for tensor in tensors:
+        if isinstance(tensor, torch.nn.Parameter) or tensor.retains_grad:
+            return
+        # With create_graph, a gradient requires one too, but it is no leaf.
+        if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
+            return
+    if tensors:
+        warnings.warn(
+            f"{caller}: none of the tensors is a parameter or has a .grad, so there are no gradients to use. "
+            "Pass the parameters and not their gradients; stepkit.norm, stepkit.clip_ and stepkit.gather "
+            "take those",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def is_sparse(tensor: Tensor | None) -> bool:

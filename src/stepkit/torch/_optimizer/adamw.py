@@ -1,8 +1,10 @@
 """An optimizer whose step reads the gradients once for their norm, and then does all the rest in one pass."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,12 +20,13 @@ from .._compat import private, sharding
 from .._gradients.clipping import measure
 from .._gradients.ema import EMA
 from .._gradients.guard import FusedGuarding, StepChecks, dropping_scale_on_error, only_creates_state
-from .._gradients.parameters import distinct
-from . import kernel, state
+from .._gradients.parameters import distinct, warn_of_gradients
+from . import edits, kernel, state
 
 Group = dict[str, Any]
 _VERSION_KEY, _VERSION = "stepkit_adamw_version", 1
 _WEIGHT_TYPES = torch.float32, torch.bfloat16, torch.float16
+_living: "weakref.WeakSet[AdamW]" = weakref.WeakSet()  # to find those that share an EMA
 
 
 @dataclass
@@ -45,7 +48,8 @@ class AdamW(FusedGuarding):
     """`torch.optim.AdamW`, which also clips to `max_norm`, moves `ema`'s averages and skips non-finite steps.
 
     The gradients are not written. A bfloat16 or float16 weight gets an 8-bit correction, so that small
-    updates add up. With `state_bits=8` each moment takes a byte. On a GPU a step never waits.
+    updates add up. With `state_bits=8`, here or in a group, each moment takes a byte. On a GPU a step never
+    waits, unless it has `amsgrad`. `foreach`, `capturable` and `fused` change nothing.
     """
 
     _original: "AdamW | None" = None  # of a budget's shallow copy
@@ -57,31 +61,43 @@ class AdamW(FusedGuarding):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_norm: float | None = None,
         ema: EMA | None = None,
         state_bits: int = 32,
     ) -> None:
-        if isinstance(state_bits, bool) or state_bits not in (32, 8):
-            raise ValueError(f"AdamW: state_bits is {state_bits!r}; expected 32 or 8")
         if ema is not None and not isinstance(ema, EMA):
             raise TypeError(f"AdamW: ema is of type {type(ema).__name__}; expected a stepkit.torch.EMA")
         self.max_norm = None if max_norm is None else at_least_zero("AdamW", "max_norm", max_norm)
-        self.ema, self._state_bits, self._last = ema, int(state_bits), _LastStep()
-        private.enable_amp_hooks(AdamW)
+        self.ema, self._state_bits, self._last = ema, _width("AdamW", state_bits), _LastStep()
+        # torch.distributed.checkpoint refuses a stored state that lacks any of a group's keys. So a group
+        # has these only if they are switched on.
+        options = {"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable}
         defaults = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
             "weight_decay": weight_decay,
+            **{name: True for name, is_on in options.items() if is_on},
             _VERSION_KEY: _VERSION,
         }
         self._check_new_group(defaults)
         super().__init__(params, defaults)
+        self._introduce()
+
+    def _introduce(self) -> None:
+        private.enable_amp_hooks(AdamW, for_scaler_only=True)
+        _living.add(self)
 
     @property
     def state_bits(self) -> int:
-        """Of each moment: 32 or 8."""
+        """Of each moment, in the groups that have no `state_bits` of their own: 32 or 8."""
         return self._state_bits
 
     @property
@@ -100,10 +116,10 @@ class AdamW(FusedGuarding):
         super().add_param_group(param_group)
 
     def _check_new_group(self, group: Group) -> None:
-        if not _is_on_gpu(rate := _settings("AdamW", group).rate):
+        if not _is_on_gpu(rate := _settings("AdamW", group, self._state_bits).rate):
             finite_amount("AdamW", "lr", rate)
-        for name, allowed in ("max_norm", None), ("ema", None), ("state_bits", self._state_bits):
-            if group.get(name, allowed) != allowed:
+        for name in "max_norm", "ema":
+            if group.get(name) is not None:
                 raise ValueError(
                     f"AdamW: a parameter group has {name}, but that is one setting for all parameters; "
                     "pass it to an AdamW that has them all"
@@ -126,9 +142,10 @@ class AdamW(FusedGuarding):
         caller = "AdamW.step"
         listed = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         parameters = distinct(caller, listed)
+        if not parameters:
+            warn_of_gradients(caller, list(self._listed()), stacklevel=5)
         self._require_supported(caller, parameters)
-        for group in self.param_groups:
-            _settings(caller, group)
+        checked = {id(group): _settings(caller, group, self._state_bits) for group in self.param_groups}
         is_probe = only_creates_state(self)
         with inference_mode(False), torch.no_grad():
             new = [p for p in parameters if not self.state.get(p)]
@@ -137,13 +154,25 @@ class AdamW(FusedGuarding):
                     f"{caller}: a graph would reset the state at each replay; take one step first"
                 )
             if is_probe:
-                self.state.update({p: state.new(p, self._state_bits) for p in new})
+                for group in self.param_groups:
+                    for p in group["params"]:
+                        if p.grad is not None:
+                            self.state[p] = self._prepared(caller, p, group)
                 return
             last, factor = self._measure(caller, parameters)
             # Where asking costs no wait, a skipped step does not even make its state.
             if not (new and factor.is_cpu and not last.was_taken):
-                self._update(caller, factor)
+                self._update(caller, factor, last.was_taken, checked)
             vars(self._last).update(vars(last))
+
+    def _listed(self) -> Iterator[Tensor]:
+        return itertools.chain.from_iterable(group["params"] for group in self.param_groups)
+
+    def _prepared(self, caller: str, p: Tensor, group: Group) -> dict[str, Any]:
+        bits, amsgrad = state_bits_of(group, self._state_bits), bool(group.get("amsgrad"))
+        own = edits.prepared(caller, p, self.state.get(p), bits, amsgrad=amsgrad)
+        edits.finish(p, own, bits)
+        return own
 
     def _require_supported(self, caller: str, parameters: list[Tensor]) -> None:
         for p in parameters:
@@ -184,7 +213,10 @@ class AdamW(FusedGuarding):
             checks = checks._replace(overflows=[*checks.overflows, found_inf])
         own_limit = None if self.max_norm is None else at_least_zero(caller, "max_norm", self.max_norm)
         limit = min((each for each in (own_limit, checks.max_norm) if each is not None), default=math.inf)
-        norm = measure(caller, parameters, 2.0, None, None, checks.group, checks.overflows)[0].double()
+        ranks = checks.group
+        if ranks is None and limit == math.inf and sharding.is_distributed():
+            ranks = sharding.fsdp1_group(list(self._listed()))  # whose ranks have to skip together
+        norm = measure(caller, parameters, 2.0, None, None, ranks, checks.overflows)[0].double()
         factor = torch.ones_like(norm)
         if checks.scale is not None:
             factor /= checks.scale.to(norm.device).reshape(())
@@ -200,24 +232,43 @@ class AdamW(FusedGuarding):
         """The groups, in the parts that are updated at once. A budget replaces this, to make room."""
         return [self.param_groups]
 
+    def _averaging(
+        self, caller: str, goes_ahead: Tensor, steps: int = 1
+    ) -> contextlib.AbstractContextManager[tuple[dict[int, Tensor], Tensor]]:
+        if (ema := self.ema) is None:
+            return contextlib.nullcontext(({}, torch.zeros_like(goes_ahead, dtype=torch.float64)))
+        sharing = [each for each in _living if each.ema is ema and each is not (self._original or self)]
+        others = [p for each in sharing for p in each._listed()]
+        return ema._fused_update(caller, goes_ahead, self._listed(), others, steps)
+
     @uninterrupted
-    def _update(self, caller: str, factor: Tensor) -> None:
-        averaging = self.ema._fused_update(caller, ~factor.isnan()) if self.ema else None
-        with averaging or contextlib.nullcontext(({}, torch.zeros_like(factor))) as (averages, weight):
+    def _update(
+        self, caller: str, factor: Tensor, goes_ahead: Any, checked: dict[int, kernel.Settings]
+    ) -> None:
+        """`checked` has the settings of the groups, by their id."""
+        with self._averaging(caller, goes_ahead) as (averages, weight):
             seen: set[int] = set()
             for groups in self._slices():
-                work = kernel.Work(caller, factor, weight)
-                made = {}
+                work = kernel.Work(caller, (factor, weight), self.state, averages, self._place_of)
                 for group in groups:
-                    settings = _settings(caller, group)
+                    settings = checked.get(id(group)) or _settings(caller, group, self._state_bits)
                     for p in group["params"]:
                         if p.grad is not None and id(p) not in seen:
                             seen.add(id(p))
-                            if not (own := self.state.get(p)):
-                                own = made[p] = state.new(p, self._state_bits)
-                            work.add(p, own, averages, settings)
+                            work.add(p, settings)
                 work.run()
-                self.state.update(made)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each state is in the format of its group's width, also after a program has read or edited it."""
+        for group in self.param_groups:
+            for p in group["params"]:
+                own, bits = self.state.get(p), state_bits_of(group, self._state_bits)
+                if own and not edits.is_whole(p, own, bits):
+                    # A state that no longer fits its weight is saved as it is, and the next step reports it.
+                    with contextlib.suppress(ValueError), inference_mode(False), torch.no_grad():
+                        self.state[p] = self._prepared("AdamW.state_dict", p, group)
+        with self.register_state_dict_post_hook(lambda _, saved: edits.as_plain_dicts(saved), prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes our state at either width, or `torch.optim.AdamW`'s. A refused one changes nothing."""
@@ -243,12 +294,15 @@ class AdamW(FusedGuarding):
                         f"{caller}: the state has format version {theirs[_VERSION_KEY]!r}, but this stepkit "
                         f"reads version {_VERSION}; upgrade stepkit"
                     )
-                _settings(caller, given)
+                _settings(caller, given, self._state_bits)
+                theirs.pop("state_bits", None)  # the width is this optimizer's, whatever was saved
+                theirs.update({"state_bits": ours["state_bits"]} if "state_bits" in ours else {})
+                bits = state_bits_of(theirs, self._state_bits)
                 for key, p in zip(theirs["params"], ours["params"], strict=True):
                     if own := saved["state"].get(key):
                         where = f"{caller}: the state of parameter {key}"
                         with inference_mode(False), torch.no_grad():
-                            states[key] = _Checked(state.restored(where, own, p, self._state_bits))
+                            states[key] = _Checked(state.restored(where, own, p, bits))
         except (AttributeError, KeyError, TypeError) as error:
             if str(error).startswith(caller):
                 raise
@@ -265,11 +319,10 @@ class AdamW(FusedGuarding):
 
     def __setstate__(self, given: dict[str, Any]) -> None:
         for p, own in given["state"].items():
-            if isinstance(own, _Checked):
-                given["state"][p] = own.entries
+            given["state"][p] = edits.editable(own.entries if isinstance(own, _Checked) else own)
         super().__setstate__(given)
         vars(self).setdefault("_last", _LastStep())
-        private.enable_amp_hooks(AdamW)
+        self._introduce()
 
 
 _step_untraced = private.untraced(AdamW._step)
@@ -280,10 +333,23 @@ def _is_on_gpu(rate: object) -> bool:
     return isinstance(rate, Tensor) and rate.is_cuda and rate.numel() == 1
 
 
-def _settings(caller: str, group: Mapping[str, Any]) -> kernel.Settings:
-    for name in ("amsgrad", "maximize"):
-        if group.get(name):
-            raise ValueError(f"{caller}: {name} is set, and only torch.optim.AdamW has that")
+def _width(caller: str, bits: object) -> int:
+    if isinstance(bits, bool) or bits not in (32, 8):
+        raise ValueError(f"{caller}: state_bits is {bits!r}; expected 32 or 8")
+    return 8 if bits == 8 else 32
+
+
+def state_bits_of(group: Mapping[str, Any], default: int) -> int:
+    """PyTorch computes amsgrad's update, and takes only float moments."""
+    bits = _width("AdamW", group.get("state_bits", default))
+    return 32 if group.get("amsgrad") else bits
+
+
+def _settings(caller: str, group: Mapping[str, Any], default_bits: int) -> kernel.Settings:
+    if group.get("differentiable"):
+        raise ValueError(
+            f"{caller}: differentiable is set, but autograd cannot record this update; use torch.optim.AdamW"
+        )
     decay = finite_amount(caller, "weight_decay", group["weight_decay"])
     if decay and group.get("decoupled_weight_decay") is False:
         raise ValueError(f"{caller}: these are settings of Adam, whose weight_decay is not AdamW's")
@@ -296,9 +362,13 @@ def _settings(caller: str, group: Mapping[str, Any]) -> kernel.Settings:
     first, second = (real_number(caller, "betas", beta) for beta in betas)
     if not (0 <= first < 1 and 0 <= second < 1):
         raise ValueError(f"{caller}: betas is {betas!r}; expected each to be at least 0, and below 1")
-    return kernel.Settings(rate, first, second, finite_amount(caller, "eps", group["eps"]), decay)
+    eps, bits = finite_amount(caller, "eps", group["eps"]), state_bits_of(group, default_bits)
+    amsgrad, maximize = bool(group.get("amsgrad")), bool(group.get("maximize"))
+    return kernel.Settings(rate, first, second, eps, decay, bits, amsgrad, maximize)
 
 
 def is_fused(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
-    """A fused update unscales the gradients by itself, and makes no temporaries."""
-    return isinstance(optimizer, AdamW) or bool(group.get("fused"))
+    """A fused update makes no temporaries."""
+    if isinstance(optimizer, AdamW):
+        return not (group.get("amsgrad") or group.get("maximize"))
+    return bool(group.get("fused"))

@@ -4,7 +4,7 @@
 - At 32 bits, "exp_avg" and "exp_avg_sq", as in PyTorch.
 - At 8 bits, "exp_avg_codes", "exp_avg_sq_codes" and "block_scales". Blocks follow the memory of this rank's
   shard, so "block_order" has its axes from the outermost, a byte each, and "block_sharding" how it was cut.
-- For a 16-bit weight, "correction".
+- For a 16-bit weight, "correction". With `amsgrad`, "max_exp_avg_sq".
 """
 
 import math
@@ -14,13 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arguments import finite_amount
+from ..._arguments import finite_amount, real_number
 from .._compat import sharding
 from .._gradients.weights import shard_place
 from . import moments
 
-_CODES = {"exp_avg_codes": torch.int8, "exp_avg_sq_codes": torch.uint8}
-_FLOATS = "exp_avg", "exp_avg_sq"
+CODES = {"exp_avg_codes": torch.int8, "exp_avg_sq_codes": torch.uint8}
+CODED = *CODES, "block_scales", "block_order", "block_sharding"  # all that stands for the moments at 8 bits
+FLOATS = "exp_avg", "exp_avg_sq"
+MAXIMUM = "max_exp_avg_sq"
+_KNOWN = {"step", "correction", MAXIMUM, *CODED, *FLOATS}
 
 
 def _order_of(p: Tensor) -> list[int]:
@@ -85,9 +88,9 @@ def _zero_scales(p: Tensor) -> Tensor:
     return torch.zeros(_most_blocks(p), 2, dtype=torch.int32, device=p.device)
 
 
-def new(p: Tensor, bits: int) -> dict[str, Any]:
+def new(p: Tensor, bits: int, *, amsgrad: bool = False) -> dict[str, Any]:
     order = _order_of(p)
-    types = _CODES if bits == 8 else dict.fromkeys(_FLOATS, torch.float32)
+    types = CODES if bits == 8 else dict.fromkeys((*FLOATS, MAXIMUM) if amsgrad else FLOATS, torch.float32)
     return {
         "step": torch.zeros((), dtype=torch.float32, device=p.device),
         **{name: _zeros(p, order, dtype) for name, dtype in types.items()},
@@ -96,14 +99,83 @@ def new(p: Tensor, bits: int) -> dict[str, Any]:
     }
 
 
-def tensors(p: Tensor, own: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The step, both moments, the scales and the correction. The model may have been cast meanwhile."""
-    if p.dtype is torch.float32:
-        own.pop("correction", None)
-    elif "correction" not in own:
-        own["correction"] = _zeros(p, _order_of(p), torch.int8)
-    first, second = _CODES if "block_scales" in own else _FLOATS
-    return own["step"], own[first], own[second], own.get("block_scales"), own.get("correction")
+def has_codes(own: Mapping[str, Any]) -> bool:
+    return not own.keys().isdisjoint(CODES)
+
+
+def has_floats(own: Mapping[str, Any]) -> bool:
+    return not own.keys().isdisjoint(FLOATS)
+
+
+def _block_order(where: str, own: Mapping[str, Any], ndim: int) -> list[int]:
+    """It also checks that an 8-bit state has all of its entries."""
+    if absent := [name for name in CODED if name not in own]:
+        raise ValueError(f"{where} is damaged: it has 8-bit moments, but no {absent[0]}")
+    order = list(number.to_bytes(ndim, "big")) if 0 <= (number := own["block_order"]) < 256**ndim else [-1]
+    if sorted(order) != list(range(ndim)):
+        raise ValueError(f"{where} has blocks that do not fit the shape of its weight")
+    return order
+
+
+def _decoded(codes: list[Tensor], scales: Tensor, order: list[int]) -> list[Tensor]:
+    first, second = (_flat(each, order) for each in codes)
+    both = moments.decode(first, second, scales.to(first.device))
+    return [_shaped(each, codes[0], order) for each in both]
+
+
+def decoded(where: str, own: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The moments of an 8-bit state, as PyTorch would have them."""
+    like = next(own[name] for name in CODES if name in own)
+    order, scales = _block_order(where, own, like.ndim), sharding.local(own["block_scales"]).int()
+    codes = [sharding.local(own[name]).to(dtype) for name, dtype in CODES.items()]
+    both = _decoded(codes, scales, order)
+    return {name: _placed_like(each, like) for name, each in zip(FLOATS, both, strict=True)}
+
+
+def encoded(p: Tensor, first: Tensor, second: Tensor) -> dict[str, Any]:
+    """The 8-bit entries for this rank's shards of the moments."""
+    order, scales = _order_of(p), _zero_scales(p)
+    mean, square = (_flat(each, order).float() for each in (first, second))
+    # Pruning can leave a first moment without a second. Their ratio would take up all of its block's codes,
+    # so the second becomes about the least that Adam's default betas give.
+    square = square.where(square != 0, mean.square() / 64).clamp(max=moments.LARGEST_SECOND_MOMENT)
+    *codes, found = moments.encode(mean, square)
+    scales[: len(found)] = found
+    shards = (_shaped(each, first, order).to(p.device) for each in codes)
+    return {
+        **{name: _placed_like(shard, p) for name, shard in zip(CODES, shards, strict=True)},
+        **_block_entries(p, order, scales),
+    }
+
+
+def conformed(where: str, p: Tensor, own: Mapping[str, Any], *, amsgrad: bool) -> dict[str, Any]:
+    """New entries for those that are missing, or not in the type, layout and place that the kernel takes."""
+    saved, order, step = _Saved(where, own, p), _order_of(p), own.get("step", 0)
+    if type(step) is not Tensor or (step.dtype, step.device, step.numel()) != (torch.float32, p.device, 1):
+        count = real_number(where, "step", sharding.local(step))
+        step = torch.tensor(count, dtype=torch.float32, device=p.device)
+    entries = {"step": step.clone() if step.is_inference() else step}
+    types = CODES if has_codes(own) else dict.fromkeys((*FLOATS, MAXIMUM)[: 2 + amsgrad], torch.float32)
+    for name in types:
+        if (shape := getattr(own.get(name), "shape", p.shape)) != p.shape:
+            raise ValueError(f"{where}: {name} has shape {tuple(shape)}, but its weight has {tuple(p.shape)}")
+    if types is CODES:
+        order, scales = _block_order(where, own, p.ndim), sharding.local(own["block_scales"])
+        if len(scales) != _most_blocks(p) or not (scales.dtype is torch.int32 or moments.are_sound(scales)):
+            raise saved.refuse("has block_scales that were changed. Edit exp_avg and exp_avg_sq instead")
+        if (fitting := scales.to(p.device, torch.int32).contiguous()) is not scales or scales.is_inference():
+            entries["block_scales"] = _placed_scales(fitting.clone(), p)
+    if p.dtype is not torch.float32:
+        types = {**types, "correction": torch.int8}
+    for name, dtype in types.items():
+        # Code that resizes a weight together with its moments does not know of the correction.
+        if (given := own.get(name)) is None or getattr(given, "shape", p.shape) != p.shape:
+            entries[name] = _zeros(p, order, dtype)
+        elif not _fits(shard := saved.shard(saved.tensor(name, p.shape)), p, order, dtype) or (
+            sharding.local(given) is not shard
+        ):
+            entries[name] = _arranged(shard, p, order, dtype)
+    return entries
 
 
 class _Saved:
@@ -136,7 +208,7 @@ class _Saved:
         return sharding.shard_of(whole) if sharding.is_dtensor(whole) else whole
 
     def floats(self) -> list[Tensor]:
-        first, second = (self.shard(self.tensor(name, self._p.shape)) for name in _FLOATS)
+        first, second = (self.shard(self.tensor(name, self._p.shape)) for name in FLOATS)
         if second.numel():
             least, most = map(float, second.aminmax())
             if not (least >= 0 and all(map(math.isfinite, map(float, first.aminmax())))):
@@ -147,11 +219,9 @@ class _Saved:
 
     def codes(self) -> tuple[list[Tensor], Tensor, list[int]]:
         """Both moments' codes, their scales and their order: this rank's, unless they were saved whole."""
-        p, number = self._p, self._entries["block_order"]
-        order = list(number.to_bytes(p.ndim, "big")) if 0 <= number < 256**p.ndim else [-1]
-        if sorted(order) != list(range(p.ndim)):
-            raise self.refuse(f"has blocks that do not fit the shape {tuple(p.shape)}")
-        codes = [self.tensor(name, p.shape, dtype) for name, dtype in _CODES.items()]
+        p = self._p
+        order = _block_order(self._where, self._entries, p.ndim)
+        codes = [self.tensor(name, p.shape, dtype) for name, dtype in CODES.items()]
         is_sharded = sharding.is_dtensor(codes[0])
         if self._entries["block_sharding"] != _sharding_number(codes[0]):
             raise self.refuse(
@@ -165,10 +235,14 @@ class _Saved:
         return list(map(self.shard, codes)) if is_sharded else codes, scales, order
 
 
+def _fits(shard: Tensor, p: Tensor, order: list[int], dtype: torch.dtype) -> bool:
+    is_alike = shard.dtype is dtype and shard.device == p.device and not shard.is_inference()
+    return is_alike and shard.permute(order).is_contiguous() and shard.data_ptr() % dtype.itemsize == 0
+
+
 def _arranged(shard: Tensor, p: Tensor, order: list[int], dtype: torch.dtype) -> Tensor:
     """As in PyTorch, a loaded tensor that needs no change is not copied."""
-    fits = shard.dtype is dtype and shard.device == p.device and not shard.is_inference()
-    if not (fits and shard.permute(order).is_contiguous() and shard.data_ptr() % dtype.itemsize == 0):
+    if not _fits(shard, p, order, dtype):
         shard = _empty(p, order, dtype).copy_(shard)
     return _placed_like(shard, p)
 
@@ -184,33 +258,34 @@ def _shaped(flat: Tensor, like: Tensor, order: list[int]) -> Tensor:
 
 
 def restored(where: str, entries: Mapping[str, Any], p: Tensor, bits: int) -> dict[str, Any]:
+    """Entries that a program has added are kept. A moment that it has put beside the codes replaces them."""
+    if has_codes(entries) and has_floats(entries):
+        entries = {**decoded(where, entries), **{name: entries[name] for name in entries.keys() - CODED}}
     saved, order = _Saved(where, entries, p), _order_of(p)
     step = finite_amount(where, "step", sharding.local(entries["step"]))
-    scales = None
-    if "block_scales" not in entries:
+    own: dict[str, Any] = {"step": torch.tensor(step, dtype=torch.float32, device=p.device)}
+    if not has_codes(entries):
         both = saved.floats()
     else:
         both, scales, saved_order = saved.codes()
         if bits == 8 and entries["block_sharding"] == _sharding_number(p):
             order = saved_order
+            for (name, dtype), shard in zip(CODES.items(), both, strict=True):
+                own[name] = _arranged(shard, p, order, dtype)
+            own.update(_block_entries(p, order, scales.to(p.device).contiguous()))
         else:
-            first, second = (_flat(codes, saved_order) for codes in both)
-            both = [
-                _shaped(each, both[0], saved_order)
-                for each in moments.decode(first, second, scales.to(first.device))
-            ]
-            both, scales = both if entries["block_sharding"] else list(map(saved.shard, both)), None
-    if bits == 8 and scales is None:
-        *codes, found = moments.encode(_flat(both[0], order).float(), _flat(both[1], order).float())
-        both, scales = [_shaped(each, both[0], order) for each in codes], _zero_scales(p)
-        scales[: len(found)] = found
-
-    own: dict[str, Any] = {"step": torch.tensor(step, dtype=torch.float32, device=p.device)}
-    types = _CODES if bits == 8 else dict.fromkeys(_FLOATS, torch.float32)
-    for (name, dtype), shard in zip(types.items(), both, strict=True):
-        own[name] = _arranged(shard, p, order, dtype)
-    if scales is not None:
-        own.update(_block_entries(p, order, scales.to(p.device).contiguous()))
+            both = _decoded(both, scales, saved_order)
+            both = both if entries["block_sharding"] else list(map(saved.shard, both))
+    if bits == 32:
+        floats = dict(zip(FLOATS, both, strict=True))
+        if MAXIMUM in entries:
+            floats[MAXIMUM] = saved.shard(saved.tensor(MAXIMUM, p.shape))
+        own.update({name: _arranged(shard, p, order, torch.float32) for name, shard in floats.items()})
+    elif not has_codes(own):
+        own.update(encoded(p, *both))
+    for name, value in entries.items():
+        if name not in _KNOWN:
+            own[name] = value.to(p.device) if isinstance(value, Tensor) else value
     if p.dtype is not torch.float32:
         # torch.optim.AdamW hands a correction back in the weight's type.
         kept = saved.shard(saved.tensor("correction", p.shape)) if "correction" in entries else None

@@ -15,10 +15,18 @@ from ..._arguments import finite_amount, real_number, whole_if_possible
 from ...distributed._agreement import Agreement
 from ...distributed._arrays import Listed
 from ...distributed._buckets import broadcast_in_buckets, sum_in_buckets
+from .._gradients.ema import offer_shared_weights
 from .._gradients.guard import GradientChecks
 from .._gradients.parameters import WIDER, gradient_values, without_overlap
 from .._gradients.weights import write_weights
-from .._optimizer.corrections import exact_weight, is_corrected, round_and_correct
+from .adamw_parts import (
+    average_after,
+    exact_weight,
+    is_corrected,
+    round_and_correct,
+    share_averages,
+    without_averaging,
+)
 from .block_state import Block, OwnWeights, read_block, read_tensors
 from .distributed_optimizer import FULL_PRECISION, DistributedOptimizer
 
@@ -95,6 +103,8 @@ class BlockMomentumOptimizer(DistributedOptimizer):
             self.grad_norm = torch.zeros((), device="cpu")
         if block.steps >= block.length:
             self._merge(parameters)
+        else:
+            offer_shared_weights(parameters, self._starts)
 
     def _begin(self, parameters: list[Tensor], samples: Any) -> None:
         """Starts the first block. Weights that all ranks loaded after wrapping do not count as an update."""
@@ -112,6 +122,7 @@ class BlockMomentumOptimizer(DistributedOptimizer):
         if self._distributed_after or all(same == b"\1" for same in are_same):
             self._starts = dict(zip(keys, copies.arrays, strict=True))
             self._write_starts(parameters, keys)
+        share_averages(self._name, self.optimizer, parameters, self._transport)
 
     def _write_starts(self, parameters: list[Tensor], keys: list[int]) -> None:
         values = [round_and_correct(self.optimizer, parameters[key], self._starts[key]) for key in keys]
@@ -131,7 +142,8 @@ class BlockMomentumOptimizer(DistributedOptimizer):
                 lambda: _kernels.scale_(gradient_values(parameters, writable=True), 1 / guard.scale),
                 parameters,
             )
-        self._update(parameters, guard.max_norm)
+        with without_averaging(f"{self._name}.step", self.optimizer):
+            self._update(parameters, guard.max_norm)
 
     def synchronize(self) -> None:
         """End the block now, if it has begun, before validating or saving. Every rank must call this."""
@@ -154,13 +166,14 @@ class BlockMomentumOptimizer(DistributedOptimizer):
                 deltas = [self._delta(key, exact_weight(self.optimizer, parameters[key])) for key in keys]
                 scale = self._rate * self._transport.size * block.samples / total
                 sum_in_buckets(Listed(self._name, "moves", deltas), self._transport, scale, {})
+        offer_shared_weights(parameters, {})
         self.finished = steps_with_data < block.steps
         # Steps in which no rank had data say nothing about how many samples a step brings.
         length = max(1, round(self._size * steps_with_data / total)) if total else block.length
         self._block = Block(length, is_first=False)
         if total:
             self.samples_seen = whole_if_possible(self.samples_seen + total)
-            self._take_block_step(parameters, keys, deltas)
+            self._take_block_step(parameters, keys, deltas, int(steps_with_data))
             for key in self._starts.keys() - keys:  # frozen throughout the block
                 del self._starts[key], self._velocities[key]
 
@@ -168,9 +181,11 @@ class BlockMomentumOptimizer(DistributedOptimizer):
         delta = torch.empty_like(self._velocities[key])
         return delta.copy_(self._starts[key]).sub_(weight) if self._block.samples else delta.zero_()
 
-    def _take_block_step(self, parameters: list[Tensor], keys: list[int], deltas: list[Tensor]) -> None:
+    def _take_block_step(
+        self, parameters: list[Tensor], keys: list[int], deltas: list[Tensor], steps: int
+    ) -> None:
         starts, velocities = ([tensors[key] for key in keys] for tensors in (self._starts, self._velocities))
-        if math.isfinite(_kernels.norm(deltas, math.inf)):
+        if math.isfinite(largest_move := _kernels.norm(deltas, math.inf)):
             _kernels.lerp_(velocities, deltas, 1 - self._momentum)
             if self._nesterov:
                 _kernels.lerp_(deltas, velocities, self._momentum)
@@ -179,10 +194,12 @@ class BlockMomentumOptimizer(DistributedOptimizer):
         else:
             self.skipped = True
         self._write_starts(parameters, keys)
+        if 0 < largest_move < math.inf:  # or else every step was skipped, or the block is
+            average_after(self._name, self.optimizer, steps)
         for own in self.state.values() if self._resets else ():
-            for name in _MOMENTUM_NAMES:
-                if isinstance(own, Mapping) and isinstance(own.get(name), Tensor):
-                    own[name].zero_()
+            for name, value in own.items() if isinstance(own, Mapping) else ():
+                if name in _MOMENTUM_NAMES and isinstance(value, Tensor):
+                    value.zero_()
 
     def _settle_weights(self) -> None:
         if self._loaded_weights:

@@ -25,6 +25,7 @@ from .._compat import private, sharding
 from .._gradients.clipping import clip_grad_value_, measure
 from .._gradients.guard import GradientChecks, SelfGuarding, dropping_scale_on_error, only_creates_state
 from .._gradients.parameters import distinct
+from .adamw_parts import share_averages
 from .gradient_sums import Gradients
 from .states import OWN_KEY, in_file_layout, keyed_by_rank
 
@@ -75,8 +76,7 @@ class DistributedOptimizer(SelfGuarding):
             terms.settings["distributed_after"] = whole_if_possible(self._distributed_after)
             yield terms.settings
             terms.arrays = listed = Listed(caller, "parameters", self._parameters())
-        broadcast_in_buckets(listed, self._transport, 0)
-        sharding.drop_cached_copies(listed.arrays)
+        self._take_rank_0s(listed)
         self._known = len(listed.arrays)
         self.grad_norm = torch.zeros((), device="cpu")
         # Sets up the step hooks. Optimizer.__init__ would also replace the groups and the state.
@@ -84,6 +84,11 @@ class DistributedOptimizer(SelfGuarding):
         for action in ("state_dict", "load_state_dict"):
             for name in (f"register_{action}_pre_hook", f"register_{action}_post_hook"):
                 setattr(self, name, getattr(optimizer, name))
+
+    def _take_rank_0s(self, parameters: Listed) -> None:
+        broadcast_in_buckets(parameters, self._transport, 0)
+        sharding.drop_cached_copies(parameters.arrays)
+        share_averages(self._name, self.optimizer, parameters.arrays, self._transport)
 
     def _parameters(self) -> list[Tensor]:
         return distinct(self._name, [p for group in self.param_groups for p in group["params"]])
@@ -94,8 +99,7 @@ class DistributedOptimizer(SelfGuarding):
         if len(parameters) > self._known:
             with Agreement(self._name, self._transport) as terms:
                 terms.arrays = added = Listed(self._name, "added parameters", parameters[self._known :])
-            broadcast_in_buckets(added, self._transport, 0)
-            sharding.drop_cached_copies(added.arrays)
+            self._take_rank_0s(added)
             self._known = len(parameters)
         return parameters
 

@@ -16,7 +16,7 @@ from ...distributed._exchange import Exchange
 from ...distributed._groups import transport_for
 from ...distributed._residuals import Residuals
 from ...distributed._transport import Transport
-from .._gradients.parameters import Parameters, distinct, without_overlap
+from .._gradients.parameters import Parameters, trainable, without_overlap
 
 # A gradient's form: one of these, or else its number of sparse dimensions.
 _MISSING, _DENSE = 0, 255
@@ -33,7 +33,7 @@ def all_reduce_grads(parameters: Parameters, group: Any = None, *, scale: float 
     with _core.ExchangeRow():
         with Agreement(caller, transport) as terms:
             factor = real_number(caller, "scale", scale)
-            tensors = distinct(caller, parameters, trainable=True)
+            tensors = trainable(caller, parameters)
             terms.arrays = listed = Listed(caller, "parameters", tensors, writes=False)
             gradients = Gradients(listed, transport)
             terms.notes = (gradients.fingerprint,)
