@@ -99,7 +99,9 @@ ALLOWED = {
     *("_core", "_multiarray_umath", "_ARRAY_API"),  # NumPy's
     "_compat",
     "_optimizer",  # of Lightning's wrapper
-    "_run_epoch",  # of Hugging Face's Trainer, if it has one
+    *("_on_evaluation_end", "_on_predict_end"),  # of Lightning's loops
+    *("_inner_training_loop", "_run_epoch", "_finalize_training", "_evaluate"),  # of Hugging Face's Trainer
+    *("_maybe_log_save_evaluate", "_save_checkpoint", "_load_best_model"),
     *("_fill", "_handle", "_engine", "_pool", "_backend", "_uses", "_native", "_file", "_guard"),  # stepkit's
     *("_residuals", "_block", "_starts", "_velocities", "_group", "_hook_state", "_loaded_weights"),
     *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),

@@ -1,21 +1,19 @@
 """What the callbacks of all frameworks share."""
 
 import contextlib
-import sys
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._arguments import at_least_zero
 from ..swap import Report
 from ..swap._sizes import Size, parse_size
 from ..torch import EMA, LayerProfiler, MemoryBudget
 from ..torch._budget.weights import has_wrapper
-from ..torch._compat import sharding
 from ..torch._gradients.ema_state import checked_decay
+from ._averages import NAME, Averages
 
-NAME = "StepkitCallback"
 _MiB = 2**20
 
 
@@ -41,12 +39,18 @@ class CallbackBase:
         self.budget, self.profile = budget, bool(profile)
         self.max_norm = None if max_norm is None else float(max_norm)
         self.ema_decay = None if ema_decay is None else checked_decay(NAME, ema_decay)
-        self.ema: EMA | None = None
+        self._averages = Averages()
         self.profiler: LayerProfiler | None = None
         self._memory_budget: MemoryBudget | None = None
         self._report: Report | None = None
         self._report_is_old = False  # a training step has ended since, and no other step has
         self._run = contextlib.ExitStack()  # undoes all that a run has set up
+
+    @property
+    def ema(self) -> EMA | None:
+        """The averages, of the weights that the model has now."""
+        self._averages.settle()
+        return self._averages.ema
 
     @property
     def report(self) -> Report | None:
@@ -55,20 +59,11 @@ class CallbackBase:
             self._report, self._report_is_old = self._memory_budget.report(), False
         return self._report
 
-    def _new_ema(self, model: nn.Module) -> EMA | None:
-        if self.ema_decay is None:
-            return None
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
-            raise ValueError(
-                f"{NAME}: ema_decay cannot be used with FullyShardedDataParallel (FSDP1), whose shards pass "
-                "for plain tensors. Use fully_shard (FSDP2)"
-            )
-        return EMA(model, self.ema_decay)
-
     def _begin_run(self, model: nn.Module, wrapped: nn.Module, optimizer: Any) -> None:
         """`wrapped` is what the framework calls, such as DDP around the model."""
         self._report = None
+        if self.ema_decay is not None:
+            self._run.enter_context(self._averages.training())
         if self.budget is not None:
             self._swaps_weights = not has_wrapper(wrapped)
             self._memory_budget = MemoryBudget(self.budget, model if self._swaps_weights else None, optimizer)
@@ -95,16 +90,23 @@ class CallbackBase:
     def _after_training_step(self, error: object, *_: object) -> None:
         self._report_is_old = error is None
 
-    def _validation(self) -> contextlib.ExitStack:
-        """An entered block, in which the model has the averages and the profiler is off."""
+    def _raise_if_over_budget(self) -> None:
+        """A step's BudgetError may wait for the next step. An empty step raises it now, for a finder."""
+        if self._memory_budget:
+            _ = self.report
+            with self._memory_budget:
+                pass
+
+    @contextlib.contextmanager
+    def _validation(self, shows_averages: bool = True) -> Iterator[None]:
+        """A block in which the profiler is off. Afterwards the model has the weights that it had before."""
         _ = self.report
         with contextlib.ExitStack() as block:
             if self.profiler and self.profiler.enabled:
                 self.profiler.disable()
                 block.callback(self.profiler.enable)
-            if self.ema:
-                block.enter_context(self.ema.applied())
-            return block.pop_all()
+            block.enter_context(self._averages.shown(shows_averages))
+            yield
 
     def _validation_step(self) -> contextlib.ExitStack:
         """An entered block, for a batch. Swapped weights are fetched only inside a budget's block."""
@@ -122,11 +124,3 @@ class CallbackBase:
             "stepkit/moved_mib": report.moved_bytes / _MiB,
             "stepkit/recomputed_mib": report.recomputed_bytes / _MiB,
         }
-
-    def _whole_ema_state(self) -> dict[str, Any]:
-        """Every rank must call this. Shards are gathered, so that any number of ranks can resume from it."""
-        assert self.ema
-        state = self.ema.state_dict()
-        averages: list[Tensor] = state["averages"]
-        with torch.no_grad():
-            return {**state, "averages": [sharding.laid_out_like(each, None).cpu() for each in averages]}

@@ -1,0 +1,262 @@
+"""A callback's EMA, kept in step with weights that other code updates, loads and saves."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._interrupts import uninterrupted
+from ..torch import EMA
+from ..torch._compat import sharding
+from ..torch._compat.events import Subscription
+from ..torch._compat.patches import Patch
+from ..torch._gradients import weights
+from ..torch._gradients.ema_state import read_state
+from ..torch._gradients.parameters import unwrapped
+from ._methods import surround
+
+NAME = "StepkitCallback"
+_CHUNK = 1 << 20  # elements, which bounds a checksum's temporaries
+_CASTS = torch.float32, torch.float16, torch.bfloat16
+
+# Each is given a module that is about to load a state_dict. A hook would be pickled with the user's model.
+_load_listeners: list[Callable[[nn.Module], None]] = []
+
+
+def _announced(_: None, found: Any) -> Any:
+    @functools.wraps(found)
+    def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for listener in list(_load_listeners):
+            listener(module)
+        return found(module, *args, **kwargs)
+
+    return load_state_dict
+
+
+_LOAD_STATE_DICT = Patch(None, "nn.Module.load_state_dict", _announced)
+
+
+def _checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """Of this rank's values, rounded to `dtype`. It is the same on every device."""
+    values = sharding.local(tensor).detach().to_dense()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for chunk in values.reshape(-1).split(_CHUNK):
+        bits = chunk.to(dtype).float().view(torch.int32)
+        total = 3 * total + (torch.arange(1, 2 * len(bits) + 1, 2, device=bits.device) * bits).sum()
+    return int(total)
+
+
+def _holds(weight: Tensor, average: Tensor) -> bool:
+    ours, theirs = sharding.local(weight).detach(), sharding.local(average)
+    return _checksum(ours) == _checksum(theirs.to(ours.dtype))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """A copy on the CPU. If the tensor is sharded, every rank must call this."""
+    with torch.no_grad():
+        return sharding.laid_out_like(tensor, None).to("cpu", copy=True)
+
+
+class _Note(NamedTuple):
+    """Checksums of a weight and its average, from a moment when the two belonged together."""
+
+    weight: set[int]  # in each type, so that a weight which has only been cast still matches
+    average: int
+
+    @classmethod
+    def of(cls, weight: Tensor, average: Tensor) -> "_Note":
+        return cls({_checksum(weight, dtype) for dtype in _CASTS}, _checksum(average))
+
+
+class Averages:
+    """Until `start` there is no EMA, and the other methods do nothing.
+
+    The average of a weight that has been replaced starts again at the new value. Between runs any change is
+    a replacement. During a run only `load_state_dict` is, since other writes, such as clamping, are training.
+    """
+
+    def __init__(self) -> None:
+        self.ema: EMA | None = None
+        self.model: nn.Module | None = None
+        self.is_due = False  # an optimizer has stepped since the last update
+        self.are_shown = False  # the model holds the averages
+        self._showing = contextlib.ExitStack()
+        self._notes: dict[str, _Note] = {}  # of the weights that may have been replaced since
+        self._loaded_while_shown: set[str] = set()
+        self._steps: Subscription | None = None  # the optimizers' hooks, during a run
+        self._followed: list[Any] = []
+        self._had_gradients = False
+
+    def start(self, model: nn.Module, decay: float, state: Mapping[str, Any] | None = None) -> None:
+        """The averages start at the weights, or at an EMA's `state` that belongs to these weights."""
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
+            raise ValueError(
+                f"{NAME}: ema_decay cannot be used with FullyShardedDataParallel (FSDP1), whose shards pass "
+                "for plain tensors. Use fully_shard (FSDP2)"
+            )
+        with self.shown(False), contextlib.ExitStack() as undo:
+            if state and not any(p.requires_grad for p in model.parameters()):
+                # An EMA refuses a model that is frozen for inference. The state says what is averaged.
+                first = next(p for p in model.parameters() if p.is_floating_point())
+                undo.callback(first.requires_grad_().requires_grad_, False)
+            ema = self.ema if state and self.ema and model is self.model else EMA(model, decay)
+            if state:
+                ema.load_state_dict(state)
+            self.ema, self.model, ema.decay, self.is_due, self._notes = ema, model, decay, False, {}
+            if not self._steps:
+                self._note()
+
+    def drop(self) -> None:
+        self.show(False)
+        self.ema, self.model, self.is_due, self._notes = None, None, False, {}
+
+    def pairs(self, names: Iterable[str] | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each weight with its average, by name."""
+        if not self.ema or self.model is None:
+            return {}
+        state, named = read_state(NAME, self.ema.state_dict())[0], weights.named_weights(self.model)
+        averages = dict(zip(state.names or (), state.averages, strict=True))
+        chosen = averages if names is None else filter(averages.__contains__, names)
+        return {name: (named[name], averages[name]) for name in chosen if not named[name].is_meta}
+
+    def _note(self, names: Iterable[str] | None = None) -> None:
+        self._notes.update({name: _Note.of(*pair) for name, pair in self.pairs(names).items()})
+
+    @uninterrupted
+    def settle(self) -> None:
+        """Brings the averages up to date with the weights."""
+        if not self.ema or self.are_shown:
+            return
+        if self.is_due:
+            self.ema.update()
+            self.is_due = False
+        for name, (weight, average) in self.pairs(self._notes).items() if self._notes else ():
+            # An average that has changed is the program's own work, as with `ema.load_state_dict`.
+            if _checksum(average) == (note := self._notes[name]).average:
+                # After `ema.copy_to()` or inside `ema.applied()`, the noted weight may yet come back.
+                if _checksum(weight) in note.weight or _holds(weight, average):
+                    continue
+                weights.copy(NAME, [average], [weight])
+            self._notes[name] = _Note.of(weight, average)
+
+    @uninterrupted
+    def show(self, averages: bool) -> None:
+        """Puts the averages into the model, or the trained weights back."""
+        self.settle()
+        if averages and self.ema and not self.are_shown:
+            with contextlib.ExitStack() as block:
+                block.enter_context(self.ema.applied())
+                block.enter_context(self._seeing_loads())
+                self._showing, self.are_shown = block.pop_all(), True
+        elif self.are_shown and not averages:
+            names, self._loaded_while_shown, self.are_shown = self._loaded_while_shown, set(), False
+            with self._showing:
+                loaded = [pair for pair in self.pairs(names).values() if not _holds(*pair)]
+                for weight, average in loaded:
+                    weights.copy(NAME, [average], [weight])
+            for weight, average in loaded:
+                weights.write_weights(NAME, [weight], [average])
+
+    @contextlib.contextmanager
+    def shown(self, averages: bool) -> Iterator[None]:
+        """`show`, for a block. Blocks can be nested."""
+        before = self.are_shown
+        try:
+            self.show(averages)
+            yield
+        finally:
+            if self.are_shown != before:
+                self.show(before)
+
+    @contextlib.contextmanager
+    def _seeing_loads(self) -> Iterator[None]:
+        _LOAD_STATE_DICT.acquire()
+        _load_listeners.append(self._before_load)
+        try:
+            yield
+        finally:
+            _load_listeners.remove(self._before_load)
+            _LOAD_STATE_DICT.release()
+
+    def _before_load(self, module: nn.Module) -> None:
+        loading = set(map(id, weights.named_weights(module).values()))
+        named = {} if self.model is None else weights.named_weights(self.model)
+        names = {name for name, weight in named.items() if id(weight) in loading}
+        if self.are_shown:
+            self._loaded_while_shown |= names
+        elif new := names - self._notes.keys():
+            if self.is_due:
+                self.settle()
+            self._note(new)
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """A block for a run."""
+        self.settle()
+        # Until the first update, code that initialises the weights in any way restarts the averages.
+        if self.ema and self.ema.state_dict()["updates"]:
+            self._notes = {}
+        self._steps = steps = Subscription()
+        try:
+            with self._seeing_loads():
+                yield
+        finally:
+            steps.cancel()
+            self._steps, self._followed = None, []
+            self.show(False)
+            self._note(self.pairs().keys() - self._notes.keys())
+
+    def follow(self, optimizer: Any, needs_gradients: bool) -> None:
+        """Until the run ends, each step of this optimizer that is not skipped makes an update due."""
+        if (inner := unwrapped(optimizer)) is None or not self._steps or inner in self._followed:
+            return
+        self._followed.append(inner)
+        after = functools.partial(self._after_step, needs_gradients)
+        self._steps.add_updates(inner, lambda update: self.before_step(update.optimizer), after)
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._notes:
+            self.settle()
+            self._notes = {}
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        self._had_gradients = any(p.grad is not None for p in parameters)
+
+    def _after_step(self, needs_gradients: bool, optimizer: Any) -> None:
+        """A loss scaler does not call a plain optimizer after an overflow, but gives a fused one a flag."""
+        self._notes = {}
+        overflowed = bool(sharding.local(getattr(optimizer, "found_inf", None)))
+        is_idle = needs_gradients and not self._had_gradients
+        self.is_due |= not (overflowed or is_idle or getattr(optimizer, "skipped", None) is True)
+
+    def guard_modes(self, optimizer: Any) -> None:
+        """A schedule-free optimizer's `train` and `eval` rewrite the weights, so they need the trained ones."""
+        for each in (optimizer, getattr(optimizer, "optimizer", None)):
+            for name in ("train", "eval"):
+                if callable(getattr(type(each), name, None)):
+                    surround(each, name, self._switch_mode)
+
+    def _switch_mode(self, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.shown(False):
+            result = switch(*args, **kwargs)
+            if self._notes:
+                self._note(list(self._notes))
+            return result
+
+    def state(self) -> dict[str, Any]:
+        """The EMA's state. Every rank must call this. Any number of ranks can resume from the result."""
+        assert self.ema
+        self.settle()
+        state = self.ema.state_dict()
+        averages = list(map(_whole, state["averages"]))  # asking for this key gives the state a file's layout
+        return {**state, "averages": averages}
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Whole copies of the weights that have averages. Every rank must call this."""
+        with self.shown(False):
+            return {name: _whole(weight) for name, (weight, _) in self.pairs().items()}
