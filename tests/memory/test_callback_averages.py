@@ -294,6 +294,23 @@ def test_a_skipped_step_does_not_move_the_averages(fits, framework, way, budget,
 
 
 @pytest.mark.parametrize("framework", ["lightning"])
+def test_the_empty_step_of_a_distributed_checkpoint_is_no_update(fits, framework, make, plain):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    run = make(
+        [fits.at(framework, "on_validation_end", lambda: get_state_dict(run.module, run.trainer.optimizers))]
+    )
+    assert_close(average(run.fit()), plain[1])
+
+
+@pytest.mark.parametrize("framework", ["lightning"])
+def test_deepspeed_s_stage_3_is_refused(framework, make):
+    (run := make()).trainer.strategy.zero_stage_3 = True
+    with pytest.raises(ValueError, match="stage 3"):
+        run.fit()
+
+
+@pytest.mark.parametrize("framework", ["lightning"])
 def test_an_optimizer_that_is_replaced_in_the_run(fits, framework, make, plain):
     replace = fits.at(
         framework, "on_train_epoch_start", lambda: run.trainer.strategy.setup_optimizers(run.trainer)
@@ -406,6 +423,7 @@ def line(request, fits, monkeypatch):
         return loss
 
     monkeypatch.setattr(MemoryBudget, "__enter__", enter)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # the finders' collections would take most of the time
     (line := fits.Line(fault)).budget = None
     return line
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import lightning
 import torch
-import transformers
 from framework_runs import DECAY, callback_for
 from torch import nn
 from torch.utils.data import DataLoader
@@ -128,6 +127,8 @@ class InTransformers:
     """It evaluates after every third step."""
 
     def __init__(self, folder, callbacks, line=None, optimizer=sgd, scaler=None, **options):
+        import transformers  # here, to spare each spawned rank the seconds that it takes
+
         defaults = {
             **{"max_steps": STEPS, "per_device_train_batch_size": 4, "lr_scheduler_type": "constant"},
             **{"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "no", "save_steps": 3},
@@ -168,7 +169,9 @@ RUNS = {"lightning": InLightning, "transformers": InTransformers}
 
 def at(framework, hook, action):
     """A callback that calls `action()` in that hook."""
-    base = lightning.Callback if framework == "lightning" else transformers.TrainerCallback
+    from transformers import TrainerCallback
+
+    base = lightning.Callback if framework == "lightning" else TrainerCallback
     return type("Other", (base,), {hook: lambda *_, **__: [action(), None][1]})()
 
 

@@ -16,6 +16,7 @@ from ..torch._compat.events import Subscription
 from ..torch._compat.patches import Patch
 from ..torch._gradients import weights
 from ..torch._gradients.ema_state import read_state
+from ..torch._gradients.guard import only_creates_state
 from ..torch._gradients.parameters import unwrapped
 from ._methods import surround
 
@@ -68,9 +69,9 @@ class _Note(NamedTuple):
     weight: set[int]  # in each type, so that a weight which has only been cast still matches
     average: int
 
-    @classmethod
-    def of(cls, weight: Tensor, average: Tensor) -> "_Note":
-        return cls({_checksum(weight, dtype) for dtype in _CASTS}, _checksum(average))
+
+def _note_of(weight: Tensor, average: Tensor) -> _Note:
+    return _Note({_checksum(weight, dtype) for dtype in _CASTS}, _checksum(average))
 
 
 class Averages:
@@ -90,7 +91,7 @@ class Averages:
         self._loaded_while_shown: set[str] = set()
         self._steps: Subscription | None = None  # the optimizers' hooks, during a run
         self._followed: list[Any] = []
-        self._had_gradients = False
+        self._had_gradients = self._only_creates_state = False
 
     def start(self, model: nn.Module, decay: float, state: Mapping[str, Any] | None = None) -> None:
         """The averages start at the weights, or at an EMA's `state` that belongs to these weights."""
@@ -126,7 +127,7 @@ class Averages:
         return {name: (named[name], averages[name]) for name in chosen if not named[name].is_meta}
 
     def _note(self, names: Iterable[str] | None = None) -> None:
-        self._notes.update({name: _Note.of(*pair) for name, pair in self.pairs(names).items()})
+        self._notes.update({name: _note_of(*pair) for name, pair in self.pairs(names).items()})
 
     @uninterrupted
     def settle(self) -> None:
@@ -143,7 +144,7 @@ class Averages:
                 if _checksum(weight) in note.weight or _holds(weight, average):
                     continue
                 weights.copy(NAME, [average], [weight])
-            self._notes[name] = _Note.of(weight, average)
+            self._notes[name] = _note_of(weight, average)
 
     @uninterrupted
     def show(self, averages: bool) -> None:
@@ -212,11 +213,16 @@ class Averages:
             self.show(False)
             self._note(self.pairs().keys() - self._notes.keys())
 
-    def follow(self, optimizer: Any, needs_gradients: bool) -> None:
-        """Until the run ends, each step of this optimizer that is not skipped makes an update due."""
+    def follow(self, optimizer: Any, needs_gradients: bool = False) -> None:
+        """Until the run ends, each step of this optimizer that is not skipped makes an update due.
+
+        A step without gradients counts as skipped if it `needs_gradients`, as PyTorch's optimizers and ours
+        do. Another library's optimizer may have used them up during backward.
+        """
         if (inner := unwrapped(optimizer)) is None or not self._steps or inner in self._followed:
             return
         self._followed.append(inner)
+        needs_gradients |= type(inner).__module__.startswith(("torch.", "stepkit."))
         after = functools.partial(self._after_step, needs_gradients)
         self._steps.add_updates(inner, lambda update: self.before_step(update.optimizer), after)
 
@@ -226,16 +232,17 @@ class Averages:
             self._notes = {}
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         self._had_gradients = any(p.grad is not None for p in parameters)
+        self._only_creates_state = only_creates_state(optimizer)
 
     def _after_step(self, needs_gradients: bool, optimizer: Any) -> None:
         """A loss scaler does not call a plain optimizer after an overflow, but gives a fused one a flag."""
         self._notes = {}
         overflowed = bool(sharding.local(getattr(optimizer, "found_inf", None)))
-        is_idle = needs_gradients and not self._had_gradients
+        is_idle = self._only_creates_state or (needs_gradients and not self._had_gradients)
         self.is_due |= not (overflowed or is_idle or getattr(optimizer, "skipped", None) is True)
 
     def guard_modes(self, optimizer: Any) -> None:
-        """A schedule-free optimizer's `train` and `eval` rewrite the weights, so they need the trained ones."""
+        """A schedule-free optimizer's `train` and `eval` rewrite the weights, which must be the real ones."""
         for each in (optimizer, getattr(optimizer, "optimizer", None)):
             for name in ("train", "eval"):
                 if callable(getattr(type(each), name, None)):

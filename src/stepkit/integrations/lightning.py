@@ -43,6 +43,10 @@ class StepkitCallback(CallbackBase, Callback):
         if self._is_fitting:  # a hook has called the Trainer again
             return
         self._unwrap()
+        if self.ema_decay is not None and getattr(trainer.strategy, "zero_stage_3", False):
+            raise ValueError(
+                f"{NAME}: ema_decay cannot be used with DeepSpeed's stage 3, which hides weights"
+            )
         # As the last callback, it swaps in the averages and clips after the hooks of all the others.
         trainer.callbacks = sorted(trainer.callbacks, key=lambda each: each is self)
         # A module's `configure_callbacks` makes a new callback for each call of the Trainer.
@@ -107,7 +111,7 @@ class StepkitCallback(CallbackBase, Callback):
             )
 
     def _fit(self, trainer: Any, run: Callable[[], None]) -> None:
-        """A finder's trial is a run like any other, so that it meets the same budget, averages and clipping."""
+        """A finder's trial is a run like any other, with the same budget, averages and clipping."""
         callbacks, is_nested = trainer.callbacks, self._is_fitting
         is_trial = self not in callbacks
         try:

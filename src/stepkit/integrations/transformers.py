@@ -1,6 +1,5 @@
 """A callback for Hugging Face's `Trainer`."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -71,7 +70,7 @@ class StepkitCallback(CallbackBase, TrainerCallback):
             surround(owner, name, self._guarded, trainer, around)
 
     def _guarded(self, trainer: Any, around: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """An exception that leaves the outermost wrapper ends the run. One that the program catches does not."""
+        """An exception ends the run only if it leaves the outermost wrapper, since a hook may catch it."""
         if self not in trainer.callback_handler.callbacks:
             return method(*args, **kwargs)
         depth = self._depth
@@ -90,13 +89,14 @@ class StepkitCallback(CallbackBase, TrainerCallback):
         if event == "on_epoch_begin" and self._is_starting:
             self._is_starting = False
             self._begin(trainer)
+        elif event == "on_step_begin" and _hides_updates(trainer):
+            self._averages.before_step(trainer.optimizer)
+        elif event == "on_pre_optimizer_step" and not _hides_updates(trainer):
+            self._averages.follow(trainer.optimizer)
         elif event == "on_optimizer_step":
-            # LOMO updates the weights in backward, and its `step` is never called.
-            if "lomo" in trainer.args.optim or unwrapped(trainer.optimizer) is None:
+            if _hides_updates(trainer):
                 self._averages.is_due = not getattr(trainer.optimizer, "step_was_skipped", False)
             self._averages.settle()
-        elif event == "on_pre_optimizer_step":
-            self._averages.follow(trainer.optimizer, needs_gradients="layerwise" not in trainer.args.optim)
         elif event in ("on_evaluate", "on_predict"):
             return self._with_trained_weights(call, event, *args, **kwargs)
         elif event == "on_train_end":
@@ -158,7 +158,7 @@ class StepkitCallback(CallbackBase, TrainerCallback):
                 if is_export:
                     files[_TRAINED_FILE] = self._averages.trained_weights()
             if trainer.args.should_save:
-                # An earlier save into this folder may have left trained weights, which a resumed run would take.
+                # A resumed run would take any trained weights that an earlier save left in this folder.
                 (folder / _TRAINED_FILE).unlink(missing_ok=True)
                 for name, content in files.items():
                     folder.mkdir(parents=True, exist_ok=True)
@@ -187,6 +187,12 @@ class StepkitCallback(CallbackBase, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.profiler and getattr(kwargs["optimizer"], "step_was_skipped", False):
             self.profiler.step()
+
+
+def _hides_updates(trainer: Any) -> bool:
+    """Whether the weights are updated during backward, or by an optimizer that runs no step hooks."""
+    name = trainer.args.optim
+    return "lomo" in name or "layerwise" in name or unwrapped(trainer.optimizer) is None
 
 
 def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
