@@ -38,6 +38,8 @@ void destroy_stream(Queue) {}
 Address pin(size_t, Device) { absent(); }
 void unpin(Address, Device) {}
 void copy_async(Address, Address, size_t, Queue) { absent(); }
+void take_checksums(Address, int64_t, Address, Queue) { absent(); }
+void copy_changed_pieces(Address, Address, int64_t, Address, Queue) { absent(); }
 
 void apply(const AnyWork&, Queue) { absent(); }
 void exchange(const Batch<2>&, const uint32_t*, const Exchange&, Queue) { absent(); }

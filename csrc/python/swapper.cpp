@@ -142,12 +142,13 @@ std::pair<Address, Bytes> Swapper::locate(Id id) {
   return locate_memory(slots_.at(id)->memory).cast<std::pair<Address, Bytes>>();
 }
 
-void Swapper::point_at(Id id, const HostBlock& block, Bytes bytes) {
+bool Swapper::repoint(Id id, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) {
   Slot& slot = *slots_.at(id);
-  const py::object before = slot.contents();
-  slot.point_at(block, bytes);
+  const py::handle before = slot.contents();  // a reference of ours would pass for a holder
+  if (!slot.repoint(block, bytes, copy)) return false;
   unindex(before, slot);
   index(slot.contents(), slot);
+  return true;
 }
 
 Snapshot Swapper::look() {
@@ -256,7 +257,7 @@ std::vector<HandleRef> discarded(const Swapper& swapper) {
 // For `indivisible`, see Engine::note_divisible.
 void before_update(Swapper& swapper, Bytes made, Bytes coming, double indivisible) {
   const Exclusive engine(swapper);
-  engine->note_growth(made);
+  engine->note_new_state(made);
   engine->use({}, OpKind::kUpdate, coming);
   engine->note_divisible(indivisible);
 }
@@ -278,6 +279,14 @@ void end_step(Swapper& swapper, const py::object& error, Bytes request) {
   const bool ran_out = PyErr_GivenExceptionMatches(error.ptr(), swapper.out_of_memory.ptr());
   const auto failure = ran_out ? Engine::Ending::kOutOfMemory : Engine::Ending::kFailure;
   if (engine->in_step()) engine->end_step(error.is_none() ? Engine::Ending::kSuccess : failure, request);
+}
+
+// The message and the least budget.
+std::optional<std::pair<std::string, Bytes>> take_overrun(Swapper& swapper) {
+  if (swapper.is_inherited()) return std::nullopt;
+  const std::optional<BudgetError> error = Exclusive(swapper)->take_overrun();
+  if (!error) return std::nullopt;
+  return {{error->what(), error->min_budget}};
 }
 
 std::optional<Step> last_step(Swapper& swapper) {
@@ -340,7 +349,8 @@ void bind_swapper(py::module_& module) {
       .def("create", create, "bytes"_a)
       .def("use", use_all, "handles"_a)
       .def("before_update", before_update, "made"_a, "coming"_a, "indivisible"_a = 1.0)
-      .def("finish_copies", [](Swapper& self) { Exclusive(self)->state().finish_copies(); })
+      .def("take_overrun", take_overrun)
+      .def_property_readonly("was_refused", [](const Swapper& self) { return self.engine().was_refused(); })
       .def("begin_step", begin_step, "with_empty_op"_a)
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })

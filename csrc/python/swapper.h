@@ -21,10 +21,9 @@ struct Slot {
   virtual ~Slot() = default;
   // The object that has the contents now.
   virtual const py::object& contents() const { return memory; }
-  // For these three, see swap::Client.
+  // For these two, see swap::Client.
   virtual bool is_held(bool /*exactly*/) { return memory.ref_count() > 1; }
-  virtual void point_at(const swap::HostBlock&, swap::Bytes) {}
-  virtual int64_t version() { return 0; }
+  virtual bool repoint(const swap::HostBlock&, swap::Bytes, const std::function<void()>&) { return false; }
 
   swap::Id id = 0;
   std::weak_ptr<Handle> handle;
@@ -96,8 +95,8 @@ class Swapper : public swap::Client, public std::enable_shared_from_this<Swapper
   void free(swap::Id id) override;
   std::pair<Address, swap::Bytes> locate(swap::Id id) override;
   bool is_held(swap::Id id, bool exactly) override { return slots_.at(id)->is_held(exactly); }
-  void point_at(swap::Id id, const swap::HostBlock& block, swap::Bytes bytes) override;
-  int64_t version(swap::Id id) override { return slots_.at(id)->version(); }
+  bool repoint(swap::Id id, const swap::HostBlock& block, swap::Bytes bytes,
+               const std::function<void()>& copy) override;
   swap::Snapshot look() override;
   std::optional<swap::Bytes> take_peak() override;
   void limit_spare(std::optional<swap::Bytes> bytes) override;

@@ -5,7 +5,7 @@
 namespace stepkit::torch {
 namespace {
 
-enum class Event { kModuleCall, kBackward, kCheckpoint, kStateDict, kDataTaken };
+enum class Event { kModuleCall, kBackward, kCheckpoint, kStateDict };
 using Subscribers = std::vector<std::shared_ptr<Subscriber>>;
 
 // Leaked, like everything that holds Python objects for good: at exit the interpreter is gone. The list is
@@ -47,6 +47,11 @@ py::object surround(const Subscribers& all, size_t first, const Tell& tell, cons
     };
     return tell(*all[first], std::cref(proceed)).release().ptr();
   }));
+}
+
+// Whether another library has put its own attribute over our patch.
+bool is_covered(py::handle owner, py::handle name) {
+  return !api().installed_patches.contains(reinterpret_cast<uintptr_t>(py::getattr(owner, name).ptr()));
 }
 
 // The compiler, TorchScript and the like read the property too, and must find nothing changed. So this looks
@@ -91,47 +96,29 @@ py::object module_call_hook(const py::object& found) {
 // it.
 py::object hook(Event event, const py::object& found) {
   if (event == Event::kModuleCall) return module_call_hook(found);
-  return callable(
-      [event, found, method = py::str("untyped_storage")](const Arguments& arguments) -> PyObject* {
-        const std::shared_ptr<const Subscribers> all = announce(event);
-        if (event == Event::kBackward) {
-          const auto tell = [&](Subscriber& to, const Proceed& next) { return to.backward(arguments, next); };
-          return surround(*all, 0, tell, [&] { return arguments.pass_to(found); }).release().ptr();
-        }
-        if (event == Event::kCheckpoint && arguments.positional > 1) {
-          std::vector<PyObject*> values(arguments.values, arguments.values + arguments.size());
-          auto recompute = py::reinterpret_borrow<py::object>(values[1]);
-          for (const auto& to : *all) recompute = to->checkpoint(recompute);
-          values[1] = recompute.ptr();
-          return Arguments{values.data(), arguments.positional, arguments.names}.pass_to(found);
-        }
-        if (event == Event::kStateDict) {
-          for (const auto& to : *all) to->state_dict(arguments.first());
-        } else if (event == Event::kDataTaken) {
-          const py::object storage = stolen(PyObject_CallMethodNoArgs(arguments.first().ptr(), method.ptr()));
-          if (!storage && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
-          PyErr_Clear();  // a sparse tensor has no storage
-          for (const auto& to : *all) to->data_taken(storage);
-        }
-        return arguments.pass_to(found);
-      });
+  return callable([event, found](const Arguments& arguments) -> PyObject* {
+    const std::shared_ptr<const Subscribers> all = announce(event);
+    if (event == Event::kBackward) {
+      const auto tell = [&](Subscriber& to, const Proceed& next) { return to.backward(arguments, next); };
+      return surround(*all, 0, tell, [&] { return arguments.pass_to(found); }).release().ptr();
+    }
+    if (event == Event::kCheckpoint && arguments.positional > 1) {
+      std::vector<PyObject*> values(arguments.values, arguments.values + arguments.size());
+      auto recompute = py::reinterpret_borrow<py::object>(values[1]);
+      for (const auto& to : *all) recompute = to->checkpoint(recompute);
+      values[1] = recompute.ptr();
+      return Arguments{values.data(), arguments.positional, arguments.names}.pass_to(found);
+    }
+    if (event == Event::kStateDict) {
+      for (const auto& to : *all) to->state_dict(arguments.first());
+    }
+    return arguments.pass_to(found);
+  });
 }
 
 // Keeps a hook's calls of PyTorch from the torch function mode that writes the program's calls down.
-class OutsideModes {
- public:
-  OutsideModes() {
-    if (api().has_modes().ptr() == Py_True) (guard_ = api().without_modes()).attr("__enter__")();
-  }
-  OutsideModes(const OutsideModes&) = delete;
-  ~OutsideModes() {
-    if (!guard_) return;
-    const py::error_scope keep_error;
-    Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
-  }
-
- private:
-  py::object guard_;
+struct OutsideModes : Entered {
+  OutsideModes() : Entered(api().has_modes().ptr() == Py_True ? api().without_modes() : py::object()) {}
 };
 
 // Passes events on to a Python object. Module calls and backward passes are numbered. `enter_module(number,
@@ -225,13 +212,18 @@ py::object outside_compiler(const py::object& function) {
   });
 }
 
+// Returns a function that calls `first`, and then `second` with the same arguments. It is native, so that the
+// compiler and torch function modes see `first` as if it had been called directly.
+py::object followed_by(const py::object& first, const py::object& second) {
+  return callable([first, then = outside_compiler(second)](const Arguments& arguments) {
+    py::object result = stolen(arguments.pass_to(first));
+    return result && stolen(arguments.pass_to(then)) ? result.release().ptr() : nullptr;
+  });
+}
+
 }  // namespace
 
 const Api& api() { return the_api; }
-
-bool is_covered(py::handle owner, py::handle name) {
-  return !api().installed_patches.contains(reinterpret_cast<uintptr_t>(py::getattr(owner, name).ptr()));
-}
 
 py::object own_compiled_call(py::handle module) {
   const py::object members = checked(PyObject_GenericGetDict(module.ptr(), nullptr));
@@ -244,8 +236,7 @@ void bind_events(py::module_& module) {
       .value("MODULE_CALL", Event::kModuleCall)
       .value("BACKWARD", Event::kBackward)
       .value("CHECKPOINT", Event::kCheckpoint)
-      .value("STATE_DICT", Event::kStateDict)
-      .value("DATA_TAKEN", Event::kDataTaken);
+      .value("STATE_DICT", Event::kStateDict);
   py::class_<Subscriber, std::shared_ptr<Subscriber>>(module, "Subscriber", py::module_local())
       .def("subscribe", subscribe, "outermost"_a)
       .def("unsubscribe", unsubscribe);
@@ -256,6 +247,7 @@ void bind_events(py::module_& module) {
   module.def("hook", hook, "event"_a, "found"_a);
   module.def("reaches", reaches, "event"_a, "trigger"_a);
   module.def("outside_compiler", outside_compiler, "function"_a);
+  module.def("followed_by", followed_by, "first"_a, "second"_a);
 }
 
 }  // namespace stepkit::torch

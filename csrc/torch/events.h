@@ -33,6 +33,24 @@ class OutsideCompiler {
   py::object before_;
 };
 
+// A `with` block on one of PyTorch's guards. Being native, it is left even after Ctrl-C.
+class Entered {
+ public:
+  // Does nothing if the guard is null.
+  explicit Entered(py::object guard) : guard_(std::move(guard)) {
+    if (guard_) guard_.attr("__enter__")();
+  }
+  Entered(const Entered&) = delete;
+  ~Entered() {
+    if (!guard_) return;
+    const py::error_scope keep_error;
+    Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  }
+
+ private:
+  py::object guard_;
+};
+
 // Runs the later subscribers and then PyTorch's own work. Returns null, with a Python error set, on failure.
 using Proceed = std::function<py::object()>;
 
@@ -50,12 +68,8 @@ class Subscriber {
   virtual py::object checkpoint(py::object recompute) { return recompute; }
   // The module's own parameters are about to go into a state_dict.
   virtual void state_dict(py::handle /*module*/) {}
-  // `Tensor.data` was taken of a tensor on this storage. No version counter sees a write through that.
-  virtual void data_taken(py::handle /*storage*/) {}
 };
 
-// Whether another library has put its own attribute over our patch, which then may not be reached.
-bool is_covered(py::handle owner, py::handle name);
 // What `module.compile()` stored, or None.
 py::object own_compiled_call(py::handle module);
 

@@ -16,15 +16,11 @@ StorageAliases* aliases_of(const HandleRef& handle) {
 }
 
 // Its methods take any objects where they take tensors, and pass over those that the engine does not have.
-class StorageRegistry : public Subscriber {
+class StorageRegistry {
  public:
   StorageRegistry(std::shared_ptr<Swapper> swapper, const py::object& memory, const py::object& names)
-      : swapper_(std::move(swapper)),
-        context_(new StorageContext{memory, names.attr("storage_use_count"),
-                                    names.attr("storage_handle_name"), names.attr("version_name"),
-                                    names.attr("revive"),
-                                    memory.attr("dlpack_device").cast<std::pair<int32_t, int32_t>>()}) {}
-  ~StorageRegistry() override { release_state(); }
+      : swapper_(std::move(swapper)), context_(std::make_shared<StorageContext>(memory, names)) {}
+  ~StorageRegistry() { release_state(); }
 
   // For an activation. A `borrowed` one stays outside the budget while the program refers to it.
   HandleRef save(const py::object& storage, Bytes bytes, bool borrowed) {
@@ -48,15 +44,13 @@ class StorageRegistry : public Subscriber {
     return handle;
   }
 
-  // If the storage is state: its handle, whether it is trainable, and unless it is locked, the id of a
-  // tensor.
-  std::optional<std::tuple<HandleRef, bool, uintptr_t>> find_state(py::handle storage) const {
+  // If the storage is state: its handle, and unless it is locked, the id of a tensor.
+  std::optional<std::tuple<HandleRef, uintptr_t>> find_state(py::handle storage) const {
     const HandleRef handle = swapper_->find(storage);
     const StorageAliases* aliases = aliases_of(handle);
     if (!aliases) return std::nullopt;
     const bool is_locked = swapper_->engine().locked().count(aliases->id);
-    return {{handle, aliases->is_trainable(),
-             is_locked ? 0 : reinterpret_cast<uintptr_t>(aliases->any_identity())}};
+    return {{handle, is_locked ? 0 : reinterpret_cast<uintptr_t>(aliases->any_identity())}};
   }
 
   bool knows(py::handle tensor) const { return aliases_of(swapper_->find(tensor)); }
@@ -78,6 +72,29 @@ class StorageRegistry : public Subscriber {
     return added;
   }
 
+  void adopt_gradients(const py::iterable& parameters) {
+    for (const py::handle each : parameters) {
+      const py::object gradient = py::getattr(each, context_->grad_name);
+      if (const HandleRef handle = gradient.is_none() ? nullptr : refresh(gradient, swap::kGradients))
+        aliases_of(handle)->add(gradient, each);
+    }
+  }
+
+  // Drops every weak reference to the tensor. It stays where it is until it is adopted again.
+  void forget(py::handle tensor) {
+    for (const HandleRef& handle : swapper_->handles()) {
+      if (StorageAliases* aliases = aliases_of(handle)) aliases->forget_parameter(tensor);
+    }
+    if (const HandleRef handle = swapper_->find(tensor); aliases_of(handle))
+      aliases_of(handle)->remove(tensor);
+  }
+
+  // Whether anything but its own tensors can reach the memory of this state.
+  bool is_held(py::handle tensor) const {
+    const HandleRef handle = swapper_->find(tensor);
+    return aliases_of(handle) && aliases_of(handle)->is_held(true);
+  }
+
   // Makes the CPU's tensors on one storage the device's, pointing at a host copy.
   void adopt_from_cpu(const py::list& tensors, swap::Kind kind) {
     const HandleRef handle =
@@ -86,10 +103,8 @@ class StorageRegistry : public Subscriber {
   }
 
   // Fetches the tensors and keeps them on the device, in place of those locked before. Past the first, those
-  // that do not fit in `room` are left where they are. A use counts as a write as the two flags say.
-  void lock(const py::iterable& tensors, Bytes room, bool writes_trainable, bool writes_all,
-            bool in_backward) {
-    context_->data_epoch();
+  // that do not fit in `room` are left where they are. Whether a use `writes` matters only to the plan.
+  void lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward) {
     std::vector<HandleRef> handles;
     std::vector<swap::Use> uses;
     for (const py::handle each : tensors) {
@@ -97,29 +112,28 @@ class StorageRegistry : public Subscriber {
       const Bytes bytes = bytes_of(each);
       if ((!uses.empty() && bytes > room) || !handles.emplace_back(refresh(each))) continue;
       room -= bytes;
-      const bool writes =
-          writes_all || (writes_trainable && py::getattr(each, context_->grad_name).cast<bool>());
       uses.push_back({handles.back()->slot.id, writes});
     }
     if (uses.empty() && swapper_->engine().locked().empty()) return;
     Swapper::Exclusive(*swapper_)->lock(uses, in_backward ? swap::OpKind::kRestore : swap::OpKind::kSave);
   }
 
-  void prepare_views(const py::iterable& tensors) {
-    std::vector<HandleRef> handles;
+  // See StatePolicy. So many `harmless_tensors` on each storage do not count as holders.
+  void prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors) {
+    struct Tolerance {
+      ~Tolerance() {
+        for (const HandleRef& handle : handles) aliases_of(handle)->harmless_tensors = 0;
+      }
+      std::vector<HandleRef> handles;
+    } tolerance;
     std::vector<swap::Use> uses;
     for (const py::handle each : tensors) {
-      if (knows(each) && handles.emplace_back(refresh(each)))
-        uses.push_back({handles.back()->slot.id, false});
+      const HandleRef handle = knows(each) ? refresh(each) : nullptr;
+      if (!handle) continue;
+      aliases_of(tolerance.handles.emplace_back(handle))->harmless_tensors = harmless_tensors;
+      uses.push_back({handle->slot.id, false});
     }
-    Swapper::Exclusive(*swapper_)->state().prepare_views(uses);
-  }
-
-  // For writes that raise no version counter.
-  void note_writes(const py::iterable& tensors) {
-    for (const py::handle each : tensors) {
-      if (knows(each)) data_taken(context_->call(each, context_->storage_name));
-    }
+    Swapper::Exclusive(*swapper_)->state().prepare_for_holders(uses);
   }
 
   void release_state() {
@@ -129,10 +143,6 @@ class StorageRegistry : public Subscriber {
   }
 
  private:
-  void set_subscribed(bool subscribed) override { context_->tracks_data = subscribed; }
-  void data_taken(py::handle storage) override {
-    if (StorageAliases* aliases = aliases_of(swapper_->find(storage))) ++aliases->unseen_writes;
-  }
   Bytes bytes_of(py::handle tensor) const { return py::getattr(tensor, context_->bytes_name).cast<Bytes>(); }
 
   HandleRef add_state(const py::object& storage, const py::list& tensors, swap::Kind kind, bool on_host) {
@@ -142,6 +152,7 @@ class StorageRegistry : public Subscriber {
     const auto [address, bytes] = swapper_->locate_memory(storage).cast<std::pair<Address, Bytes>>();
     auto slot = std::make_unique<StorageAliases>(context_, *swapper_, storage);
     slot->kind = kind;
+    slot->is_leaving_cpu = on_host;
     for (const py::handle each : tensors) slot->add(each);
     // A file's tensors, as safetensors maps them, need not be aligned.
     if (!on_host)
@@ -158,21 +169,33 @@ class StorageRegistry : public Subscriber {
     swapper_->index(tensor, handle->slot);
   }
 
+  bool owns_its_memory(py::handle storage) const {
+    return context_->layout.is_sole_owner(storage, context_->is_private_file);
+  }
+
+  // A storage that has been resized needs a new buffer. One that has been given to other processes keeps its
+  // buffer, which is held from then on, on the device or off it.
+  bool is_outdated(const StorageAliases& aliases) const {
+    return aliases.has_other_memory() && owns_its_memory(aliases.contents());
+  }
+
   // Returns the tensor's buffer, adopting it if it is new or has other data than it had. Null if it cannot
   // move.
   HandleRef refresh(py::handle tensor, swap::Kind kind = swap::kOther) {
-    const HandleRef known = swapper_->find(tensor);
-    if (aliases_of(known)) {
-      kind = aliases_of(known)->kind;
-      if (context_->call(tensor, context_->storage_name).is(known->slot.contents()))
-        return aliases_of(known)->add(tensor), known;
-      aliases_of(known)->remove(tensor);
+    if (const HandleRef known = swapper_->find(tensor); StorageAliases* aliases = aliases_of(known)) {
+      kind = aliases->kind;
+      if (context_->call(tensor, context_->storage_name).is(aliases->contents()) && !is_outdated(*aliases))
+        return aliases->add(tensor), known;
+      aliases->remove(tensor);
     }
     if (!context_->memory.attr("can_adopt")(tensor).cast<bool>()) return nullptr;
     const py::object storage = context_->call(tensor, context_->storage_name);
     HandleRef handle = swapper_->find(storage);
     if (handle && !aliases_of(handle)) return nullptr;  // it is a saved activation too
-    if (!handle) handle = add_state(storage, py::list(), kind, false);
+    if (!handle || is_outdated(*aliases_of(handle))) {
+      if (!owns_its_memory(storage)) return nullptr;
+      handle = add_state(storage, py::list(), kind, false);
+    }
     register_alias(tensor, handle);
     return handle;
   }
@@ -193,7 +216,7 @@ py::list leaves_below(const py::object& outputs) {
 
 void bind_storage_registry(py::module_& module) {
   using Self = StorageRegistry;
-  py::class_<Self, Subscriber, std::shared_ptr<Self>>(module, "StorageRegistry", py::module_local())
+  py::class_<Self, std::shared_ptr<Self>>(module, "StorageRegistry", py::module_local())
       .def(py::init<std::shared_ptr<Swapper>, py::object, py::object>(), "swapper"_a, "memory"_a, "names"_a)
       .def("save", &Self::save, "storage"_a, "bytes"_a, "borrowed"_a)
       .def("hold", &Self::hold, "storage"_a, "bytes"_a)
@@ -202,9 +225,11 @@ void bind_storage_registry(py::module_& module) {
       .def("tensor", &Self::tensor, "identity"_a)
       .def("adopt", &Self::adopt, "tensors"_a, "kind"_a)
       .def("adopt_from_cpu", &Self::adopt_from_cpu, "tensors"_a, "kind"_a)
-      .def("lock", &Self::lock, "tensors"_a, "room"_a, "writes_trainable"_a, "writes_all"_a, "in_backward"_a)
-      .def("prepare_views", &Self::prepare_views, "tensors"_a)
-      .def("note_writes", &Self::note_writes, "tensors"_a)
+      .def("adopt_gradients", &Self::adopt_gradients, "parameters"_a)
+      .def("forget", &Self::forget, "tensor"_a)
+      .def("is_held", &Self::is_held, "tensor"_a)
+      .def("lock", &Self::lock, "tensors"_a, "room"_a, "writes"_a, "in_backward"_a)
+      .def("prepare_for_holders", &Self::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
       .def("release_state", &Self::release_state);
   module.def("leaves_below", leaves_below, "outputs"_a);
 }

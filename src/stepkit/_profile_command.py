@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ._imports import after_import
-from ._script import Program, output_folder, say
+from ._script import Program, output_folder, print_problem, print_result
 
 # Loaded now, before a file of the script's could replace the `csv` or `html` that they import.
 from ._timing import exports, page  # noqa: F401
@@ -27,7 +27,7 @@ def _report(profiler: "ScriptProfiler", folder: Path) -> None:
     paths = [with_rank(folder / name, profiler.rank) for name in _FILES]
     tables = profiler.write_all(paths)
     written = f"Wrote {', '.join(path.name for path in paths)} in {folder}"
-    say(written if profiler.rank else f"\n{tables}\n\n{written}")
+    print_result(written if profiler.rank else f"\n{tables}\n\n{written}")
 
 
 def profile(program: Program, output: str, steps: int | None, warmup: int, depth: int | None) -> int:
@@ -60,12 +60,12 @@ def profile(program: Program, output: str, steps: int | None, warmup: int, depth
 
 def _finish(profilers: list["ScriptProfiler"], folder: Path, status: int) -> int:
     if not profilers:
-        say("stepkit: the script did not import PyTorch, so there is no profile")
+        print_problem("the script did not import PyTorch, so there is no profile")
         return status
     try:
         profilers[0].__exit__(None, None, None)
         _report(profilers[0], folder)
     except (OSError, RuntimeError) as error:
-        say(f"stepkit: the profile could not be written: {error}")
+        print_problem(f"the profile could not be written: {error}")
         return status or 1
     return status

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ._core import size_text
 from ._imports import after_import
 from ._memory import use_cpu_allocator, use_virtual_memory
-from ._script import Program, output_folder, say
+from ._script import Program, output_folder, print_problem, print_result
 from ._timing.ranks import rank_in_job, with_rank
 from .swap._sizes import UNLIMITED, Size, parse_size
 
@@ -22,27 +22,27 @@ def _process_peak() -> str:
 
 def _report(budget: "ScriptBudget", folder: Path | None, failed: bool) -> None:
     if budget.stood_aside:
-        say("stepkit: the script set a budget of its own, and was left alone from then on")
+        print_problem("the script set a budget of its own, and was left alone from then on")
         return
     if not (largest := budget.finish(failed)):
         if budget.has_seen_a_model:  # its first step was refused, and the traceback says why
             return
-        say(
-            "stepkit: no call of a module with parameters was seen, so there is no report and no budget was "
+        print_problem(
+            "no call of a module with parameters was seen, so there is no report and no budget was "
             "kept. A call in another thread or process, or from inside a compiled function, cannot be seen"
         )
         return
     (report, trace), rank = largest, rank_in_job()
     if not rank:
         steps = f"{budget.steps} steps" if budget.steps > 1 else "1 step"
-        say(
+        print_result(
             f"\nstepkit: {steps}. Their tensors peaked at {size_text(budget.highest_peak)}, "
             f"and the process at {_process_peak()} resident. The largest step:\n\n{report}"
         )
     if folder:
         report.save(page := with_rank(folder / "memory.html", rank))
         trace.save(steps_file := with_rank(folder / "memory_trace.json", rank))
-        say(f"\nWrote {page.name}, {steps_file.name} in {folder}")
+        print_result(f"\nWrote {page.name}, {steps_file.name} in {folder}")
 
 
 def run(program: Program, budget: str | None, output: str | None) -> int:
@@ -66,11 +66,13 @@ def run(program: Program, budget: str | None, output: str | None) -> int:
     if program.is_in_fork():
         return status
     if not budgets:
-        say("stepkit: the script did not import PyTorch, so there is no report")
+        print_problem("the script did not import PyTorch, so there is no report")
         return status
     try:
         _report(budgets[0], folder, failed=status != 0)
     except (OSError, RuntimeError, MemoryError) as error:
-        say(f"stepkit: the report could not be made: {error}")
+        print_problem(f"the report could not be made: {error}")
         return status or 1
-    return status
+    if overrun := budgets[0].overrun:
+        print_problem(f"the last step did not fit: {overrun}")
+    return status or int(bool(overrun))

@@ -191,10 +191,14 @@ def output_folder(name: str) -> Path:
     return folder
 
 
-def say(text: str) -> None:
-    """Writes to stderr, since stdout is the program's. The program may have replaced or closed either."""
-    for stream, addition in ((sys.__stdout__, ""), (sys.__stderr__, f"{text}\n")):
-        if stream:
-            with contextlib.suppress(OSError, ValueError):
-                stream.write(addition)
-                stream.flush()
+def print_result(text: str) -> None:
+    """The program may have replaced or closed sys.stdout, and a pipe's reader may have gone."""
+    if sys.__stdout__:
+        with contextlib.suppress(OSError, ValueError):
+            print(text, file=sys.__stdout__, flush=True)
+
+
+def print_problem(text: str) -> None:
+    if sys.__stderr__:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"stepkit: {text}", file=sys.__stderr__, flush=True)

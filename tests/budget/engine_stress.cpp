@@ -41,10 +41,11 @@ class Machine : public Client {
   std::unique_ptr<Tier> open_tier() override {
     return make_threaded_tier(
         [this](bool outward, Extent extent, Address address) {
-          if (const unsigned dice = dice_[outward]() % 8; dice < 3) {
-            std::this_thread::sleep_for(std::chrono::microseconds(dice * 150));
+          std::mt19937& dice = dice_[extent.block ? 2 : outward];
+          if (const unsigned delay = dice() % 8; delay < 3 && !extent.block) {
+            std::this_thread::sleep_for(std::chrono::microseconds(delay * 150));
           }
-          if (failing && dice_[outward]() % 6 == 0) throw FileError(EIO, "cannot copy", "the test tier");
+          if (failing && dice() % 6 == 0) throw FileError(EIO, "cannot copy", "the test tier");
           void* device = reinterpret_cast<void*>(address);
           void* host =
               extent.block ? static_cast<void*>(extent.block) : &host_.at(static_cast<size_t>(extent.offset));
@@ -73,7 +74,7 @@ class Machine : public Client {
 
   void free(Id buffer) override {
     require(!held.count(buffer) || host_blocks.count(buffer), "the engine freed what the program holds");
-    require(!versions.count(buffer) || host_blocks.count(buffer),
+    require(!state.count(buffer) || host_blocks.count(buffer),
             "the engine freed memory that state points at");
     auto node = resident_.extract(buffer);
     if (!node) return;
@@ -90,11 +91,12 @@ class Machine : public Client {
     if (host_blocks.count(buffer)) return reinterpret_cast<unsigned char*>(host_blocks.at(buffer).get());
     return resident_.at(buffer).memory.data();
   }
-  void point_at(Id buffer, const HostBlock& block, Bytes) override {
-    require(!held.count(buffer), "the engine moved state that the program holds");
+  bool repoint(Id buffer, const HostBlock& block, Bytes, const std::function<void()>& copy) override {
+    if (held.count(buffer)) return false;
+    copy();
     block ? void(host_blocks[buffer] = block) : void(host_blocks.erase(buffer));
+    return true;
   }
-  int64_t version(Id buffer) override { return versions.at(buffer); }
   bool is_held(Id buffer, bool) override { return held.count(buffer); }
   Snapshot look() override { return {0, counts_ ? std::optional(usage_) : std::nullopt}; }
   void while_waiting(const std::function<void()>& wait) override { wait(); }
@@ -106,7 +108,7 @@ class Machine : public Client {
   Bytes bytes() const { return usage_.current; }
 
   std::set<Id> held;
-  std::map<Id, int64_t> versions;  // of all state
+  std::set<Id> state;
   std::map<Id, HostBlock> host_blocks;
   bool enforcing = true;
   std::atomic<bool> failing = false;
@@ -124,7 +126,9 @@ class Machine : public Client {
   std::map<Id, Block> resident_;
   std::vector<Memory> spare_;
   Memory host_ = Memory(1 << 20, kPoison);
-  std::mt19937 dice_[2] = {std::mt19937(current_seed), std::mt19937(~current_seed)};  // one for each thread
+  // One for each copy thread, and one for state, which the caller's thread copies.
+  std::mt19937 dice_[3] = {std::mt19937(current_seed), std::mt19937(~current_seed),
+                           std::mt19937(current_seed + 1)};
 };
 
 class Program {
@@ -164,8 +168,7 @@ class Program {
     Id id;
     Bytes bytes;
     bool borrowed;
-    bool was_written = false;  // by its last use
-    Memory expected{};         // empty until it is written
+    Memory expected{};  // empty until it is written
   };
 
   int below(Bytes count) { return static_cast<int>(random_() % static_cast<unsigned>(count)); }
@@ -220,14 +223,14 @@ class Program {
       machine_.count(scratch);
       machine_.count(-scratch);
     }
-    if (const Id id = below(static_cast<Bytes>(kept_) + 1); machine_.versions.count(id)) {
+    if (const Id id = below(static_cast<Bytes>(kept_) + 1); machine_.state.count(id)) {
       check(live_[static_cast<size_t>(id)]);
       if (below(20) == 0) machine_.held.insert(id);
     }
     if (dice() % 16 == 0) {
-      dice() % 2 ? engine_.state().finish_copies() : engine_.use({}, OpKind::kUpdate);
-      touch_all_state(true);
+      dice() % 2 ? engine_.state().unlock() : engine_.use({}, OpKind::kUpdate);
     }
+    if (below(3) == 0) touch_all_state();
     if (below(4) == 0) std::this_thread::sleep_for(std::chrono::microseconds(below(200)));
   }
 
@@ -243,18 +246,16 @@ class Program {
   void add_state() {
     Value& value = live_.emplace_back(Value{next_id_++, 1 + below(kLargest), false});
     value.expected.assign(static_cast<size_t>(value.bytes), 1);
-    machine_.versions[value.id] = 0;
+    machine_.state.insert(value.id);
     engine_.add_state(value.id, value.bytes, kWeights, below(64),
                       reinterpret_cast<Address>(value.expected.data()));
   }
 
-  // Between steps any write may leave the version as it is. Within one, a write to what was only read may
-  // not.
-  void touch_all_state(bool in_step = false) {
+  // The engine is told of none of these writes.
+  void touch_all_state() {
     for (Value& value : live_) {
-      if (!machine_.versions.count(value.id)) continue;
+      if (!machine_.state.count(value.id)) continue;
       check(value);
-      if (in_step && !machine_.host_blocks.count(value.id) && !value.was_written) continue;
       if (below(2)) write(value);
     }
   }
@@ -276,7 +277,6 @@ class Program {
   void use(const std::vector<size_t>& chosen, size_t writes, OpKind kind) {
     std::vector<Use> uses;
     for (const size_t index : chosen) uses.push_back({live_[index].id, uses.size() < writes});
-    for (const size_t index : chosen) live_[index].was_written = false;
     // Without a count of all memory, a buffer is outside the budget while it is borrowed.
     const bool was_enforcing = machine_.enforcing;
     const auto is_borrowed = [](const Value& value) { return value.borrowed; };
@@ -295,14 +295,14 @@ class Program {
       machine_.held.insert(value.id);
       check(value);
       tally.uses_on_host += machine_.host_blocks.count(value.id) > 0;
-      if (i < writes) write(value), value.was_written = !machine_.host_blocks.count(value.id);
+      if (i < writes) write(value);
     }
   }
 
   void remove(size_t index) {
     const Id id = live_[index].id;
     machine_.held.erase(id);
-    machine_.versions.erase(id);
+    machine_.state.erase(id);
     engine_.remove(id);
     machine_.free(id);
     machine_.host_blocks.erase(id);

@@ -196,11 +196,10 @@ def test_an_update_that_cannot_keep_the_budget_is_refused_before_it_happens_agai
             x.data += torch.ones(4 * MIB, device=tier.device)[0]
 
     update()
-    update()
     assert scheduler.report().overshoot_bytes >= 8 * MIB
     with pytest.raises(BudgetError, match="cannot be swapped"):
         update()
-    assert x[0].item() == 3
+    assert x[0].item() == 2
 
 
 @counted

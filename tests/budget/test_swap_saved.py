@@ -93,7 +93,7 @@ def test_each_view_comes_back_as_it_was(same, x, view):
     same(lambda: chain(Keep.apply(x, receive, [view(x * 2)])).sum().backward())
 
 
-def test_a_reused_address_is_a_new_buffer(same, x):
+def test_a_reused_address_is_a_new_buffer(tier, same, x):
     def work():
         y, addresses = x, set()
         for _ in range(200):
@@ -103,7 +103,8 @@ def test_a_reused_address_is_a_new_buffer(same, x):
         counts.append(len(addresses))
 
     counts = []
-    assert len(same(work, BYTES // 8).trace().sizes) == counts[0] == 200
+    # Where all memory counts, so do the gradients of x.
+    assert len(same(work, BYTES // 8 if tier.exact else BYTES).trace().sizes) == counts[0] == 200
     assert min(counts) < 200 or "asan" in os.environ.get("LD_PRELOAD", "")  # which holds freed memory back
 
 
@@ -147,9 +148,12 @@ def test_a_branch_that_backward_never_reaches_is_freed_with_its_graph(same, x):
     assert len(scheduler.trace().sizes) == 16
 
 
-def test_weights_are_not_moved(same, x):
+def test_weights_are_not_moved(tier, same, x):
     frozen = torch.nn.Linear(SIDE, SIDE, device=x.device).requires_grad_(False)
-    scheduler = same(lambda: chain(frozen(torch.nn.functional.linear(x[:8], x))).sum().backward(), BYTES // 4)
+    scheduler = same(
+        lambda: chain(frozen(torch.nn.functional.linear(x[:8], x)), 200).sum().backward(),
+        BYTES // 4 if tier.exact else 2 * BYTES,  # where all memory counts, so do the gradients of x
+    )
     assert set(scheduler.trace().sizes) == {BYTES // 16}
 
 

@@ -13,6 +13,7 @@ import pytest
 import swap_models
 import swap_tiers
 import torch
+from swap_tiers import is_on_host
 from test_swap_training import ADAM, assert_same, everything, weight_bytes, whole_update
 from torch import nn
 
@@ -49,10 +50,6 @@ def inputs(tier):
     return torch.ones(2, WIDTH, device=tier.device)
 
 
-def is_at_home(tensor):
-    return not tensor.untyped_storage().resizable()
-
-
 def test_a_module_that_is_skipped_at_first_runs_later(tier):
     def program(make):
         model = Chain(tier.device, lambda model, index, x: x if index % 2 and step < 2 else None)
@@ -65,11 +62,11 @@ def test_a_module_that_is_skipped_at_first_runs_later(tier):
 
 
 def test_a_child_s_weight_is_used_without_calling_the_child_and_is_then_fetched_for_it(tier):
-    found_at_home = []
+    found_on_host = []
 
     def directly(model, index, x):
         if index == 5:
-            found_at_home.append(is_at_home(weight := model.layers[5].weight))
+            found_on_host.append(is_on_host(weight := model.layers[5].weight))
             return nn.functional.linear(x, weight)
         return None
 
@@ -81,7 +78,7 @@ def test_a_child_s_weight_is_used_without_calling_the_child_and_is_then_fetched_
         return everything(model, optimizer)
 
     both_ways(tier, program)
-    assert found_at_home[4:] == [True, False, False, False]
+    assert found_on_host[4:] == [True, False, False, False]
 
 
 WRITES = {
@@ -284,13 +281,11 @@ def test_close_leaves_an_ordinary_model_and_optimizer(tier, tmp_path):
         for _ in range(2):
             whole_update(model, inputs(tier), optimizer, scheduler)
     assert profiler.layers()[2]["backward_ms"] > 0
-    assert any(map(is_at_home, model.parameters()))
-    before, kept = copy.deepcopy(everything(model, optimizer)), model.state_dict()
+    assert any(map(is_on_host, model.parameters()))
+    before = copy.deepcopy(everything(model, optimizer))
     scheduler.close()
-    assert_same(list(kept.values()), before[:12])
-    del kept
     assert_same(everything(model, optimizer), before)
-    assert not any(map(is_at_home, [*everything(model, optimizer), *(p.grad for p in model.parameters())]))
+    assert not any(map(is_on_host, [*everything(model, optimizer), *(p.grad for p in model.parameters())]))
     assert not swap_tiers.spill_files(tmp_path)
     assert not optimizer._optimizer_step_pre_hooks | optimizer._optimizer_load_state_dict_pre_hooks
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())

@@ -8,7 +8,7 @@ import io
 import pytest
 import swap_models
 import torch
-from swap_tiers import on_host
+from swap_tiers import is_on_host, on_host
 from torch import optim
 
 from stepkit.torch import EMA, clip_grad_norm_, guarded_step
@@ -317,4 +317,4 @@ def test_the_optimizer_alone(tier):
         results.append(on_host(everything(model, optimizer)))
     assert_same(*results)
     assert block.report().unswapped_peak_bytes > 1.9 * weight_bytes(model)
-    assert all(p.untyped_storage().resizable() for p in model.parameters())
+    assert not any(map(is_on_host, model.parameters()))

@@ -150,11 +150,104 @@ def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     expected = re.findall("weights [^ ].*", plain.stdout)
     assert expected
     assert re.findall("weights [^ ].*", ours.stdout) == expected
-    peak, unswapped = re.search(r"tensors peaked at (.*?), .*\((.*?) unswapped", ours.stderr, re.S).groups()
+    peak, unswapped = re.search(r"tensors peaked at (.*?), .*\((.*?) unswapped", ours.stdout, re.S).groups()
     peak, unswapped = (parse_size("", "", size).on(-1) for size in (peak, unswapped))
     assert peak <= 6 * 2**20 < 0.7 * unswapped
     assert "by layer" in (tmp_path / "report/memory.html").read_text()
     assert len(Trace.load(tmp_path / "report/memory_trace.json").ops) > 30
+
+
+AWKWARD = """
+    import concurrent.futures, multiprocessing, numpy as np, warnings
+    from torch.fx.experimental.proxy_tensor import make_fx
+    warnings.simplefilter("ignore")
+    print("weights give", torch.func.jacrev(torch.sin)(torch.ones(2)).sum().item())
+
+    class Accumulate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (weight,) = ctx.saved_tensors
+            return gradient * weight * getattr(weight, "factor", 1), None
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.from_numpy(array), freeze=False)
+            self.body, self.u = stack(), torch.ones(256)
+            self.scale = nn.Parameter(torch.ones(256))
+            self.scale.factor = 0.5
+
+        def forward(self, x):
+            weight = self.body[0].weight
+            self.u.data = nn.functional.normalize(weight.data @ self.u.data, dim=0)
+            x = self.body(x + self.table.weight[0]) * self.u.dot(weight.mv(self.u))
+            return Accumulate.apply(x, self.scale)
+
+    array = np.ones((4, 256), np.float32)
+    optimizer = torch.optim.Adam((model := Model()).parameters())
+    for step in range(6):
+        x = torch.randn(8, 256)
+        loss = model(x).sum() + model(-x).square().sum() + torch.func.jvp(model.body, (x,), (x,))[1].sum()
+        (loss + torch.func.grad(lambda x: model.body(x).sum())(x).detach().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                pool.submit(len, model.body[2].state_dict()).result()
+        if step == 2:
+            torch.__future__.set_swap_module_params_on_conversion(True)
+            del loss
+            model.body.load_state_dict({k: v * 0.9 for k, v in model.body.state_dict().items()}, strict=False)
+        if step == 3:
+            print("weights give", make_fx(model.body)(x)(x).sum().item())
+            print("weights give", torch.func.functionalize(model.body)(x).sum().item())
+    torch.save(model.state_dict(), "weights.pt")
+    print("weights give", array.sum())
+    show(model)
+"""
+
+
+def test_a_script_that_shares_and_transforms_runs_as_under_python(tmp_path):
+    (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(AWKWARD))
+    plain = python(tmp_path, "train.py")
+    assert len(expected := re.findall("weights [^ ].*", plain.stdout)) == 5, plain.stderr
+    for options in ([], ["--budget", "5MiB"]):
+        ours = python(tmp_path, "-m", "stepkit", "run", *options, "train.py")
+        assert (ours.returncode, re.findall("weights [^ ].*", ours.stdout)) == (0, expected), ours.stderr
+
+
+GREEDY = f"""{COMMON}
+class Greedy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: gradient + torch.zeros(4 << 20)[0])
+
+model = stack()
+for length in range(1, int(sys.argv[1]) + 1):
+    Greedy.apply(model(torch.ones(length, 256))).sum().backward()
+    print("finished", length)
+"""
+
+
+GREEDY_EVALUATION = f"""{COMMON}
+model = stack()
+with torch.no_grad():
+    for length in range(1, 9):
+        model(torch.ones(length, 256)) + torch.ones(4 << 20)[0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"), [("12", "BudgetError: at least"), ("1", "last step did not fit")]
+)
+def test_a_step_that_cannot_fit_fails_the_script(tmp_path, steps, message):
+    (tmp_path / "train.py").write_text(GREEDY)
+    done = python(tmp_path, "-m", "stepkit", "run", "--budget", "8MiB", "train.py", steps)
+    assert (done.returncode, message in done.stderr, "finished 2" in done.stdout) == (1, True, False)
 
 
 @pytest.mark.parametrize("command", ["run", "profile"])
@@ -175,7 +268,7 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
     done = python(tmp_path, "-m", "stepkit", command, "-m", "package.train", "-m", "--budget", "x", "-o")
     assert done.returncode == 7, done.stderr
     assert "__main__ True ['-m', '--budget', 'x', '-o']" in done.stdout
-    assert re.search(r"3 steps.*budget +none" if command == "run" else "Wrote profile.csv", done.stderr, re.S)
+    assert re.search(r"3 steps.*budget +none" if command == "run" else "Wrote profile.csv", done.stdout, re.S)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +290,15 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
             1,
             "That was in forward",
         ),
+        (
+            ["--budget", "8MiB", "train.py"],
+            GREEDY_EVALUATION,
+            1,
+            "BudgetError: at least",
+        ),
         (["train.py"], OWN_BUDGET, 0, "the script set a budget of its own"),
     ],
-    ids=["size", "script", "module", "no PyTorch", "no model", "too small", "its own budget"],
+    ids=["size", "script", "module", "no PyTorch", "no model", "too small", "evaluation", "its own budget"],
 )
 def test_what_goes_wrong_is_said(tmp_path, arguments, source, status, message):
     (tmp_path / "train.py").write_text(source)
@@ -212,4 +311,4 @@ def test_a_loop_without_backward_is_not_one_endless_step(tmp_path):
     (tmp_path / "serve.py").write_text(
         COMMON + "model = nn.Linear(1, 1)\nfor _ in range(1100): model(torch.ones(1))"
     )
-    assert "stepkit: 3 steps" in python(tmp_path, "-m", "stepkit", "run", "serve.py").stderr
+    assert "stepkit: 3 steps" in python(tmp_path, "-m", "stepkit", "run", "serve.py").stdout

@@ -2,6 +2,7 @@
 
 import os
 import py_compile
+import re
 import signal
 import subprocess
 import sys
@@ -36,7 +37,7 @@ print(model.weight.sum().item())
 
 @pytest.fixture
 def compare(tmp_path):
-    """Runs a command both ways, and returns the run under stepkit. Its own words are at the end of stderr."""
+    """Runs a command both ways, and returns the run under stepkit. Its own words come last on each stream."""
 
     def run(
         *command, options=(), launcher=("-m", "stepkit", "run"), stdin="", python=sys.executable, **variables
@@ -57,7 +58,8 @@ def compare(tmp_path):
             )
             for words in ((), launcher)
         )
-        assert (ours.stdout, ours.returncode) == (plain.stdout, plain.returncode), ours.stderr
+        printed = re.split(r"\n(?:stepkit: \d+ steps?\.|Types, in ms)", ours.stdout)[0]
+        assert (printed, ours.returncode) == (plain.stdout, plain.returncode), ours.stderr
         assert (
             ours.stderr.partition("stepkit: ")[0].rstrip() == plain.stderr.rstrip() or "profile" in launcher
         )
@@ -190,7 +192,7 @@ def test_training_with_variables_that_the_script_sets_and_files_of_its_own(compa
         (tmp_path / f"{name}.py").write_text("print('own', __name__)")
     done = compare("train.py", launcher=["-m", "stepkit", *launcher.split(), "-o", "out"])
     assert (done.returncode, done.stdout[:3], "\n1 {" in done.stdout) == (0, "[]\n", True)
-    assert "Wrote" in done.stderr
+    assert "Wrote" in done.stdout
     assert (tmp_path / "log.txt").read_text() == "written"
 
 
@@ -208,7 +210,7 @@ def test_only_a_budget_changes_a_gpu_s_allocator(tmp_path, options, changes):
     command = [sys.executable, "-m", "stepkit", "run", *options, "train.py"]
     environment = os.environ | {"PYTHONPATH": PACKAGES}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert (done.stdout.split()[-1], "stepkit: 3 steps" in done.stderr) == (str(changes), True)
+    assert f"\n{changes}\n\nstepkit: 3 steps" in done.stdout
 
 
 def test_on_the_system_s_own_python(compare, tmp_path):
@@ -224,4 +226,4 @@ def test_on_the_system_s_own_python(compare, tmp_path):
     """
     (tmp_path / "train.py").write_text(TRAINING + textwrap.dedent(counted))
     done = compare("train.py", python=python, options=["-W", "error::UserWarning"])
-    assert (done.returncode, "stepkit: 3 steps" in done.stderr) == (0, True)
+    assert (done.returncode, "stepkit: 3 steps" in done.stdout) == (0, True)

@@ -15,7 +15,7 @@ BELOW = {
     "memory": "core",
     "ops": "core cpu cuda memory",
     "timing": "core cuda",
-    "swap": "core cuda memory timing",
+    "swap": "core cpu cuda memory timing",
     "python": "core cpu cuda memory ops timing swap",
     "torch": "memory python",
 }

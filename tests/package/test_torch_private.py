@@ -106,7 +106,7 @@ ALLOWED = {
     *("_residuals", "_block", "_starts", "_velocities", "_group", "_hook_state", "_loaded_weights"),
     *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),
     *("_averaging", "_by_id", "_listed", "_follow", "_is_new", "_prepare_update", "_shared_weights"),
-    *("_restart", "_round", "_updates"),
+    *("_restart", "_round", "_updates", "_hand_over", "_has_any_of"),
     *("_pre_hook", "_post_hook"),  # the ends of public names
 }
 
@@ -169,13 +169,16 @@ def attributes_of_pytorch():
     return {(id(owner), name): value for owner in owners.values() for name, value in vars(owner).items()}
 
 
+ORIGINS = "data saved_tensors" + " _saved_tensors_hooks_disable _saved_tensors_hooks_enable" * bool(
+    private.top_hooks
+)
 PATCHED = {
-    "activations": (lambda model: SwapScheduler("1MiB"), ""),
-    "budget": (lambda model: MemoryBudget("1TB"), "_compiled_call_impl _engine_run_backward"),
+    "activations": (lambda model: SwapScheduler("1MiB"), ORIGINS),
+    "budget": (lambda model: MemoryBudget("1TB"), f"{ORIGINS} _compiled_call_impl _engine_run_backward"),
     "profiler": (LayerProfiler, "_compiled_call_impl _engine_run_backward __init__"),
     "weights": (
         lambda model: SwapScheduler("1MiB", model),
-        "_compiled_call_impl _engine_run_backward _save_to_state_dict data",
+        f"{ORIGINS} _compiled_call_impl _engine_run_backward _save_to_state_dict",
     ),
 }
 

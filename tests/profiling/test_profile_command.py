@@ -59,9 +59,9 @@ def test_it_finds_the_model_and_keeps_the_script_s_world(profile, tmp_path):
     )
     done = profile(code, arguments=["--steps", "9", "-o", "--", "-h"])
     assert done.returncode == 0, done.stderr
-    assert done.stdout == ("__main__ ['train.py', '--steps', '9', '-o', '--', '-h'] True\n")
+    assert done.stdout.startswith("__main__ ['train.py', '--steps', '9', '-o', '--', '-h'] True\n")
     assert (done.own["(step)/optimizer"], done.own["(step)/backward/Net/body"]) == (3, 6)
-    assert ["head", "Linear", "2x4", "5", "2"] in [line.split()[:5] for line in done.stderr.splitlines()]
+    assert ["head", "Linear", "2x4", "5", "2"] in [line.split()[:5] for line in done.stdout.splitlines()]
     assert sorted(os.listdir(tmp_path / "out/new")) == ["profile.csv", "profile.html", "trace.json"]
     assert json.loads((tmp_path / "out/new/trace.json").read_text())["traceEvents"]
 
@@ -78,7 +78,7 @@ def test_it_finds_the_model_and_keeps_the_script_s_world(profile, tmp_path):
 def test_results_are_written_however_the_script_ends(profile, ending, status, message):
     done = profile(f"signal.signal(signal.SIGINT, signal.default_int_handler); main(); {ending}")
     assert (done.returncode, done.own["(step)"]) == (status, 3)
-    assert done.stderr.partition("\nTypes, in ms")[0].endswith(message)
+    assert done.stderr.endswith(message)
     assert "_script.py" not in done.stderr
 
 
@@ -88,7 +88,7 @@ def test_steps_stops_the_script(profile):
     )
     assert (done.returncode, done.own["(step)"], done.own["(step)/forward/Net"]) == (0, 2, 6)
     assert "(step)/forward/Net/head" not in done.own
-    assert done.stdout == "cleaned up\n"
+    assert done.stdout.startswith("cleaned up")
 
 
 def test_two_models_and_two_optimizers(profile):
@@ -120,8 +120,8 @@ threading.Thread(target=work).start()
 """
     done = profile(code)
     assert (done.own["(step)"], done.own["(step)/forward/0"]) == (39, 80)
-    assert "#" not in done.stderr
-    assert "No optimizer had made an update" in done.stderr
+    assert "#" not in done.stdout
+    assert "No optimizer had made an update" in done.stdout
 
 
 def test_an_evaluation_before_the_training_is_no_step(profile):
@@ -147,7 +147,7 @@ while True:
 """
     done = profile(code, "--steps", "1")
     assert done.own["(step)/backward/GPT2LMHeadModel/transformer/h.5/mlp/c_fc"] == 1
-    assert ("0-5 (x6)" in done.stderr, "shortest are left out" in done.stderr) == (True, False)
+    assert ("0-5 (x6)" in done.stdout, "shortest are left out" in done.stdout) == (True, False)
 
 
 def test_a_table_that_is_long_even_when_folded_is_cut(profile):
@@ -155,7 +155,7 @@ def test_a_table_that_is_long_even_when_folded_is_cut(profile):
 model = nn.Sequential(*(nn.Linear(4 + i, 5 + i) for i in range(70)), nn.Linear(74, 1))
 train(model, torch.optim.SGD(model.parameters()), 2)
 """
-    assert "The 12 shortest are left out" in profile(code).stderr
+    assert "The 12 shortest are left out" in profile(code).stdout
 
 
 def test_each_rank_writes_its_own_files_and_shows_the_all_reduce(profile, tmp_path):
@@ -173,7 +173,7 @@ torch.distributed.destroy_process_group()
     assert done.returncode == 0, done.stderr
     assert len(os.listdir(tmp_path / "out/new")) == 6
     assert [done.calls[f"profile.rank{rank}.csv"]["(step)/all-reduce"] for rank in (0, 1)] == [2, 2]
-    assert done.stderr.count("A step, in ms") == 1
+    assert done.stdout.count("A step, in ms") == 1
 
 
 def test_the_ranks_that_lightning_starts_are_profiled_and_stop_too(profile, tmp_path, monkeypatch):

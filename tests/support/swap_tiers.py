@@ -67,6 +67,16 @@ class Tier:
         return reports if self.exact else reports[2:]
 
 
+def allocate_counted(nbytes):
+    """`UntypedStorage` would not use the counting allocator."""
+    import torch
+
+    from stepkit.torch._compat import private
+
+    with private.without_transforms():
+        return torch.empty(nbytes, dtype=torch.uint8).untyped_storage()
+
+
 def prepare(name, emulated, monkeypatch):
     import backward_thread
     import torch
@@ -83,7 +93,7 @@ def prepare(name, emulated, monkeypatch):
             self.usage = lambda: None
         if tier.emulated:
             self.device = torch.device("cpu")
-            self.alignment, self.dlpack_device = 64, (1, 0)
+            self.alignment = 64
             self.stream = lambda: tier.stream
             self.is_capturing = lambda: False
             self.reserved = lambda: 0
@@ -95,7 +105,7 @@ def prepare(name, emulated, monkeypatch):
                     counter.most,
                     counter.capacity + counter.hidden_bytes,
                 )
-                self.allocate = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8).untyped_storage()
+                self.allocate = allocate_counted
 
     monkeypatch.setattr(TorchMemory, "__init__", adapted)
     with contextlib.ExitStack() as stack:
@@ -167,6 +177,13 @@ def on_host(tensors):
         return torch.from_numpy(raw.numpy(force=True).copy()).view(tensor.dtype).view(tensor.shape)
 
     return [copied(tensor.clone()) for tensor in tensors]
+
+
+def is_on_host(tensor):
+    """Whether a weight points at its host copy. Memory from an allocator is what its deleter is given."""
+    data, _, context = (ctypes.c_void_p * 5).from_address(tensor.untyped_storage()._cdata)[2:]
+    assert data == tensor.untyped_storage().data_ptr()
+    return data != context
 
 
 def spill_files(directory, process="self"):

@@ -46,13 +46,12 @@ class Client {
   virtual void free(Id buffer) = 0;
   // The program can move or resize memory while it refers to it, so this is asked before each copy.
   virtual std::pair<Address, Bytes> locate(Id buffer) = 0;
-  // Whether the program refers to the buffer's memory; for state, through a view that cannot be repointed.
-  // Unless `exactly`, it may miss such a view, if that makes it quicker.
+  // Whether the program refers to the buffer's memory; for state, in any way but through the tensors that
+  // move with it. Unless `exactly`, it may miss a holder of state, if that makes it quicker.
   virtual bool is_held(Id buffer, bool exactly) = 0;
-  // Points state's tensors at its host copy, or with null at its device memory; or throws, and does not.
-  virtual void point_at(Id buffer, const HostBlock& block, Bytes bytes) = 0;
-  // For state. A number that changes with every write that the framework knows of.
-  virtual int64_t version(Id buffer) = 0;
+  // Calls `copy`, and points state's tensors at a host block, or with null at their device memory. None of
+  // the program's code runs between the two. If the state is held it does neither, and returns false.
+  virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) = 0;
   // Within one call of the engine, the answer may be reused until memory is allocated or freed.
   virtual Snapshot look() = 0;
   // The highest that the count has been since the last call, if the allocator can tell.

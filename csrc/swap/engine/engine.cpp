@@ -50,7 +50,7 @@ void Engine::use(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   store_.remap_after_fork();
   const bool updates = kind == OpKind::kUpdate;
   strict_ = !updates && (in_step() || kind == OpKind::kUse);
-  if (updates) state_.finish_copies();
+  if (updates) state_.unlock();
   std::vector<Use> own;
   std::copy_if(uses.begin(), uses.end(), std::back_inserter(own), [&](const Use& use) {
     Buffer* buffer = store_.find(use.buffer);
@@ -74,10 +74,14 @@ void Engine::lock(const std::vector<Use>& uses, OpKind kind) {
   for (const Use& used : uses) uses_.locked.insert(used.buffer);
 }
 
-void Engine::note_growth(Bytes bytes) {
-  if (!recording_ || !recording_->op_is_open || !recording_->complete || meter_.usage()) return;
-  Op& op = recording_->entries.back().op;
-  op.other_bytes = std::max(op.other_bytes, bytes);
+void Engine::note_new_state(Bytes bytes) {
+  if (!recording_ || !recording_->op_is_open || !recording_->complete) return;
+  Recording::Entry& entry = recording_->entries.back();
+  if (meter_.usage()) {
+    entry.new_state = bytes;
+  } else {
+    entry.op.other_bytes = std::max(entry.op.other_bytes, bytes);
+  }
 }
 
 void Engine::note_divisible(double share) {
@@ -117,7 +121,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     entry.saved_so_far = recording_->saved_so_far;
     entry.called.set(queue);
   }
-  if (const std::optional<BudgetError> overrun = close_op(); overrun && strict_) throw *overrun;
+  close_op();
   admit_held();
   uses_.end_finished();
   uses_.begin(uses);
@@ -146,9 +150,9 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     if (policy_.is_cautious) limit_spare(limits_.budget - margin() - mapped);
     if (!in_step()) limit_spare(std::nullopt);
     const CachedPlan* const plan = mover_.follower.plan().get();
-    if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) throw *plan->refusal;
+    if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);
   }
-  for (const Use& use : uses) store_.await(store_.at(use.buffer));
+  await(uses);
 
   entry.copies = store_.take_copies();
   const bool trimmed = store_.trim_heap(limits_.budget);
@@ -181,6 +185,13 @@ void Engine::make_resident(const std::vector<Use>& uses) {
     if (buffer.resident) continue;
     require_room(buffer.bytes, uses);
     mover_.fetch_now(buffer, !closed_);
+  }
+}
+
+// State is still on the host if another thread took hold of it just before its fetch.
+void Engine::await(const std::vector<Use>& uses) {
+  for (const Use& use : uses) {
+    if (Buffer& buffer = store_.at(use.buffer); buffer.resident) store_.await(buffer);
   }
 }
 
@@ -232,7 +243,7 @@ void Engine::require_fit(const std::vector<Use>& uses) {
   } else if (!policy_.is_cautious && meter_.other() > needed() / 2 && store_.state().empty()) {
     cause += "; to swap weights and their state too, pass model= and optimizer=";
   }
-  throw refusal(needed(), cause);
+  refuse(refusal(needed(), cause));
 }
 
 void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
@@ -245,8 +256,8 @@ void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
   require_fit(uses);
   const HostMemory& host = store_.host();
   const Bytes most_on_host = host.budget() < kUnlimited ? host.budget() : host.capacity();
-  throw refusal(std::max(limits_.budget + 1, meter_.level() + store_.absent_bytes() - most_on_host),
-                "while " + host_shortage());
+  refuse(refusal(std::max(limits_.budget + 1, meter_.level() + store_.absent_bytes() - most_on_host),
+                 "while " + host_shortage()));
 }
 
 // A GPU's allocator does not say how high memory went between two calls, unless that set a new peak. But it
@@ -273,21 +284,24 @@ void Engine::note_op_peak() {
   meter_.note_level(level->surely);
 }
 
-std::optional<BudgetError> Engine::close_op() {
+void Engine::close_op() {
   note_op_peak();
-  if (!recording_ || !std::exchange(recording_->op_is_open, false) || !meter_.usage()) return std::nullopt;
+  if (!recording_ || !std::exchange(recording_->op_is_open, false) || !meter_.usage()) return;
   Recording::Entry& entry = recording_->entries.back();
   const ByKind at_end = client_.unmanaged_bytes();
   for (size_t kind = 0; kind < at_end.size(); ++kind)
     entry.other_by_kind[kind] = std::max(entry.other_by_kind[kind], at_end[kind]);
   most_growth_ = std::max(most_growth_, entry.growth());
 
-  // A first step may pass the budget, for it has no way to know. One that repeats it may not.
-  const Bytes needed = entry.op.other_bytes + entry.in_use;
+  // A new kind of step may pass the budget because it moved too little in time. That is an error only if
+  // moving everything would not have been enough, and since the memory has been had, the step may finish.
   const CachedPlan* const plan = mover_.follower.plan().get();
-  if (!plan || plan->is_scaled() || entry.uncertainty > 0 || needed <= limits_.budget) return std::nullopt;
-  return refusal(needed, concat("at once, of which ", size_text(entry.op.other_bytes), " cannot be swapped"),
-                 true);
+  const bool repeats = plan && !plan->is_scaled() && entry.uncertainty == 0;
+  const Bytes needed = repeats ? entry.op.other_bytes + entry.in_use : entry.least_needed();
+  if (needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
+  overrun_ = refusal(
+      needed, concat("at once, of which ", size_text(needed - entry.in_use), " cannot be swapped"), true);
+  if (repeats && strict_) refuse(*overrun_);
 }
 
 void Engine::record(Recording::Entry entry) {
@@ -313,7 +327,8 @@ void Engine::record(Recording::Entry entry) {
 }
 
 void Engine::begin_step() {
-  if (const std::optional<BudgetError> overrun = std::exchange(overrun_, std::nullopt)) throw *overrun;
+  if (const std::optional<BudgetError> overrun = take_overrun()) throw *overrun;
+  was_refused_ = false;
   meter_.begin_step();
   plans_.set_budget(meter_.ceiling());
   plans_.begin_step();
@@ -339,7 +354,8 @@ void Engine::end_step(Ending ending, Bytes request) {
     store_.use_current_stream();
     end_pause();
     // The optimizer may have stepped by now, and an error must mean that it has not.
-    if (std::optional<BudgetError> overrun = close_op(); succeeded) overrun_ = std::move(overrun);
+    close_op();
+    if (!succeeded) overrun_.reset();
     if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
     uses_.locked.clear();
     if (succeeded) admit_borrowed({}, {}, OpKind::kSave);
@@ -392,6 +408,12 @@ BudgetError Engine::refusal(Bytes needed, const std::string& cause, bool op_has_
                  size_text(limits_.budget), "). Raise the budget; later work may need more than these ",
                  needed, " bytes", client_.explain(needed, op_has_ended)),
           needed};
+}
+
+void Engine::refuse(BudgetError error) {
+  was_refused_ = true;
+  overrun_.reset();
+  throw error;
 }
 
 std::string Engine::host_shortage() const {

@@ -38,15 +38,15 @@ class Engine {
   // Makes the buffers resident and ready in the current stream. They stay so while the program refers to
   // them. Room is made for `coming` bytes more.
   void use(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
-  // The same, and keeps them resident until the next call of this, or of the state's `finish_copies`.
+  // The same, and keeps them resident until the next call of this, or of the state's `unlock`.
   void lock(const std::vector<Use>& uses, OpKind kind);
   const std::set<Id>& locked() const { return uses_.locked; }
 
   // State is resident, unless its contents are `on_host`.
   void add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
   StatePolicy& state() { return state_; }
-  // Counts memory that the current op made, where no allocator does.
-  void note_growth(Bytes bytes);
+  // Says that the current op has made this much optimizer state, which later steps will not make again.
+  void note_new_state(Bytes bytes);
   // Says that under a smaller budget the current op would be cut up, down to this share of its growth.
   void note_divisible(double share);
 
@@ -54,6 +54,11 @@ class Engine {
   void begin_step();
   // `request` is the size of the allocation that ran out of memory, where that is known.
   void end_step(Ending ending, Bytes request = 0);
+  // Whether this step has been refused, after which the program may have started over.
+  bool was_refused() const { return was_refused_; }
+  // A step that needed more than the budget, and was not stopped, leaves an error for the next step's start
+  // to throw. This takes it instead.
+  std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
   bool in_step() const { return recording_ != nullptr; }
   Bytes resident_bytes() const { return store_.resident_bytes(); }
   // Its recording is null until a step has ended.
@@ -80,7 +85,7 @@ class Engine {
   void refill(Id buffer);
   PlanCache& plans() { return plans_; }
 
-  // Brings everything back for good. Returns the bytes of state that the device had no room for.
+  // Brings everything back for good. Returns the bytes of state that stay on the host.
   Bytes close();
   std::optional<Stream> alloc_stream_of(Id buffer);
 
@@ -93,8 +98,8 @@ class Engine {
   void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
   void run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
-  // Returns an error if the op proved that its step cannot keep the budget.
-  std::optional<BudgetError> close_op();
+  // Notes or throws an error if the op has proved that its step cannot keep the budget.
+  void close_op();
   // The highest level since the meter was last read: at most, and surely. It reads the meter.
   struct Reading {
     Bytes most, surely, before;
@@ -103,6 +108,7 @@ class Engine {
   void note_op_peak();
   void follow_plan(Recording::Entry& next);
   void make_resident(const std::vector<Use>& uses);
+  void await(const std::vector<Use>& uses);
   void record(Recording::Entry entry);
   void admit_held();
   void begin_replay();
@@ -115,6 +121,7 @@ class Engine {
   void require_fit(const std::vector<Use>& uses);
   void require_room(Bytes bytes, const std::vector<Use>& uses);
   BudgetError refusal(Bytes needed, const std::string& cause, bool op_has_ended = false) const;
+  [[noreturn]] void refuse(BudgetError error);
   std::string host_shortage() const;
 
   Client& client_;
@@ -124,7 +131,7 @@ class Engine {
   UseTracker uses_{client_, store_};
   Meter meter_{client_, store_, limits_.budget};
   Mover mover_{client_, store_, uses_, meter_, limits_.prefetch};
-  StatePolicy state_{store_, uses_, meter_, mover_, !policy_.is_cautious};
+  StatePolicy state_{client_, store_, uses_, meter_, mover_};
   PlanCache plans_{client_, limits_, policy_};
 
   std::unordered_map<Id, Borrowed> borrowed_;
@@ -136,9 +143,10 @@ class Engine {
   Bytes level_from_pauses_ = 0;  // by how much they have raised the level during this op
   Bytes sure_other_ = 0;         // the least that this op's other bytes can be
   bool closed_ = false;
-  bool strict_ = false;                 // an unmet budget is an error
-  bool ran_out_ = false;                // of the device's memory, since the last step that succeeded
-  std::optional<BudgetError> overrun_;  // of the last step's end, for the next to throw
+  bool strict_ = false;   // an unmet budget is an error
+  bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
+  bool was_refused_ = false;
+  std::optional<BudgetError> overrun_;  // see take_overrun
   Bytes most_growth_ = 0;               // of any op in the latest step
   Bytes min_budget_so_far_ = 0;
   std::optional<Bytes> spare_limit_;

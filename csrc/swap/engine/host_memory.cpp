@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/checksum.h"
+
 namespace stepkit::swap {
 
 Bytes HostMemory::growth_for(Bytes bytes, bool for_blocks) {
@@ -13,7 +15,8 @@ Bytes HostMemory::growth_for(Bytes bytes, bool for_blocks) {
                                         : std::min(capacity() / 16, memory::kLargePage);
   const Bytes count = std::max<Bytes>(std::min(batch, room / 16) / bytes, 1);
   // Huge pages make blocks quicker to write, but under a host budget what they round up would be missed.
-  const Bytes unit = for_blocks && budget_ == kUnlimited ? memory::kLargePage : memory::page_bytes();
+  const Bytes unit =
+      for_blocks && device_ == kCpu && budget_ == kUnlimited ? memory::kLargePage : memory::page_bytes();
   const Bytes wanted = round_up(count * bytes, unit), least = round_up(bytes, memory::page_bytes());
   return wanted <= room ? wanted : least <= room ? least : 0;
 }
@@ -26,32 +29,30 @@ Tier& HostMemory::open_tier() {
 
 void HostMemory::follow(Stream stream) { tier_ ? tier_->follow(stream) : void(to_follow_.insert(stream)); }
 
-std::optional<HostCopy> HostMemory::take_extents(Bytes bytes) {
+std::vector<Extent> HostMemory::take_extents(Bytes bytes) {
   if (const Bytes shortfall = extents_.shortfall(bytes)) {
     const Bytes growth = growth_for(shortfall, false);
-    if (growth == 0) return std::nullopt;
+    if (growth == 0) return {};
     Tier& tier = open_tier();
     client_.while_waiting([&] { tier.grow(extents_.capacity() + growth); });
     extents_.resize(extents_.capacity() + growth);
   }
-  return HostCopy{extents_.take(bytes)};
+  return extents_.take(bytes);
 }
 
-std::optional<HostCopy> HostMemory::take_block(Bytes bytes, Bytes misalignment) {
-  const Bytes padded = round_up(misalignment + bytes, HostBlocks::kAlignment);
+HostBlock HostMemory::take_block(Bytes bytes, Bytes misalignment) {
+  // A GPU can reach only pinned memory, so its checksums follow the contents in the block.
+  const Bytes checksums = device_ == kCpu ? 0 : 8 * checksum::count_pieces(bytes);
+  const Bytes padded = round_up(round_up(misalignment + bytes, 8) + checksums, HostBlocks::kAlignment);
   HostBlock block = blocks_.take(padded);
   if (!block) {
     const Bytes growth = growth_for(padded, true);
-    if (growth == 0) return std::nullopt;
+    if (growth == 0) return {};
     Tier& tier = open_tier();
     client_.while_waiting([&] { blocks_.add_chunk(tier.map(growth), growth); });
     block = blocks_.take(padded);
   }
-  return HostCopy{{{0, bytes, block.get() + misalignment}}, HostBlock(block, block.get() + misalignment)};
-}
-
-void HostMemory::give_back(HostCopy place) {
-  if (!place.block) extents_.give_back(place.extents);
+  return {block, block.get() + misalignment};
 }
 
 void HostMemory::trim() {

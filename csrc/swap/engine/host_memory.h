@@ -8,20 +8,15 @@
 
 namespace stepkit::swap {
 
-struct HostCopy {
-  std::vector<Extent> extents{};
-  HostBlock block{};  // of state, which has one extent
-};
-
 class HostMemory {
  public:
   HostMemory(Client& client, Device device, Bytes budget)
       : client_(client), device_(device), budget_(budget) {}
 
   // Each gives nothing if there is no room. A block starts `misalignment` bytes past an aligned address.
-  std::optional<HostCopy> take_extents(Bytes bytes);
-  std::optional<HostCopy> take_block(Bytes bytes, Bytes misalignment);
-  void give_back(HostCopy place);
+  std::vector<Extent> take_extents(Bytes bytes);
+  HostBlock take_block(Bytes bytes, Bytes misalignment);
+  void give_back(const std::vector<Extent>& extents) { extents_.give_back(extents); }
   // Returns to the system what is not in use, so that its share of the budget can serve other sizes.
   void trim();
   void close();

@@ -2,17 +2,11 @@
 
 namespace stepkit::swap {
 
-// The program can take a view of idle state at any time. The buffer is then in use again, perhaps for
-// writing.
-bool Mover::can_leave(Buffer& buffer) {
-  if (!buffer.is_state || buffer.points_at_host || !client_.is_held(buffer.id, true)) return true;
-  uses_.begin({{buffer.id, true}});
-  store_.keep_one_copy(buffer);
-  return false;
-}
-
+// The program can take hold of idle state at any time. The buffer is then in use again.
 void Mover::evict(Buffer& buffer) {
-  if (can_leave(buffer) && store_.copy_out(buffer)) store_.release(buffer);
+  if (store_.host().budget() == 0) return;
+  const bool is_held = buffer.is_state && client_.is_held(buffer.id, true);
+  is_held ? uses_.begin({{buffer.id, false}}) : store_.evict(buffer);
 }
 
 // Memory is given up at once, since that is as free now as later. A buffer that the program is slower to let
@@ -36,7 +30,7 @@ void Mover::start_planned_copies() {
   while (const std::optional<Id> id = follower.next(Action::kCopyOut)) {
     follower.drop(Action::kCopyOut, *id);
     Buffer* buffer = store_.find(*id);
-    if (buffer && buffer->resident && !buffer->being_written && can_leave(*buffer)) store_.copy_out(*buffer);
+    if (buffer && buffer->resident && !buffer->being_written) store_.copy_out(*buffer);
   }
 }
 
@@ -76,8 +70,11 @@ void Mover::fetch_now(Buffer& buffer, bool can_evict) {
 void Mover::prefetch_planned(Bytes reserve) {
   while (const std::optional<Id> id = follower.next(Action::kCopyIn)) {
     Buffer* buffer = store_.find(*id);
-    if (buffer && !buffer->resident && buffer->has_host_copy() &&
-        (!buffer->is_state || store_.can_point_at_device(*buffer))) {
+    const bool is_on_host = buffer && !buffer->resident && buffer->has_host_copy();
+    if (is_on_host && buffer->is_state) {
+      // A write to its host copy while it was being fetched would be lost, so state is fetched at its use.
+      if (Tier* const tier = store_.host().tier()) tier->read_ahead(buffer->state_copy, buffer->bytes);
+    } else if (is_on_host) {
       if (!may_prefetch(*buffer) || !release_planned(buffer->bytes + reserve)) return;
       if (!store_.fetch(*buffer, true)) return;
     }
@@ -102,9 +99,7 @@ void Mover::move_without_plan(OpKind kind, Bytes reserve) {
   while (kind == OpKind::kSave && pressured && !meter_.has_room(reserve + window - idle.head_bytes())) {
     const std::optional<Id> id = idle.next_after_head();
     if (!id) return;
-    Buffer& victim = store_.at(*id);
-    if (!can_leave(victim)) continue;
-    if (!store_.copy_out(victim)) return;
+    if (!store_.copy_out(store_.at(*id))) return;
     idle.extend_head();
   }
   while (kind == OpKind::kRestore && !store_.absent().empty() && store_.prefetched_bytes() < 2 * window) {

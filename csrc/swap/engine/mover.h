@@ -20,14 +20,13 @@ class Mover {
   // Returns false if the room cannot be had.
   bool make_room(Bytes bytes);
   void fetch_now(Buffer& buffer, bool can_evict);
-  // Does nothing if the host has no room, or the program has taken a view.
+  // Does nothing if the host has no room, or the program has taken hold of the buffer.
   void evict(Buffer& buffer);
 
   PlanFollower follower;
   bool pressured = false;  // this step has had to make room
 
  private:
-  bool can_leave(Buffer& buffer);
   bool release_planned(Bytes bytes);
   bool may_prefetch(const Buffer& buffer) const;
 

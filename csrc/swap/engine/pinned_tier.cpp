@@ -56,21 +56,37 @@ class PinnedTier : public Tier {
 
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                              Stream stream) override {
-    const cuda::Queue queue = (outward ? out_ : in_).queue;
-    auto copy = std::make_shared<StreamCopy>(outward, bytes);
-    // Going in, this waits for the kernels that used the memory before the allocator handed it out again.
-    cuda::follow(queue, stream);
-    copy->started.set(queue);
-    for (Extent rest : extents) {
-      while (rest.bytes > 0) {
-        const auto [host, count] = locate(rest);
-        cuda::copy_async(outward ? host : memory, outward ? memory : host, static_cast<size_t>(count), queue);
-        memory += static_cast<Address>(count);
-        rest = {rest.offset + count, rest.bytes - count};
+    return enqueue(outward, bytes, stream, [&](cuda::Queue queue) {
+      for (Extent rest : extents) {
+        while (rest.bytes > 0) {
+          const auto [host, count] = locate(rest);
+          cuda::copy_async(outward ? host : memory, outward ? memory : host, static_cast<size_t>(count),
+                           queue);
+          memory += static_cast<Address>(count);
+          rest = {rest.offset + count, rest.bytes - count};
+        }
       }
-    }
-    copy->ended.set(queue);
-    return copy;
+    });
+  }
+
+  std::shared_ptr<Copy> fetch_state(StateCopy& copy, Address memory, Bytes bytes, Stream stream) override {
+    // HostMemory leaves room for them after the contents.
+    const auto end = static_cast<Bytes>(address_of(copy.block)) + bytes;
+    copy.checksums = {copy.block, reinterpret_cast<char*>(round_up(end, sizeof(uint64_t)))};
+    return enqueue(false, bytes, stream, [&](cuda::Queue queue) {
+      cuda::copy_async(memory, address_of(copy.block), static_cast<size_t>(bytes), queue);
+      cuda::take_checksums(memory, bytes, address_of(copy.checksums), queue);
+    });
+  }
+
+  // Only the GPU learns which pieces have changed, so those are not counted as bytes that cross.
+  std::shared_ptr<Copy> write_back(const StateCopy& copy, Address memory, Bytes bytes,
+                                   Stream stream) override {
+    return enqueue(true, copy.checksums ? 0 : bytes, stream, [&](cuda::Queue queue) {
+      const Address host = address_of(copy.block);
+      copy.checksums ? cuda::copy_changed_pieces(host, memory, bytes, address_of(copy.checksums), queue)
+                     : cuda::copy_async(host, memory, static_cast<size_t>(bytes), queue);
+    });
   }
 
   void follow(Stream stream) override {
@@ -84,10 +100,23 @@ class PinnedTier : public Tier {
     HostBlock memory;
   };
 
+  static Address address_of(const HostBlock& block) { return reinterpret_cast<Address>(block.get()); }
+
+  template <class Work>
+  std::shared_ptr<Copy> enqueue(bool outward, Bytes bytes, Stream stream, const Work& work) {
+    const cuda::Queue queue = (outward ? out_ : in_).queue;
+    auto copy = std::make_shared<StreamCopy>(outward, bytes);
+    // Going in, this waits for the kernels that used the memory before the allocator handed it out again.
+    cuda::follow(queue, stream);
+    copy->started.set(queue);
+    work(queue);
+    copy->ended.set(queue);
+    return copy;
+  }
+
   Bytes capacity() const { return chunks_.empty() ? 0 : chunks_.rbegin()->first; }
   // The start of an extent, and how much of it is contiguous.
   std::pair<Address, Bytes> locate(Extent extent) const {
-    if (extent.block) return {reinterpret_cast<Address>(extent.block), extent.bytes};
     const auto& [end, chunk] = *chunks_.upper_bound(extent.offset);
     return {reinterpret_cast<Address>(chunk.memory.get() + (extent.offset - chunk.offset)),
             std::min(extent.bytes, end - extent.offset)};

@@ -8,7 +8,7 @@
 namespace stepkit::swap {
 
 // Why the engine was called. Autograd restores in the reverse order of saving.
-// An update is never refused, since it must not stop halfway, and leaves no copy of state under way.
+// An update is never refused, since it must not stop halfway.
 enum class OpKind { kSave, kRestore, kUse, kUpdate };
 
 // Bytes and milliseconds copied so far, each way.
@@ -61,6 +61,7 @@ class Recording {
     Bytes in_use = 0;
     Bytes uncertainty = 0;   // by how much op.other_bytes may be too high
     double indivisible = 1;  // the share of its growth that the op would have under any budget
+    Bytes new_state = 0;     // the part of its growth that is optimizer state, which is made only once
     timing::Mark called{};
     std::optional<timing::Mark> resumed{};  // if the call waited
     std::vector<std::shared_ptr<Copy>> copies{};
@@ -71,7 +72,7 @@ class Recording {
     }
     Bytes growth() const { return op.other_bytes - op.other_at_start; }
     Bytes least_needed() const {
-      const auto sure_growth = static_cast<double>(growth() - uncertainty);
+      const auto sure_growth = static_cast<double>(std::max<Bytes>(growth() - uncertainty - new_state, 0));
       return in_use + op.other_at_start + static_cast<Bytes>(sure_growth * indivisible);
     }
   };

@@ -107,7 +107,7 @@ bool Engine::prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes la
   make_resident(own);
   const bool has_room = closed_ || mover_.make_room(coming + margin());
   if (is_before_op_ && !closed_) mover_.prefetch_planned(coming + later + margin());
-  for (const Use& use : own) store_.await(store_.at(use.buffer));
+  await(own);
   if (store_.resident_bytes() != resident_before) meter_.read();
   if (!is_timed) return has_room;
   if (store_.take_waited() && in_step()) replay_->resumed.emplace().set(store_.queue());

@@ -1,8 +1,5 @@
-// The rules for state: buffers, such as weights, that the program can reach at any time.
-//
-// While state has two copies, or one is being made, a write to it would be lost. Versions catch the writes
-// that a framework knows of. For the others, state is left with one copy whenever the program's own code
-// runs.
+// When state moves, apart from making room. State is buffers, such as weights, that the program can reach at
+// any time.
 #pragma once
 
 #include "swap/engine/mover.h"
@@ -11,48 +8,30 @@ namespace stepkit::swap {
 
 class StatePolicy {
  public:
-  // Unless it `trusts_versions`, even state that was only read has one copy whenever the program's code runs.
-  StatePolicy(Store& store, UseTracker& uses, const Meter& meter, Mover& mover, bool trusts_versions)
-      : store_(store), uses_(uses), meter_(meter), mover_(mover), trusts_versions_(trusts_versions) {}
+  StatePolicy(Client& client, Store& store, UseTracker& uses, const Meter& meter, Mover& mover)
+      : client_(client), store_(store), uses_(uses), meter_(meter), mover_(mover) {}
 
   // Whether a use of state may bring it to the device. If not, the program works on its host copy.
-  // Outside a step nothing would call finish_copies afterwards.
-  bool may_fetch(Buffer& buffer) {
-    return in_step_ && (!buffer.points_at_host || store_.can_point_at_device(buffer));
+  bool may_fetch(const Buffer& buffer) {
+    return in_step_ && (buffer.resident || !client_.is_held(buffer.id, true));
   }
 
-  // Unlocks all state and ends its copies. The program can then write in any way, except to what was only
-  // read.
-  void finish_copies() {
-    store_.use_current_stream();
+  void unlock() {
     uses_.locked.clear();
-    try {
-      uses_.end_finished();
-      for (const Id id : store_.take_recent_state()) {
-        Buffer& buffer = store_.at(id);
-        if (buffer.resident && buffer.points_at_host) {
-          if (store_.can_point_at_device(buffer) && buffer.resident) store_.await(buffer);
-        } else if (buffer.resident && buffer.has_host_copy() && !buffer.only_read && !buffer.in_use) {
-          mover_.evict(buffer);
-        }
-        if (!buffer.only_read || !trusts_versions_) store_.keep_one_copy(buffer);
-      }
-    } catch (...) {
-      keep_one_copy_of_all();
-      throw;
-    }
+    uses_.end_finished();
   }
 
-  // For state that the program is about to take views of, which would hold it on the device.
-  void prepare_views(const std::vector<Use>& uses) {
+  // Evicts state that the program is about to take hold of, unless the step is likely to have room for it.
+  // Gradients pile up as the step goes on, so a step that has had room so far says nothing about them.
+  void prepare_for_holders(const std::vector<Use>& uses) {
     store_.use_current_stream();
     uses_.end_finished();
     const PlanFollower& follower = mover_.follower;
     for (const Use& use : uses) {
       Buffer& buffer = store_.at(use.buffer);
-      const bool may_have_to_leave =
-          follower.plan() ? !follower.keeps(buffer.id) : mover_.pressured || !in_step_;
-      if (may_have_to_leave && buffer.resident && !buffer.in_use) mover_.evict(buffer);
+      const bool has_room = follower.plan() ? follower.plan()->fits || follower.keeps(buffer.id)
+                                            : in_step_ && !mover_.pressured && buffer.kind != kGradients;
+      if (!has_room && buffer.resident && !buffer.in_use) mover_.evict(buffer);
     }
   }
 
@@ -64,9 +43,8 @@ class StatePolicy {
   // For a step that succeeded, before `end_step`.
   // State that is swapped during a step is left on the host when the step ends. Otherwise views that the
   // program keeps between steps, as a state_dict has, would hold on the device what the next step must move.
-  // And a host copy that is valid now would have to be written again, since it is not trusted past the step.
   void place_for_next_step(const Recording& recording) {
-    finish_copies();
+    unlock();
     const PlanFollower& follower = mover_.follower;
     const auto is_used = [&](Id id) { return recording.is_inherited(id) && store_.at(id).used_in_step; };
     const std::set<Id>& state = store_.state();
@@ -82,27 +60,21 @@ class StatePolicy {
     for (const Id id : state) {
       Buffer& buffer = store_.at(id);
       if (!follower.plan() || buffer.resident || buffer.used_in_step || !follower.keeps(id)) continue;
-      if (meter_.has_room(buffer.bytes) && store_.can_point_at_device(buffer) && store_.fetch(buffer, true))
-        store_.await(buffer);
+      if (meter_.has_room(buffer.bytes) && may_fetch(buffer)) store_.fetch(buffer, true);
     }
   }
 
   void end_step() {
     in_step_ = false;
     uses_.locked.clear();
-    keep_one_copy_of_all();
   }
 
  private:
-  void keep_one_copy_of_all() {
-    for (const Id id : store_.state()) store_.keep_one_copy(store_.at(id));
-  }
-
+  Client& client_;
   Store& store_;
   UseTracker& uses_;
   const Meter& meter_;
   Mover& mover_;
-  bool trusts_versions_;
   bool in_step_ = false;
 };
 

@@ -30,22 +30,19 @@ Buffer& Store::add(Id id, Bytes bytes, Kind kind, Stream alloc_stream, bool resi
   return buffer;
 }
 
-Buffer* Store::add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host) {
-  std::optional<HostCopy> place;
-  if (on_host) {
-    if (!(place = take_host_copy(bytes, true, misalignment))) return nullptr;
-    // The GPU may still be at work on a block that has been used before.
-    if (device_ != kCpu) client_.while_waiting([&] { cuda::synchronize_device(device_); });
-    std::memcpy(place->block.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
-    client_.point_at(id, place->block, bytes);
-  }
-  Buffer& buffer = add(id, bytes, kind, stream_, !place);
+bool Store::add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host) {
+  Buffer& buffer = add(id, bytes, kind, stream_, !on_host);
   state_.insert(id);
   buffer.is_state = true;
   buffer.misalignment = misalignment;
-  buffer.points_at_host = place.has_value();
-  if (place) buffer.host_copy = std::move(*place);
-  return &buffer;
+  if (!on_host) return true;
+  if (!take_host_copy(buffer)) return false;
+  // The GPU may still be at work on a block that has been used before.
+  if (device_ != kCpu) client_.while_waiting([&] { cuda::synchronize_device(device_); });
+  const HostBlock& block = buffer.state_copy.block;
+  return client_.repoint(id, block, bytes, [&] {
+    std::memcpy(block.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
+  });
 }
 
 void Store::leave_idle(const Buffer& buffer) {
@@ -56,7 +53,6 @@ void Store::leave_idle(const Buffer& buffer) {
 void Store::remove(Buffer& buffer) {
   ids_.erase(buffer.id);
   state_.erase(buffer.id);
-  recent_state_.erase(buffer.id);
   drop_host_copy(buffer);
   if (buffer.resident) free(buffer);
   absent_.erase(age(buffer));
@@ -104,7 +100,8 @@ void Store::drop_host_copy(Buffer& buffer) {
   // Callers have awaited a copy in that they still want.
   if (buffer.prefetched) abandon(std::exchange(buffer.copy_in, nullptr), buffer);
   spare_copies_.erase(age(buffer));
-  host_.give_back(std::exchange(buffer.host_copy, {}));
+  host_.give_back(std::exchange(buffer.extents, {}));
+  buffer.state_copy = {};
 }
 
 void Store::set_prefetched(Buffer& buffer, bool prefetched) {
@@ -129,9 +126,7 @@ void Store::begin_use(Buffer& buffer, bool writes) {
   leave_idle(buffer);
   if (!std::exchange(buffer.in_use, true)) in_use_bytes_ += buffer.bytes;
   buffer.being_written |= writes;
-  buffer.only_read = !buffer.being_written;
   buffer.used_in_step = true;
-  if (buffer.is_state) recent_state_.insert(buffer.id);
 }
 
 void Store::await(Buffer& buffer) {
@@ -140,14 +135,9 @@ void Store::await(Buffer& buffer) {
     try {
       finish(*buffer.copy_in, stream_);
     } catch (const std::runtime_error&) {
-      free(buffer);
-      if (!buffer.is_state) absent_.insert(age(buffer));
+      if (!buffer.is_state) free(buffer), absent_.insert(age(buffer));
       throw;
     }
-  }
-  if (buffer.points_at_host) {
-    client_.point_at(buffer.id, nullptr, buffer.bytes);
-    buffer.points_at_host = false;
   }
   if (is_new_stream && buffer.refilled) cuda::follow(queue(), buffer.alloc_stream);
   if (is_new_stream) buffer.streams.push_back(stream_);
@@ -155,16 +145,6 @@ void Store::await(Buffer& buffer) {
   if (device_ == kCpu) buffer.copy_in = nullptr;
   set_prefetched(buffer, false);
   if (buffer.being_written) drop_host_copy(buffer);
-}
-
-bool Store::can_point_at_device(Buffer& buffer) {
-  const bool is_held = client_.is_held(buffer.id, true);
-  if (buffer.resident && (is_held || client_.version(buffer.id) != buffer.version)) free(buffer);
-  return !is_held;
-}
-
-void Store::keep_one_copy(Buffer& buffer) {
-  if (buffer.resident) buffer.points_at_host ? free(buffer) : drop_host_copy(buffer);
 }
 
 void Store::end_use(Buffer& buffer) {
@@ -177,18 +157,22 @@ void Store::end_use(Buffer& buffer) {
 }
 
 // If the host is full, the host copies of resident buffers are dropped, the most recently used first.
-std::optional<HostCopy> Store::take_host_copy(Bytes bytes, bool is_state, Bytes misalignment) {
+bool Store::take_host_copy(Buffer& buffer) {
   const auto take = [&] {
-    return is_state ? host_.take_block(bytes, misalignment) : host_.take_extents(bytes);
+    if (buffer.is_state) {
+      buffer.state_copy.block = host_.take_block(buffer.bytes, buffer.misalignment);
+    } else {
+      buffer.extents = host_.take_extents(buffer.bytes);
+    }
+    return buffer.has_host_copy();
   };
-  std::optional<HostCopy> place = take();
-  while (!place && !spare_copies_.empty()) {
+  if (take()) return true;
+  while (!spare_copies_.empty()) {
     Buffer& other = at(spare_copies_.extract(--spare_copies_.end()).value().second);
     if (other.prefetched || other.copy_out) continue;
     drop_host_copy(other);
-    place = take();
+    if (take()) return true;
   }
-  if (place) return place;
   host_.trim();
   return take();
 }
@@ -199,68 +183,78 @@ void Store::remap_after_fork() {
 }
 
 bool Store::copy_out(Buffer& buffer) {
-  if (buffer.is_state && !buffer.points_at_host) {
-    const int64_t version = client_.version(buffer.id);
-    if (std::exchange(buffer.version, version) != version) drop_host_copy(buffer);
-  }
-  if (buffer.has_host_copy()) return true;
+  if (buffer.is_state || buffer.has_host_copy()) return true;
   const auto [memory, bytes] = client_.locate(buffer.id);
   alive_bytes_ += bytes - buffer.bytes;
   count_resident(buffer, bytes - buffer.bytes);
   in_use_bytes_ += buffer.in_use ? bytes - buffer.bytes : 0;
   buffer.bytes = bytes;
   if (bytes == 0) return true;
-  std::optional<HostCopy> place = take_host_copy(bytes, buffer.is_state, buffer.misalignment);
-  if (!place) return false;
-  // A thread may have queued its work long after the call that gave it the buffer.
-  for (const Stream stream : buffer.streams) {
-    if (stream != stream_) host_.follow(stream);
+  if (!take_host_copy(buffer)) return false;
+  try {
+    // A thread may have queued its work long after the call that gave it the buffer.
+    for (const Stream stream : buffer.streams) {
+      if (stream != stream_) host_.follow(stream);
+    }
+    buffer.copy_out = started_.emplace_back(host_.tier()->copy(true, memory, buffer.extents, bytes, stream_));
+  } catch (...) {
+    drop_host_copy(buffer);
+    throw;
   }
-  buffer.copy_out = started_.emplace_back(host_.tier()->copy(true, memory, place->extents, bytes, stream_));
-  buffer.host_copy = std::move(*place);
-  if (buffer.is_state) recent_state_.insert(buffer.id);
   return true;
 }
 
-void Store::release(Buffer& buffer) {
-  if (buffer.copy_out) {
-    try {
-      // Memory that the program allocated may be reused in any stream, whichever it was saved in.
-      finish(*buffer.copy_out, stream_);
-      for (const Stream stream : streams_) {
-        if (stream != stream_) finish(*buffer.copy_out, stream);
-      }
-    } catch (const std::runtime_error&) {
-      drop_host_copy(buffer);
-      throw;
+// Memory that the program allocated may be reused in any stream, and state may be used in any.
+void Store::finish_in_all_streams(Copy& copy) {
+  for (const Stream stream : streams_) finish(copy, stream);
+}
+
+// Returns false, and changes nothing, if the state is held.
+bool Store::move_state(Buffer& buffer, bool outward) {
+  const Address memory = client_.locate(buffer.id).first;
+  StateCopy& on_host = buffer.state_copy;
+  return client_.repoint(buffer.id, outward ? on_host.block : nullptr, buffer.bytes, [&] {
+    for (const Stream other : streams_) {
+      if (other != stream_) host_.follow(other);
     }
-    buffer.copy_out = nullptr;
+    Tier& tier = *host_.tier();
+    const std::shared_ptr<Copy> copy = outward ? tier.write_back(on_host, memory, buffer.bytes, stream_)
+                                               : tier.fetch_state(on_host, memory, buffer.bytes, stream_);
+    finish_in_all_streams(*copy);
+    if (!outward) buffer.copy_in = copy;
+    if (copy->bytes > 0) started_.push_back(copy);
+  });
+}
+
+void Store::evict(Buffer& buffer) {
+  if (buffer.is_state ? !buffer.has_host_copy() && !take_host_copy(buffer) : !copy_out(buffer)) return;
+  try {
+    if (buffer.is_state && !move_state(buffer, true)) return drop_host_copy(buffer);
+    if (buffer.copy_out) finish_in_all_streams(*buffer.copy_out);
+  } catch (...) {
+    drop_host_copy(buffer);
+    throw;
   }
-  if (buffer.is_state && !buffer.points_at_host) {
-    if (!buffer.host_copy.block) return;  // the program has emptied it
-    client_.point_at(buffer.id, buffer.host_copy.block, buffer.bytes);
-    buffer.points_at_host = true;
-  }
+  buffer.copy_out = nullptr;
   free(buffer);
   if (buffer.has_host_copy() && !buffer.is_state) absent_.insert(age(buffer));
 }
 
 bool Store::fetch(Buffer& buffer, bool optional) {
-  if (buffer.is_state) buffer.version = client_.version(buffer.id);
   if (!client_.allocate(buffer.id, buffer.bytes, optional)) return false;
-  if (buffer.has_host_copy()) {
-    try {
+  try {
+    if (buffer.is_state && !move_state(buffer, false)) return client_.free(buffer.id), true;
+    if (!buffer.extents.empty()) {
       const Address memory = client_.locate(buffer.id).first;
-      buffer.copy_in = started_.emplace_back(
-          host_.tier()->copy(false, memory, buffer.host_copy.extents, buffer.bytes, stream_));
-    } catch (...) {
-      client_.free(buffer.id);
-      throw;
+      buffer.copy_in =
+          started_.emplace_back(host_.tier()->copy(false, memory, buffer.extents, buffer.bytes, stream_));
+      absent_.erase(age(buffer));
+      set_prefetched(buffer, true);
     }
-    absent_.erase(age(buffer));
-    set_prefetched(buffer, true);
+  } catch (...) {
+    client_.free(buffer.id);
+    throw;
   }
-  if (buffer.is_state) recent_state_.insert(buffer.id);
   buffer.alloc_stream = stream_;
   buffer.streams.clear();
   buffer.resident = true;
@@ -313,9 +307,8 @@ Bytes Store::close() {
   const bool has_room = !usage || usage->current + absent_bytes() <= usage->capacity;
   Bytes left_on_host = 0;
   for (auto& [id, buffer] : buffers_) {
-    // Views that the program keeps go on pointing at the old host copy.
-    if (buffer.points_at_host) keep_one_copy(buffer);
-    if (buffer.points_at_host && !(has_room && fetch(buffer, true))) left_on_host += buffer.bytes;
+    if (buffer.is_state && !buffer.resident && has_room && !client_.is_held(id, true)) fetch(buffer, true);
+    if (buffer.is_state && !buffer.resident) left_on_host += buffer.bytes;
     if (buffer.prefetched) await(buffer);
     drop_host_copy(buffer);
   }

@@ -21,7 +21,7 @@ struct Buffer {
   bool being_written = false;
   int64_t last_used = 0;  // by the store's clock; 0 before the first use
 
-  HostCopy host_copy{};  // valid, or being made
+  std::vector<Extent> extents{};  // its host copy, valid or being made
   std::shared_ptr<Copy> copy_out{};
   std::shared_ptr<Copy> copy_in{};
   bool prefetched = false;  // and not used yet
@@ -29,18 +29,20 @@ struct Buffer {
   bool refilled = false;    // by a replay in `alloc_stream`
   bool only_held = false;   // for replays: without those it would have died
 
-  // The program can reach state at any time, so its tensors point at its device memory or at its host copy.
+  // The tensors of state point at its device memory while it is resident, and otherwise at its host copy.
   bool is_state = false;
-  bool points_at_host = false;  // it may be resident too, while it is being fetched
-  bool only_read = false;       // by its last use
+  StateCopy state_copy{};  // in place of `extents`
   bool used_in_step = false;
   Bytes misalignment = 0;  // of its first address, which is kept: kernels can round differently at another
-  int64_t version = 0;     // when its last copy began
 
-  bool has_host_copy() const { return !host_copy.extents.empty(); }
+  bool has_host_copy() const { return !extents.empty() || state_copy.block; }
 };
 
 // Whatever throws, every buffer keeps its contents on the device or on the host.
+//
+// The program can write to state at any time, in ways that nothing reports. Two rules keep every such write.
+// State is copied only in the call that repoints its tensors, so no write can come between the two. And a
+// host copy that is kept while its state is resident is never trusted: checksums find what has changed.
 class Store {
  public:
   using ByAge = std::set<Age>;
@@ -52,8 +54,8 @@ class Store {
   const Buffer& at(Id id) const { return buffers_.at(id); }
   // A buffer that is not resident has no contents yet.
   Buffer& add(Id id, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
-  // Resident, unless its contents are `on_host` and go straight to a host copy. Null if that has no room.
-  Buffer* add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
+  // Resident, unless its contents are `on_host` and go straight to a host copy. False if that has no room.
+  bool add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
   void remove(Buffer& buffer);
 
   // Later calls are ordered within the stream that is current now.
@@ -65,21 +67,15 @@ class Store {
   // Makes a resident buffer's contents ready for the current stream.
   void await(Buffer& buffer);
 
-  // Whether state that points at its host copy can be repointed. Drops a fetch that has gone stale.
-  bool can_point_at_device(Buffer& buffer);
-  // Leaves state with one copy: the one that the program sees.
-  void keep_one_copy(Buffer& buffer);
-
-  // The state that has been copied or used since the last call. No other can have two copies that differ.
-  std::set<Id> take_recent_state() { return std::exchange(recent_state_, {}); }
   // Takes the host copies of state out of a file that a forked child shares.
   void remap_after_fork();
 
-  // Starts a copy to the host unless there is one. False if the host budget has no room.
+  // Starts a copy to the host ahead of an eviction, unless there is one or the buffer is state. False if the
+  // host budget has no room.
   bool copy_out(Buffer& buffer);
-  // Frees the memory of an idle buffer after `copy_out`.
-  void release(Buffer& buffer);
-  // False if it is `optional` and the device is out of memory.
+  // Frees the memory of an idle buffer, unless the host budget has no room or it is state that is held.
+  void evict(Buffer& buffer);
+  // False if it is `optional` and the device is out of memory. State that is held stays where it is.
   bool fetch(Buffer& buffer, bool optional);
   // Frees an idle buffer's memory with no copy, if the front end can recompute it.
   bool discard(Buffer& buffer);
@@ -90,8 +86,8 @@ class Store {
   // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
   // time.
   bool trim_heap(Bytes budget);
-  // Fetches everything, and gives the tier up. State stays on the host if the device has no room; returns its
-  // bytes.
+  // Fetches everything, and gives the tier up. State stays on the host if it is held, or if the device has no
+  // room; returns its bytes.
   Bytes close();
 
   IdleQueue& idle() { return idle_; }
@@ -115,9 +111,11 @@ class Store {
  private:
   static Age age(const Buffer& buffer) { return {buffer.last_used, buffer.id}; }
   void finish(Copy& copy, Stream stream);
+  void finish_in_all_streams(Copy& copy);
   void abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer);
   void drop_host_copy(Buffer& buffer);
-  std::optional<HostCopy> take_host_copy(Bytes bytes, bool is_state, Bytes misalignment);
+  bool take_host_copy(Buffer& buffer);
+  bool move_state(Buffer& buffer, bool outward);
   void leave_idle(const Buffer& buffer);
   void free(Buffer& buffer);
   void count_resident(const Buffer& buffer, Bytes change);
@@ -131,7 +129,6 @@ class Store {
   ByAge absent_;
   std::set<Id> ids_;  // in the order they were added
   std::set<Id> state_;
-  std::set<Id> recent_state_;
   HostMemory host_;           // after what its copies touch, so that they end first
   std::set<Stream> streams_;  // all that have been current
   memory::HeapTrimmer heap_;

@@ -1,9 +1,14 @@
+#include <sys/mman.h>
+
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <thread>
 
+#include "core/checksum.h"
+#include "cpu/parallel.h"
 #include "memory/page_dropper.h"
 #include "memory/spill_file.h"
 #include "swap/engine/tier.h"
@@ -48,6 +53,57 @@ class QueuedCopy : public Copy {
   std::shared_future<bool> made_ = promise_.get_future();
   std::exception_ptr error_;
 };
+
+class FinishedCopy : public Copy {
+ public:
+  using Copy::Copy;
+  bool done() override { return true; }
+  void finish(Stream) override {}
+  bool wait() override { return true; }
+};
+
+// Of the piece that starts `start` bytes into some memory, which ends at `end` or later.
+uint64_t checksum_of(Address memory, Bytes start, Bytes end) {
+  using namespace checksum;
+  const auto* const data = reinterpret_cast<const unsigned char*>(memory) + start;
+  const Bytes size = std::min(end - start, kPieceBytes), cells = size / kCellBytes;
+  uint64_t sum =
+      size % kCellBytes ? hash(load_bytewise(data + cells * kCellBytes, size % kCellBytes), cells) : 0;
+  for (Bytes position = 0; position < cells; ++position) {
+    Cell cell;
+    std::memcpy(&cell, data + position * kCellBytes, sizeof cell);
+    sum += hash(cell, position);
+  }
+  return sum;
+}
+
+// Shares a copy of state among the threads that compute, since they have to wait for it anyway.
+// `work(start, end)` handles whole pieces, few enough to stay in a core's cache, and returns the bytes
+// copied.
+template <class Work>
+std::shared_ptr<Copy> copy_in_parallel(bool outward, Bytes bytes, const Work& work) {
+  constexpr Bytes kTaskBytes = 8 * checksum::kPieceBytes;
+  auto copy = std::make_shared<FinishedCopy>(outward, 0);
+  std::atomic<Bytes> copied = 0;
+  std::mutex mutex;
+  std::exception_ptr error;
+  const auto run = [&](size_t task) {
+    try {
+      const Bytes start = static_cast<Bytes>(task) * kTaskBytes;
+      copied += work(start, std::min(start + kTaskBytes, bytes));
+    } catch (...) {
+      const std::lock_guard lock(mutex);
+      error = std::current_exception();
+    }
+  };
+  copy->started.set({kCpu, 0});
+  const auto tasks = static_cast<size_t>((bytes + kTaskBytes - 1) / kTaskBytes);
+  cpu::parallel_for(tasks, tasks > 1 ? bytes : 0, run, {});
+  if (error) std::rethrow_exception(error);
+  copy->ended.set({kCpu, 0});
+  copy->bytes = copied;
+  return copy;
+}
 
 class CopyThread {
  public:
@@ -101,7 +157,39 @@ class ThreadedTier : public Tier {
     return queued;
   }
 
+  std::shared_ptr<Copy> fetch_state(StateCopy& copy, Address memory, Bytes bytes, Stream) override {
+    if (!copy.checksums) {
+      const std::shared_ptr<uint64_t[]> made(
+          new uint64_t[static_cast<size_t>(checksum::count_pieces(bytes))]);
+      copy.checksums = HostBlock(made, reinterpret_cast<char*>(made.get()));
+    }
+    memory::prefer_huge_pages(memory, bytes);
+    return copy_in_parallel(false, bytes, [&](Bytes start, Bytes end) {
+      transfer_part(false, copy, memory, start, end);
+      for (Bytes at = start; at < end; at += checksum::kPieceBytes)
+        stored_checksum(copy, at) = checksum_of(memory, at, end);
+      return end - start;
+    });
+  }
+
+  std::shared_ptr<Copy> write_back(const StateCopy& copy, Address memory, Bytes bytes, Stream) override {
+    return copy_in_parallel(true, bytes, [&](Bytes start, Bytes end) {
+      while (copy.checksums && start < end && stored_checksum(copy, start) == checksum_of(memory, start, end))
+        start += checksum::kPieceBytes;
+      // What follows a changed piece has nearly always changed too, so it is written without a check.
+      if (start < end) transfer_part(true, copy, memory, start, end);
+      return std::max<Bytes>(end - start, 0);
+    });
+  }
+
  private:
+  static uint64_t& stored_checksum(const StateCopy& copy, Bytes at) {
+    return reinterpret_cast<uint64_t*>(copy.checksums.get())[at / checksum::kPieceBytes];
+  }
+  void transfer_part(bool outward, const StateCopy& copy, Address memory, Bytes start, Bytes end) const {
+    transfer_(outward, {0, end - start, copy.block.get() + start}, memory + static_cast<Address>(start));
+  }
+
   Transfer transfer_;
   std::function<HostBlock(Bytes)> map_;
   CopyThread out_{transfer_};
@@ -124,6 +212,11 @@ class SpillTier : public ThreadedTier {
     if (drops_pages_ && !dropper_) dropper_.emplace(blocks_);
     return ThreadedTier::map(bytes);
   }
+  void read_ahead(const StateCopy& copy, Bytes bytes) override {
+    const auto into_page =
+        reinterpret_cast<Address>(copy.block.get()) % static_cast<Address>(memory::page_bytes());
+    madvise(copy.block.get() - into_page, into_page + static_cast<size_t>(bytes), MADV_WILLNEED);
+  }
   void expect_direct_use() override {
     if (dropper_) blocks_->drop_pages(), dropper_->alert();
   }
@@ -134,10 +227,10 @@ class SpillTier : public ThreadedTier {
  private:
   static void transfer(const memory::SpillFile& file, const memory::MappedFile& blocks, bool outward,
                        Extent extent, Address memory) {
-    // Either way this memory is soon freed, trimmed from the heap and faulted in again.
-    memory::prefer_huge_pages(memory, extent.bytes);
     char* const data = reinterpret_cast<char*>(memory);
     if (!extent.block) {
+      // Either way this memory is soon freed, trimmed from the heap and faulted in again.
+      memory::prefer_huge_pages(memory, extent.bytes);
       outward ? file.write(extent.offset, memory, extent.bytes)
               : file.read(extent.offset, memory, extent.bytes);
     } else {

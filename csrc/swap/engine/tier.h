@@ -20,6 +20,13 @@ struct Extent {
   char* block = nullptr;  // if set, `offset` is not used
 };
 
+// The host copy of a buffer of state.
+struct StateCopy {
+  HostBlock block{};
+  // Of the contents when they were last fetched; see core/checksum.h. Null until the first fetch.
+  HostBlock checksums{};
+};
+
 class Copy {
  public:
   Copy(bool is_outward, Bytes size) : outward(is_outward), bytes(size) {}
@@ -34,7 +41,7 @@ class Copy {
   virtual bool wait() = 0;
 
   const bool outward;
-  const Bytes bytes;
+  Bytes bytes;  // that are known to cross
   timing::Mark started;
   timing::Mark ended;
 };
@@ -53,6 +60,13 @@ class Tier {
   // The copy follows the work now in `stream`.
   virtual std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                                      Stream stream) = 0;
+  // These two copy state, which the program may use straight afterwards. So on the CPU the copy has been made
+  // when they return. `fetch_state` takes checksums, and `write_back` skips the pieces that still match them.
+  virtual std::shared_ptr<Copy> fetch_state(StateCopy& copy, Address memory, Bytes bytes, Stream stream) = 0;
+  virtual std::shared_ptr<Copy> write_back(const StateCopy& copy, Address memory, Bytes bytes,
+                                           Stream stream) = 0;
+  // Says that the state will be fetched soon.
+  virtual void read_ahead(const StateCopy&, Bytes) {}
   // Makes all later copies follow the work now in `stream`.
   virtual void follow(Stream stream) = 0;
   // Says that the program may now compute on the blocks.

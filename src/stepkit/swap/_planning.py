@@ -14,15 +14,22 @@ KINDS = get_args(Kind)
 _SPEEDS = (1e-100, 1e100)
 
 
-class BudgetError(MemoryError):
+# The batch-size finders of accelerate and Lightning look for these words in a RuntimeError's only argument.
+_FOR_BATCH_SIZE_FINDERS = "\nTreat this as you would CUDA out of memory."
+
+
+class BudgetError(MemoryError, RuntimeError):
     """A budget cannot be met. `min_budget` is a lower bound on one that can, in bytes."""
 
     def __init__(self, message: str, min_budget: int) -> None:
-        super().__init__(message, min_budget)
+        super().__init__(message + _FOR_BATCH_SIZE_FINDERS)
         self.min_budget = min_budget
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return str(self.args[0]).removesuffix(_FOR_BATCH_SIZE_FINDERS)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.min_budget), vars(self)
 
 
 @dataclass(frozen=True)

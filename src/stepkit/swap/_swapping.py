@@ -138,10 +138,17 @@ class Swapping:
         if self._swapper:
             if self._swapper.in_step:
                 raise RuntimeError(f"{self._name}.close: a step is running; close it after the `with` block")
-            if left := self._swapper.close():
-                warnings.warn(
-                    f"{self._name}.close: the device has no room for {_core.size_text(left)} of weights "
-                    "and state. They stay in host memory, where they work but are slow",
-                    stacklevel=3,
-                )
+            self._bring_back(self._swapper)
         self._closed = True
+        if self._swapper and (overrun := self._swapper.take_overrun()):
+            warnings.warn(f"{self._name}: the last step did not fit: {overrun[0]}", stacklevel=3)
+
+    def _bring_back(self, swapper: _core.Swapper) -> None:
+        """On the CPU what stays behind is a mapped file, which is as quick as other memory."""
+        if (left := swapper.close()) and not self._is_on_cpu:
+            warnings.warn(
+                f"{self._name}: {_core.size_text(left)} of weights and state stay in host memory, where they "
+                "work but are slow. The device has no room for them, or something shares their memory, as a "
+                "state_dict does",
+                stacklevel=4,
+            )

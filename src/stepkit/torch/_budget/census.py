@@ -130,7 +130,7 @@ class Census:
 
     def _is_in_this_step(self) -> bool:
         """On a GPU, backward runs in autograd's threads. Tracing and forked children do not count."""
-        if private.is_tracing() or os.getpid() != self._process:
+        if self._memory.is_ignored() or os.getpid() != self._process:
             return False
         return threading.get_ident() == self._thread or bool(self._passes and private.graph_task_id() >= 0)
 
@@ -209,17 +209,12 @@ class Census:
         return id(next(reversed(self._calls.values()))) if self._calls else _NO_LAYER
 
     def pack(self, packer: Packer, tensor: Tensor) -> tuple[Saved, int]:
-        recomputer = self._recomputer
-        if not recomputer or not (recomputer.is_on or recomputer.is_undecided):
-            return self._pack(packer, tensor)
-        with private.without_modes():
-            packed = self._pack(packer, tensor)
+        packed = self._pack(packer, tensor)
+        if (recomputer := self._recomputer) and (recomputer.is_on or recomputer.is_undecided):
             recomputer.note_saved(tensor, packed[0], self._calls)
         return packed
 
     def _pack(self, packer: Packer, tensor: Tensor) -> tuple[Saved, int]:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            return Saved(tensor), _NO_LAYER
         layer, storage = self._layer(), self._storage_of(tensor)
         if storage is None or self._unmanaged.has(storage) or self._registry.find_state(storage):
             return packer.pack(tensor), layer
@@ -236,10 +231,9 @@ class Census:
     def unpack(self, packed: tuple[Saved, int]) -> Tensor:
         saved, self._restoring = packed
         try:
-            if not self._recomputer or not self._recomputer.is_on:
-                return saved.unpack()
-            with private.without_modes():
-                self._recomputer.note_restored(saved, tensor := saved.unpack())
+            tensor = saved.unpack()
+            if self._recomputer and self._recomputer.is_on:
+                self._recomputer.note_restored(saved, tensor)
             return tensor
         finally:
             self._restored, self._restoring = packed[1], None

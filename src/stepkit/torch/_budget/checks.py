@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+from .._compat import private
+
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLED_WORDS, _LEAST_STRIDE = 128, 15
 
@@ -36,8 +38,9 @@ def _words(storage: UntypedStorage, sampled: bool) -> Tensor:
 
 def _digest(storage: UntypedStorage) -> Tensor:
     """The sum of all words sees a change to any, and a sample of them a change of order or of signs."""
-    words = _words(storage, sampled=False)
-    return torch.cat([words.sum(0, True, dtype=words.dtype), _words(storage, sampled=True)])
+    with private.without_transforms():
+        words = _words(storage, sampled=False)
+        return torch.cat([words.sum(0, True, dtype=words.dtype), _words(storage, sampled=True)])
 
 
 def fingerprint(storage: UntypedStorage) -> Fingerprint:

@@ -7,6 +7,7 @@ fetch it decide only how fast it is.
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,6 @@ from ...swap._sizes import UNLIMITED, memory_of, parse_size
 from .._compat import private
 from .checks import ReplayChecks
 
-_DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _UNCOUNTED = {
     "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
     "cudaMallocAsync": "cudaMallocAsync back end (chosen in PYTORCH_CUDA_ALLOC_CONF)",
@@ -38,10 +38,11 @@ class TorchMemory:
         self.index, self.caller = index, caller
         self.watch = _core.TensorWatch() if index == CPU and counts_cpu else None
         self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
-        self.dlpack_device = (_DLPACK_CPU, 0) if index == CPU else (_DLPACK_CUDA, index)
         self.look = None if index == CPU and not counts_cpu else lambda: (self.stream(), self.usage())
         self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)
+        self.only_measures = False  # nothing is moved or refused, as under `stepkit run` with no budget
+        self.script_modules: Counter[int] = Counter()  # that own each weight, by the weight's id
 
     @functools.cached_property
     def checks(self) -> ReplayChecks:
@@ -75,8 +76,9 @@ class TorchMemory:
                 views.append(view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
         return views
 
-    def storage_of(self, capsule: object) -> UntypedStorage:
-        return torch.from_dlpack(capsule).untyped_storage()  # type: ignore[attr-defined]
+    def known_references(self, tensor: Tensor) -> int:
+        """How many of the C++ references to a tensor are known never to keep its address."""
+        return private.has_accumulator(tensor) + self.script_modules[id(tensor)]
 
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether it would have to cross to this device."""
@@ -88,8 +90,12 @@ class TorchMemory:
     def is_capturing(self) -> bool:
         return self.index != CPU and torch.cuda.is_current_stream_capturing()
 
+    def is_ignored(self) -> bool:
+        """Whether what runs now is only being recorded for later, and so is no part of the step."""
+        return private.is_tracing() or (self.only_measures and self.is_capturing())
+
     def refuse_capture(self) -> None:
-        if self.is_capturing():
+        if self.is_capturing() and not self.only_measures:
             raise RuntimeError(
                 f"{self.caller}: CUDA graph capture cannot be used with model= or optimizer=, because a "
                 "graph would keep the addresses of tensors that move"
@@ -143,8 +149,12 @@ def failed_request(error: object) -> int:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """The tensors that `torch.vmap` passes around have no storage."""
-    is_dense = tensor.layout is torch.strided and private.has_storage(tensor)
+    """The tensors that `torch.func` passes around have no memory of their own."""
+    is_dense = (
+        tensor.layout is torch.strided
+        and private.has_storage(tensor)
+        and not private.is_functorch_wrapper(tensor)
+    )
     return is_dense and not (tensor.is_nested or tensor.is_quantized or private.is_zero_tensor(tensor))
 
 

@@ -1,9 +1,9 @@
 """A budget for all the tensors of a PyTorch step."""
 
 import dataclasses
-import functools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,12 @@ from ..._memory import use_virtual_memory
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory
+from .._compat import origins
 from .census import Census
 from .memory import Registry, TorchMemory
 from .recomputer import Recomputer
 from .saved import Packer
-from .scheduler import SwapScheduler, hooks_for
+from .scheduler import SwapScheduler
 
 
 class StepFigures(NamedTuple):
@@ -42,8 +43,9 @@ class MemoryBudget(SwapScheduler):
     With `recompute=False` nothing is computed twice. With `swap=False` plans move nothing, though a step
     that has no plan yet still may.
 
-    A step that repeats a recorded one keeps to the budget. A first or new kind of step may pass it by what
-    one call allocates, which the report's `overshoot_bytes` gives. The other arguments are `SwapScheduler`'s.
+    A step that cannot fit raises `BudgetError`, at the latest when the next step starts. A first or new kind
+    of step that could fit may still pass the budget by what one call allocates, which the report's
+    `overshoot_bytes` gives. The other arguments are `SwapScheduler`'s.
     """
 
     _finds_state_itself = False
@@ -78,11 +80,14 @@ class MemoryBudget(SwapScheduler):
             spill_dir=spill_dir,
         )
         if self._choose_device() == CPU:
-            use_virtual_memory()
+            self._use_allocator()
+
+    def _use_allocator(self) -> None:
+        use_virtual_memory()
 
     def _memory_on(self, index: int) -> TorchMemory:
         if index == CPU:
-            use_virtual_memory()
+            self._use_allocator()
             if not FRAMEWORK.is_counted:
                 warnings.warn(
                     f"{self._name}: PyTorch's allocations cannot be counted here, so the budget covers "
@@ -109,9 +114,10 @@ class MemoryBudget(SwapScheduler):
         if self._recomputer:
             self._recomputer.begin_step()
 
-    def _saved_tensor_hooks(self, packer: Packer) -> Any:
-        assert self._census
-        return hooks_for(functools.partial(self._census.pack, packer), self._census.unpack)
+    def _pack_function(self, packer: Packer) -> Callable[[torch.Tensor], origins.Packed]:
+        census = self._census
+        assert census
+        return lambda tensor: (census.unpack, census.pack(packer, tensor))
 
     def _subscribe(self) -> None:
         assert self._census
@@ -132,7 +138,7 @@ class MemoryBudget(SwapScheduler):
     def close(self) -> None:
         """Bring everything back to the device, whatever the budget, and give up the host memory or file.
 
-        Weights and state that the GPU has no room for stay in pinned memory, with a warning.
+        Weights and state stay where they are if the program shares their memory, or the GPU has no room.
         """
         super().close()
         if self._recomputer:

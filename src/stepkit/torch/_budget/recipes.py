@@ -37,7 +37,7 @@ class Pin:
     def __init__(self, tensor: Tensor, handle: _core.SwapHandle | None) -> None:
         self.handle, self.tensor, self.version = handle, tensor.detach(), private.version_of(tensor)
         if handle:
-            self.tensor.data = tensor.new_empty(0)  # which leaves only the version counter
+            private.set_data(self.tensor, tensor.new_empty(0))  # which leaves only the version counter
 
     def has_changed(self) -> bool:
         return bool(private.version_of(self.tensor) != self.version)

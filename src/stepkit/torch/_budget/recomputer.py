@@ -65,7 +65,12 @@ class Recomputer:
     def __init__(self, registry: Registry) -> None:
         self._registry, self._swapper, self._memory = registry, registry.swapper, registry.memory
         device, self._checks = self._memory.device, self._memory.checks
-        obstacles = private.count_dispatch_modes, private.tracing_state, private.is_in_forward_ad
+        obstacles = (
+            private.count_dispatch_modes,
+            private.tracing_state,
+            private.is_in_forward_ad,
+            private.is_in_transform,
+        )
         parts = TapeParts(
             device,
             private.version_name,

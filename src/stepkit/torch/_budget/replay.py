@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from ... import _core
 from ..._interrupts import uninterrupted
+from .._compat import private
 from .checks import ReplayError
 from .memory import TorchMemory
 from .recipes import Pin, Replayer
@@ -146,7 +147,7 @@ class _Burst:
 def recompute(handle: _core.SwapHandle, memory: TorchMemory, before_op: bool) -> None:
     """It is `before_op` if backward is waiting for the tensor, as the plan expects."""
     swapper = handle.swapper
-    with memory.checks.lock:
+    with memory.checks.lock, private.without_transforms():
         burst = _Burst(swapper, memory)
         swapper.pause(before_op)
         try:

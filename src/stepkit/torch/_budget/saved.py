@@ -1,5 +1,6 @@
 """Autograd's saved tensors, as storages that the swap engine can move."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from ... import _core
 from ..._frameworks.torch import inference_mode
-from .._compat import private, sharding
+from ..._interrupts import uninterrupted
+from .._compat import origins, patches, private, sharding
+from .._compat.events import Subscription
 from .memory import Registry, TorchMemory, is_plain
 from .replay import recompute
 
@@ -44,7 +47,7 @@ class Swappable(Saved):
     def __init__(self, tensor: Tensor, handle: _core.SwapHandle, memory: TorchMemory, writes: bool) -> None:
         super().__init__(tensor)
         self.writes = writes
-        self.tensor.data = tensor.new_empty(0)
+        private.set_data(self.tensor, tensor.new_empty(0))
         self.handle = handle
         self.memory = memory
         self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -60,15 +63,15 @@ class Swappable(Saved):
         while (contents := self.handle.restore(self.writes)) is None:
             recompute(self.handle, self.memory, before_op=True)
         storage, in_other_stream = contents
-        view = self.tensor.new_empty(0).set_(storage, *self.layout)
-        if in_other_stream:
-            self.memory.keep_for_current_stream(view)
-        if self.is_conj:
-            view = view.conj()
-        if self.is_neg:
-            view = private.negated_view(view)
-        restored = self.tensor.detach()
-        restored.data = view
+        with private.without_transforms():
+            view = self.tensor.new_empty(0).set_(storage, *self.layout)
+            if in_other_stream:
+                self.memory.keep_for_current_stream(view)
+            if self.is_conj:
+                view = view.conj()
+            if self.is_neg:
+                view = private.negated_view(view)
+            private.set_data(restored := self.tensor.detach(), view)
         return restored
 
 
@@ -99,11 +102,10 @@ class Packer:
         may_be_state = self._has_state and type(tensor) in (Tensor, torch.nn.Parameter) and is_plain(tensor)
         if may_be_state and (state := self._registry.find_state(tensor.untyped_storage())):
             self.saw_own_device = True
-            handle, is_trainable, identity = state
+            handle, identity = state
             if identity and self._on_weight:
                 self._on_weight(identity)
-            # Backward is trusted not to write only to a frozen weight.
-            return Swappable(tensor, handle, self._memory, is_trainable or not self._on_weight)
+            return Swappable(tensor, handle, self._memory, False)
         if type(tensor) is Tensor:
             return self._pack_activation(tensor, tensor) or Saved(tensor)
         is_sharded = sharding.is_dtensor(tensor) and type(shard := sharding.shard_of(tensor)) is Tensor
@@ -130,6 +132,30 @@ class Packer:
 
 def unpack(saved: Saved) -> Tensor:
     return saved.unpack()
+
+
+class SavedTensorHooks:
+    """Gives the tensors that this thread saves to `pack`, until `remove`. Call both methods uninterrupted."""
+
+    def __init__(self, pack: Callable[[Tensor], origins.Packed], is_ignored: Callable[[], bool]) -> None:
+        patched = Subscription()
+        try:
+            patched.add_patches(*patches.ORIGINS)
+            hooks = origins.hooks(lambda tensor: (unpack, Saved(tensor)) if is_ignored() else pack(tensor))
+            self._block = torch.autograd.graph.saved_tensors_hooks(*hooks)
+            self._block.__enter__()
+        except BaseException:
+            patched.cancel()
+            raise
+        # Backward may come after the block, so the patches stay until the last saved tensor is freed.
+        self._unpatch = weakref.finalize(hooks[1], uninterrupted(patched.cancel))
+
+    def remove(self, has_failed: bool) -> None:
+        """A failed step's graph will not be used, but its traceback could keep it alive for long."""
+        self._block.__exit__(None, None, None)
+        del self._block
+        if has_failed:
+            self._unpatch()
 
 
 def _is_activation(tensor: Tensor) -> bool:

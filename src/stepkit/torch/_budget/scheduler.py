@@ -11,15 +11,16 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ... import _core
-from ..._devices import resolve
+from ..._devices import CPU, resolve
 from ..._interrupts import entry, uninterrupted
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
-from .._compat import private
+from .._compat import origins, patches
+from .._compat.events import Subscription
 from .._gradients.parameters import with_hooks
 from .memory import Registry, TorchMemory, failed_request
-from .saved import Packer, unpack
+from .saved import Packer, SavedTensorHooks, unpack
 from .updates import UpdateHooks
 from .weights import WeightHooks, refuse_wrappers
 
@@ -29,14 +30,8 @@ if TYPE_CHECKING:
 _this_thread = threading.local()
 # `stepkit run` listens here, to leave a script that has a budget of its own alone.
 before_new_scheduler: list[Callable[[], None]] = []
-
-
-def hooks_for(*hooks: Callable[[Any], Any]) -> Any:
-    # Between the graphs of a compiled module, Dynamo would try to compile the hooks too. Loading it just to
-    # say no would take seconds.
-    if private.has_loaded_compiler():
-        hooks = tuple(map(torch.compiler.disable, hooks))
-    return torch.autograd.graph.saved_tensors_hooks(*hooks)
+# Those that have a model or an optimizer, and have not been closed.
+_with_state: "weakref.WeakSet[SwapScheduler]" = weakref.WeakSet()
 
 
 def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:
@@ -82,7 +77,8 @@ class SwapScheduler(Swapping):
         self._device = None if device is None else resolve(self._name, device)
         self._packer: Packer | None = None
         self._registry: Registry | None = None
-        self._hooks: Any = None
+        self._hooks: SavedTensorHooks | None = None
+        self._stop_watching_exports: Callable[[], object] | None = None
         if model is not None:
             if not isinstance(model, torch.nn.Module):
                 raise TypeError(
@@ -95,12 +91,28 @@ class SwapScheduler(Swapping):
         self._updates: list[weakref.ref[UpdateHooks]] = []  # each lives as long as its optimizer
         self._has_state = model is not None or optimizer is not None
         if self._has_state:
+            self._take_over()
             self._place_state()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only a scheduler that has not run can be pickled. An older pickle lacks some of these."""
-        vars(self).update(state, _registry=None, _updates=[], _prefetch=0)
-        self._has_state = self._model is not None or self._optimizer is not None
+    @uninterrupted
+    def _take_over(self) -> None:
+        """Two engines cannot move the same tensors, so an older one is closed without fetching them."""
+        weights = set() if self._model is None else set(map(id, self._model.parameters()))
+        for older in list(_with_state):
+            if older._has_any_of(weights, self._optimizer):
+                older._hand_over()
+        _with_state.add(self)
+
+    def _has_any_of(self, weights: set[int], optimizer: object) -> bool:
+        has_weight = self._model is not None and not weights.isdisjoint(map(id, self._model.parameters()))
+        return has_weight or (optimizer is not None and optimizer is self._optimizer)
+
+    def _hand_over(self) -> None:
+        if self._swapper and self._swapper.in_step:
+            raise RuntimeError(f"{self._name}: a step is running on this model or optimizer; end it first")
+        self._closed = True
+        self._drop_state()
+        _with_state.discard(self)
 
     def _place_state(self) -> None:
         """With no `device`, a model that fits waits for the first step: the program may yet move it."""
@@ -111,7 +123,7 @@ class SwapScheduler(Swapping):
             self._move_to(index, take_from_cpu=self._device is not None)
         if self._weights and overflows:
             self._weights.adopt()
-            self._weights.prepare_views(parameters)
+            self._weights.prepare_for_holders(parameters)
 
     def _parameters(self) -> list[torch.Tensor]:
         if self._model is not None:
@@ -136,8 +148,13 @@ class SwapScheduler(Swapping):
     def _open_registry(self, memory: TorchMemory) -> Registry:
         return Registry(self._open(memory, memory.index), memory, self._budget, is_cautious=False)
 
-    def _saved_tensor_hooks(self, packer: Packer) -> Any:
-        return hooks_for(packer.pack, unpack)
+    def _pack_function(self, packer: Packer) -> Callable[[torch.Tensor], origins.Packed]:
+        return lambda tensor: (unpack, packer.pack(tensor))
+
+    def _hook_saved_tensors(self) -> SavedTensorHooks | None:
+        assert self._registry
+        assert self._packer
+        return SavedTensorHooks(self._pack_function(self._packer), self._registry.memory.is_ignored)
 
     def _subscribe(self) -> None:
         if self._weights:
@@ -172,12 +189,16 @@ class SwapScheduler(Swapping):
         memory.read_capacity()
         self._drop_state()
         self._registry = registry = self._open_registry(memory)
+        if self._has_state and index != CPU:
+            (watching := Subscription()).add_patches(patches.CUDA_ARRAY_EXPORT)
+            self._stop_watching_exports = weakref.finalize(self, uninterrupted(watching.cancel))
         if self._model is not None:
             self._weights = WeightHooks(registry, self._model)
         self._packer = Packer(registry, self._has_state, self._weights.note_saved if self._weights else None)
         if takes and self._model is not None:
             registry.take_from_cpu(parameters, _core.Kind.WEIGHTS)
             registry.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
+            registry.adopt_gradients(parameters)
             _move_the_rest(self._model, memory.device)
         for hooks in map(self._hook_updates, self._optimizers()):
             if takes:
@@ -188,6 +209,8 @@ class SwapScheduler(Swapping):
             hooks.remove()
         if self._registry:
             self._registry.release_state()
+        if self._stop_watching_exports:
+            self._stop_watching_exports()
         self._weights, self._updates = None, []
 
     @entry
@@ -200,18 +223,16 @@ class SwapScheduler(Swapping):
         if not self._registry or index != self._registry.memory.index:
             self._move_to(index)
         assert self._registry
-        assert self._packer
         memory = self._registry.memory
         if self._has_state:
             memory.refuse_capture()
         memory.read_capacity()
         self._adopt()
-        self._hooks = self._saved_tensor_hooks(self._packer)
         try:
             # An op that is timed inside a graph could not be read until a replay.
             self._registry.swapper.begin_step(with_empty_op=not memory.is_capturing())
             self._subscribe()
-            self._hooks.__enter__()
+            self._hooks = self._hook_saved_tensors()
         except BaseException as error:
             self._end_step(type(error))
             raise
@@ -235,7 +256,8 @@ class SwapScheduler(Swapping):
         assert self._packer
         try:
             _this_thread.scheduler = None
-            self._hooks.__exit__(None, None, None)
+            if self._hooks:
+                self._hooks.remove(has_failed=error is not None)
         finally:
             self._end_step(error, request)
         if error is None and self._packer.other_device and not self._packer.saw_own_device:
@@ -254,10 +276,10 @@ class SwapScheduler(Swapping):
     def close(self) -> None:
         """Bring everything back to the device, whatever the budget, and give up the host memory or file.
 
-        Weights and state that the GPU has no room for stay in pinned memory, with a warning.
+        Weights and state stay where they are if the program shares their memory, or the GPU has no room.
         """
         super().close()
-        self._drop_state()
+        self._hand_over()
 
     @entry
     def __enter__(self) -> "Self":

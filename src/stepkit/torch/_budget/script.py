@@ -1,6 +1,5 @@
 """A budget that finds a script's models, optimizers and steps as they come."""
 
-import contextlib
 import os
 import threading
 import weakref
@@ -13,14 +12,16 @@ from torch import Tensor, nn
 
 from ... import _core
 from ..._interrupts import uninterrupted
+from ...swap._planning import BudgetError
 from ...swap._report import Report
-from ...swap._sizes import Size
+from ...swap._sizes import UNLIMITED, Size
 from ...swap._trace import Trace
-from .._compat import patches, private
+from .._compat import origins, patches, private
 from .._compat.events import Subscription, Update
 from .._search import MAX_SEARCHES, search
+from .memory import TorchMemory
 from .memory_budget import MemoryBudget, StepFigures
-from .saved import Packer, Saved
+from .saved import SavedTensorHooks
 from .scheduler import before_new_scheduler
 from .weights import has_wrapper
 
@@ -64,7 +65,11 @@ class ScriptBudget(MemoryBudget):
     def __init__(self, budget: Size) -> None:
         self._known: list[weakref.ref[Any]] = []  # optimizers
         self._models = _Models()
-        super().__init__(budget, self._models)
+        self._only_measures = budget == UNLIMITED
+        if self._only_measures:
+            super().__init__(budget, self._models, recompute=False, host_budget=0)
+        else:
+            super().__init__(budget, self._models)
         self._name = "stepkit run"
         self._followed = os.getpid(), threading.get_ident()
         self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
@@ -78,14 +83,17 @@ class ScriptBudget(MemoryBudget):
         self._is_running = self._saw_backward = False
         self._largest: tuple[_core.Swapper, _core.Step, StepFigures] | None = None
         self._events = Subscription()
+        self.overrun: BudgetError | None = None  # of a step that has ended; the next step's start raises it
+        self._has_excused_overrun = False  # the last step's
         self.steps = self.highest_peak = self._highest_unswapped = 0
 
     def follow(self) -> None:
         """The hooks for saved tensors are a stack, and a step may begin or end inside the script's own. So
         ours go on once, at the bottom.
         """
-        hooks: Any = map(_core.outside_compiler, (self._pack, lambda packed: packed[0](packed[1])))
-        torch.autograd.graph.saved_tensors_hooks(*hooks).__enter__()
+        SavedTensorHooks(self._pack, self._leaves_saved_tensors)
+        self._events.add_patches(patches.SWAP_TENSORS)
+        patches.before_swap.append(self._forget)
         self._events.add(_core.PythonSubscriber(self), patches.MODULE_CALL, patches.BACKWARD, outermost=True)
         self._events.add_updates(None, self._before_update, self._after_update)
         before_new_scheduler.append(self._stand_aside)
@@ -98,13 +106,31 @@ class ScriptBudget(MemoryBudget):
         self.close()
         self.stood_aside = True
 
-    def _pack(self, tensor: Tensor) -> tuple[Any, Any]:
-        if self._is_running and self._census and self._packer and os.getpid() == self._followed[0]:
-            return self._census.unpack, self._census.pack(self._packer, tensor)
-        return Saved.unpack, Saved(tensor)
+    def _leaves_saved_tensors(self) -> bool:
+        return not self._is_running or os.getpid() != self._followed[0] or self._is_ignored()
 
-    def _saved_tensor_hooks(self, packer: Packer) -> Any:
-        return contextlib.nullcontext()
+    def _pack(self, tensor: Tensor) -> origins.Packed:
+        assert self._census
+        assert self._packer
+        return self._census.unpack, self._census.pack(self._packer, tensor)
+
+    def _forget(self, tensor: Tensor) -> None:
+        if self._registry:
+            self._registry.forget(tensor)
+
+    def _hook_saved_tensors(self) -> None:
+        pass
+
+    def _memory_on(self, index: int) -> TorchMemory:
+        memory = super()._memory_on(index)
+        memory.only_measures = self._only_measures
+        return memory
+
+    def _use_allocator(self) -> None:
+        """The command has chosen one before the script began."""
+
+    def _take_over(self) -> None:
+        pass
 
     def _place_state(self) -> None:
         pass
@@ -116,8 +142,11 @@ class ScriptBudget(MemoryBudget):
         trained = (p for each in self._optimizers() for group in each.param_groups for p in group["params"])
         return [p for p in (*super()._parameters(), *trained) if not p.is_meta]
 
+    def _is_ignored(self) -> bool:
+        return self._registry.memory.is_ignored() if self._registry else private.is_tracing()
+
     def _is_followed(self) -> bool:
-        is_outside = private.graph_task_id() < 0 and not private.is_tracing()
+        is_outside = private.graph_task_id() < 0 and not self._is_ignored()
         return is_outside and (os.getpid(), threading.get_ident()) == self._followed
 
     def _is_member(self, module: nn.Module) -> bool:
@@ -138,7 +167,7 @@ class ScriptBudget(MemoryBudget):
         free = (each for each in models if not any(id(p) in wrapped for p in each.parameters()))
         self._models.found = [weakref.ref(each) for each in free if id(each) not in inner]
         if self._registry and any(map(self._registry.knows, wrapped.values())):
-            self._registry.swapper.close()
+            self._bring_back(self._registry.swapper)
             self._move_to(self._registry.memory.index)
         for optimizer in optimizers:
             # That leaves out wrappers, and the copy on which an update is being sliced.
@@ -178,6 +207,8 @@ class ScriptBudget(MemoryBudget):
             is_new = has_wrapper(module) or not all(map(self._is_member, owners))
         most_calls = _MOST_CALLS if torch.is_grad_enabled() else 1
         calls = self._calls if torch.is_grad_enabled() else self._calls_without_grad
+        if self._swapper and self._swapper.was_refused:  # the script has caught that, and starts over
+            self.end_step(BudgetError)
         if self._saw_backward or is_new or calls[id(module)] >= most_calls:
             self.end_step(None)
         if not self._is_running:
@@ -218,18 +249,32 @@ class ScriptBudget(MemoryBudget):
 
     @uninterrupted
     def _begin_step(self) -> None:
+        if overrun := self.overrun:
+            self.overrun = None
+            raise overrun
         self.start()
         self._is_running = True
+
+    def _note_overrun(self, swapper: _core.Swapper, has_trained: bool) -> None:
+        """An evaluation's step lasts until the next model call, so it takes in whatever the script does after
+        evaluating, such as loading a checkpoint. Its end is held against it only if the next one's is too.
+        """
+        overrun = swapper.take_overrun()
+        is_excused = bool(overrun) and not (has_trained or self._has_excused_overrun)
+        self.overrun = BudgetError(*overrun) if overrun and not is_excused else None
+        self._has_excused_overrun = is_excused
 
     @uninterrupted
     def end_step(self, error: type[BaseException] | None) -> None:
         if not self._is_running:
             return
+        has_trained = self._saw_backward or bool(self._calls)
         self._is_running = self._saw_backward = False
         self._calls.clear()
         self._calls_without_grad.clear()
         self._stop(error)
         swapper, step = self._last_step("report")
+        self._note_overrun(swapper, has_trained)
         peak, unswapped, _ = step.peaks()
         self.steps += 1
         self.highest_peak = max(self.highest_peak, peak)

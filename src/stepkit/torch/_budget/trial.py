@@ -58,7 +58,7 @@ class Trial:
         """What is done here is no part of the step's trace."""
         self._swapper.pause(False)
         try:
-            with private.without_modes():
+            with private.without_modes(), private.without_transforms():
                 yield
         finally:
             self._swapper.resume()

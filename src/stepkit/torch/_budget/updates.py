@@ -112,7 +112,7 @@ class UpdateHooks:
     @uninterrupted
     def __init__(self, registry: Registry, optimizer: Optimizer, owner: object) -> None:
         self._registry, self._optimizer = registry, optimizer
-        self._sliceable = _is_sliceable(optimizer)
+        self._sliceable = _is_sliceable(optimizer) and not registry.memory.only_measures
         self._made = 0
         self._failure: Exception | None = None
         self._subscription = Subscription()
@@ -145,11 +145,12 @@ class UpdateHooks:
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         """PyTorch would put all of a checkpoint's state on the GPU at once."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if any(p.device != self._registry.memory.device for p in parameters):
+        memory = self._registry.memory
+        if memory.only_measures or any(p.device != memory.device for p in parameters):
             return None
 
         def taken(value: Any) -> Any:
-            if not isinstance(value, Tensor) or not self._registry.memory.is_on_host(value):
+            if not isinstance(value, Tensor) or not memory.is_on_host(value):
                 return value
             self._registry.take_from_cpu([alias := value.detach()], _core.Kind.OPTIMIZER)
             return alias
@@ -169,8 +170,12 @@ class UpdateHooks:
         except (OSError, MemoryError) as error:
             self._failure = error
 
+    def _is_captured(self) -> bool:
+        """Whether the update goes into a CUDA graph. That is refused unless nothing can move."""
+        return self._registry.memory.only_measures and self._registry.memory.is_capturing()
+
     def _before_step(self, update: Update) -> object:
-        if update[0] is not self._optimizer:
+        if update[0] is not self._optimizer or self._is_captured():
             return None
         with dropping_scale_on_error(self._optimizer):
             return self._prepare_step(update)
@@ -200,7 +205,7 @@ class UpdateHooks:
         return (stand_in, *args[1:]), kwargs
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        if optimizer is not self._optimizer:
+        if optimizer is not self._optimizer or self._is_captured():
             return
         with dropping_scale_on_error(optimizer):
             self._made += self.adopt()

@@ -1,9 +1,11 @@
 """Tells the swap engine when a model's weights and gradients are about to be used."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,8 +15,8 @@ from torch import Tensor, nn
 from ... import _core
 from ..._interrupts import uninterrupted
 from .._compat import patches, private
-from .._compat.events import Subscription, Update
-from .memory import Registry
+from .._compat.events import Subscription
+from .memory import Registry, is_plain
 
 # Each keeps its own pointers to the weights, or its own copies.
 _WRAPPERS = (
@@ -74,52 +76,54 @@ class WeightHooks:
         # The running module calls, by number, with their positions; and the running backward passes.
         self._calls: dict[int, tuple[int, int]] = {}
         self._passes: list[int] = []
-        self._only_reads = False
-        self._hooked: set[int] = set()
+        # By the id of each parameter that has our gradient hooks: whether the program has its own on it.
+        self._hooked: dict[int, bool] = {}
+        self._gradients_get_held = False  # as by a collective that a hook starts
+        self._last_accumulated: Tensor | None = None  # a parameter
+        # By a parameter's id: its incoming gradient's address, and how many tensors autograd has there.
+        self._incoming: dict[int, tuple[int, int]] = {}
         self._events, self._gradient_hooks = Subscription(), Subscription()
 
     def adopt(self) -> None:
         refuse_wrappers(self._registry.memory.caller, self._model)
         parameters = list(self._model.parameters())
         self._registry.adopt(parameters, _core.Kind.WEIGHTS)
-        self._registry.adopt((p.grad for p in parameters), _core.Kind.GRADIENTS)
+        self._registry.adopt_gradients(parameters)
+        scripted = (module for module in self._model.modules() if isinstance(module, torch.jit.ScriptModule))
+        self._registry.memory.script_modules = Counter(
+            id(p) for module in scripted for p in module.parameters(recurse=False)
+        )
 
     def subscribe(self) -> None:
         self._thread, self._process = threading.get_ident(), os.getpid()
         self._wrappers = _wrappers()
         self._wrapper_types = tuple(self._wrappers)
         self._calls, self._passes = {}, []
-        self._events.add(self._registry, patches.DATA_TAKEN)
         subscriber = _core.PythonSubscriber(self)
         self._events.add(subscriber, patches.MODULE_CALL, patches.BACKWARD, patches.STATE_DICT)
-        self._events.add_updates(None, self._before_any_update)
 
     def unsubscribe(self) -> None:
         self._events.cancel()
         self._unhook_gradients()
 
-    def prepare_views(self, tensors: Iterable[Any]) -> None:
-        """Evicts them, so that views which the program keeps hold no device memory. It is only an aid."""
+    def prepare_for_holders(self, tensors: Iterable[Any], harmless_tensors: int = 0) -> None:
+        """Evicts them, so that the program takes hold of host copies. The step can go on if that fails."""
         with contextlib.suppress(OSError, MemoryError):
-            self._registry.prepare_views(tensors)
+            self._registry.prepare_for_holders(tensors, harmless_tensors)
 
     def before_state_dict(self, module: nn.Module) -> None:
         if self._is_in_this_step():
-            self.prepare_views(private.own_parameters(module).values())
+            self.prepare_for_holders(private.own_parameters(module).values())
 
     def _is_in_this_step(self) -> bool:
         """On a GPU, backward runs in autograd's threads. Tracing and forked children do not count."""
-        if private.is_tracing() or os.getpid() != self._process:
+        if self._registry.memory.is_ignored() or os.getpid() != self._process:
             return False
         return threading.get_ident() == self._thread or bool(self._passes and private.graph_task_id() >= 0)
 
-    def _lock(self, tensors: Iterable[Any], writes_all: bool = False) -> None:
-        """Up to half of the budget is fetched. Nothing proves that a trainable weight was not written, so it
-        is copied back after each use, except under no_grad.
-        """
-        writes_trainable = not (self._calls and self._only_reads)
-        room = self._registry.budget // 2
-        self._registry.lock(tensors, room, writes_trainable, writes_all, bool(self._passes))
+    def _lock(self, tensors: Iterable[Any]) -> None:
+        """Up to half of the budget is fetched."""
+        self._registry.lock(tensors, self._registry.budget // 2, False, bool(self._passes))
 
     def _learned_at(self, position: tuple[int, int]) -> list[Tensor | None]:
         return list(map(self._registry.tensor, self._learned.get(position, ())))
@@ -135,11 +139,8 @@ class WeightHooks:
             raise RuntimeError(_refusal(self._registry.memory.caller, module, self._wrappers))
         if not self._calls:
             self._registry.memory.refuse_capture()
-            self._only_reads = not (torch.is_grad_enabled() or self._passes)
         self._calls[number] = position = id(module), 0
-        # Batch norm's statistics change with no new version, and some models keep them as frozen parameters.
-        has_statistics = "running_mean" in private.own_parameters(module)
-        self._lock([*_read_directly(module), *self._learned_at(position)], has_statistics)
+        self._lock([*_read_directly(module), *self._learned_at(position)])
         return True
 
     def leave_module(self, output: object) -> None:
@@ -148,8 +149,6 @@ class WeightHooks:
             caller, children = self._calls[number := next(reversed(self._calls))]
             self._calls[number] = position = caller, children + 1
             self._lock(self._learned_at(position))
-        elif self._only_reads or (self._registry.is_cautious and not self._passes):
-            self._registry.swapper.finish_copies()
         else:
             self._lock(())
 
@@ -160,7 +159,7 @@ class WeightHooks:
         if self._is_in_this_step() and not self._passes:
             self._unhook_gradients()
             if not self._calls:
-                self._registry.swapper.finish_copies()
+                self._lock(())
 
     def begin_backward(self, number: int, outputs: object) -> bool:
         if not self._is_in_this_step():
@@ -173,7 +172,7 @@ class WeightHooks:
         self._passes.pop()
         if not self._passes:
             self._unhook_gradients()
-            self._registry.swapper.finish_copies()
+            self._lock(())
             if self._registry.memory.watch:
                 # Clipping may come next, and needs the same room for host copies as an update.
                 self._registry.swapper.before_update(0, 0)
@@ -183,28 +182,39 @@ class WeightHooks:
         accumulated = _core.outside_compiler(self._after_accumulation)
         for p in leaves:
             if self._registry.knows(p) and p.requires_grad and id(p) not in self._hooked:
-                self._hooked.add(id(p))
-                self._gradient_hooks.add_handle(p.register_post_accumulate_grad_hook(accumulated))
-                if p.grad is not None:
-                    before = _core.outside_compiler(lambda _, p=p: self._lock_gradient(p))
-                    self._gradient_hooks.add_handle(p.register_hook(before))
+                self._gradient_hooks.add_handle(handle := p.register_post_accumulate_grad_hook(accumulated))
+                self._hooked[id(p)] = private.run_first_after_accumulation(p, handle)
+                before = _core.outside_compiler(functools.partial(self._before_accumulation, p))
+                self._gradient_hooks.add_handle(p.register_hook(before))
 
     @uninterrupted
     def _unhook_gradients(self) -> None:
         self._gradient_hooks.cancel()
-        self._hooked.clear()
+        self._hooked, self._incoming, self._last_accumulated = {}, {}, None
 
     def _lock_gradient(self, parameter: Tensor) -> None:
-        self._registry.adopt(gradients := [parameter.grad], _core.Kind.GRADIENTS)
-        self._registry.lock(gradients, 0, True, True, True)
+        self._registry.adopt_gradients([parameter])
+        self._registry.lock([parameter.grad], 0, True, True)
+
+    def _expects_holder(self, parameter: Tensor) -> bool:
+        return self._gradients_get_held or self._hooked.get(id(parameter), False)
+
+    def _before_accumulation(self, parameter: Tensor, incoming: Tensor | None) -> None:
+        if self._last_accumulated is not None and not self._gradients_get_held:
+            self._gradients_get_held = self._registry.is_held(self._last_accumulated.grad)
+        if parameter.grad is not None:
+            self._lock_gradient(parameter)
+        elif self._expects_holder(parameter) and type(incoming) is Tensor and is_plain(incoming):
+            # Autograd may keep this memory as the gradient. Its own tensors on it die after the hooks.
+            is_whole = incoming.untyped_storage().nbytes() == incoming.nbytes
+            own_tensors = 1 + (private.base_of(incoming) is not None)
+            self._incoming[id(parameter)] = incoming.data_ptr(), own_tensors if is_whole else 0
 
     def _after_accumulation(self, parameter: Tensor) -> None:
+        """It runs before the program's hooks. Gradients that those take hold of would fill the device."""
         self._lock_gradient(parameter)
         self._lock(())
-
-    def _before_any_update(self, update: Update) -> None:
-        """Fused optimizers write without raising a version counter."""
-        if self._is_in_this_step():
-            parameters = (p for group in update.optimizer.param_groups for p in group["params"])
-            self._registry.note_writes(p for p in parameters if p.requires_grad or p.grad is not None)
-            self._registry.swapper.finish_copies()
+        self._last_accumulated, gradient = parameter, parameter.grad
+        address, own_tensors = self._incoming.pop(id(parameter), (0, 0))
+        if gradient is not None and self._expects_holder(parameter) and self._registry.knows(gradient):
+            self.prepare_for_holders([gradient], own_tensors if gradient.data_ptr() == address else 0)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _core
-from . import private
+from . import origins, private
 from .modes import FUSED_LAYERS, unseen_in_evaluation
 
 _INHERITED = object()
@@ -58,9 +59,9 @@ class Patch:
     def _is_in_effect(self, on_top: object) -> bool:
         if id(on_top) in _installed:
             return True
-        # A second hook would announce each event twice. That is harmless only for `Tensor.data`, whose hook
-        # is not trusted unless it is on top.
-        is_covered = self is not DATA_TAKEN and any(each.patch is self for each in _installed.values())
+        # A second hook would announce each event twice. That is harmless only for `Tensor.data`, where no
+        # trial could show whether the covered one is reached.
+        is_covered = self is not DATA and any(each.patch is self for each in _installed.values())
         return is_covered and self._is_reached()
 
     def acquire(self) -> None:
@@ -93,10 +94,6 @@ class Patch:
 def _as_method(event: _core.Event, found: Any) -> Any:
     hook = _core.hook(event, found)  # a native function is not bound to an instance
     return functools.wraps(found)(lambda *args, **kwargs: hook(*args, **kwargs))
-
-
-def _as_property(event: _core.Event, found: Any) -> property:
-    return property(_core.hook(event, found.__get__), found.__set__)
 
 
 class _UnscriptedProperty(property):
@@ -164,6 +161,36 @@ def _as_row(function: str, row: str) -> Patch:
     return Patch(None, f"distributed.fsdp._fully_shard._fsdp_param_group.{function}", wrap)
 
 
+# The storage of each living tensor whose address has been exported. A reference holds a storage in place.
+_exported = WeakIdKeyDictionary()
+
+
+def _holding_storage(_: None, found: Any) -> property:
+    """CuPy and Numba keep only the address and the tensor's Python object, which no count would show."""
+
+    def export(tensor: torch.Tensor) -> Any:
+        description = found.__get__(tensor)
+        _exported[tensor] = tensor.untyped_storage()
+        return description
+
+    return property(export)
+
+
+# Each is given a tensor that `swap_tensors` is about to swap, and drops its weak references to that.
+before_swap: list[Callable[[torch.Tensor], None]] = []
+
+
+def _announcing_swap(_: None, found: Any) -> Any:
+    @functools.wraps(found)
+    def swap_tensors(t1: torch.Tensor, t2: torch.Tensor) -> None:
+        for forget in before_swap:
+            forget(t1)
+            forget(t2)
+        found(t1, t2)
+
+    return swap_tensors
+
+
 _Event = _core.Event
 MODULE_CALL = Patch(
     _Event.MODULE_CALL, "nn.Module._compiled_call_impl", _as_module_property, lambda: torch.nn.Identity()(0)
@@ -175,7 +202,23 @@ CHECKPOINT = Patch(_Event.CHECKPOINT, "utils.checkpoint._CheckpointFrame.__init_
 STATE_DICT = Patch(
     _Event.STATE_DICT, "nn.Module._save_to_state_dict", _as_method, lambda: torch.nn.Module().state_dict()
 )
-DATA_TAKEN = Patch(_Event.DATA_TAKEN, "Tensor.data", _as_property, lambda: private.hook_carrier.data)
+DATA = Patch(None, "Tensor.data", lambda _, found: origins.wrap_data(found))
+_SAVED_TENSORS = Patch(
+    None,
+    "autograd.function.BackwardCFunction.saved_tensors",
+    lambda _, found: origins.wrap_saved_tensors(found),
+)
+_HOOK_SWITCHES = (
+    Patch(
+        None, "_C._autograd._saved_tensors_hooks_disable", lambda _, found: origins.wrap_disable_hooks(found)
+    ),
+    Patch(
+        None, "_C._autograd._saved_tensors_hooks_enable", lambda _, found: origins.wrap_enable_hooks(found)
+    ),
+)
+ORIGINS = (DATA, _SAVED_TENSORS, *(_HOOK_SWITCHES if private.top_hooks else ()))
+CUDA_ARRAY_EXPORT = Patch(None, "Tensor.__cuda_array_interface__", _holding_storage)
+SWAP_TENSORS = Patch(None, "utils.swap_tensors", _announcing_swap)
 FINISHED_STATE_DICT = Patch(None, "nn.Module.state_dict", _edited)
 FUSED_ATTENTION = tuple(
     Patch(None, f"nn.{layer.__name__}.forward", lambda _, found: unseen_in_evaluation(found))

@@ -13,6 +13,12 @@ import torch.utils.checkpoint
 # `private.name` is the object itself.
 _OBJECTS = {
     "storage_use_count": "_C._storage_Use_Count",
+    "tensor_use_count": "Tensor._use_count",
+    "set_data": "_C.TensorBase.data.__set__",  # past any patch
+    "is_functorch_wrapper": "_C._functorch.is_functorch_wrapped_tensor",
+    "is_in_transform": "_C._are_functorch_transforms_active",
+    "running_node": "_C._current_autograd_node",
+    "pop_hooks": "_C._autograd._pop_saved_tensors_default_hooks",
     "next_node_number": "_C._autograd._get_sequence_nr",
     "graph_task_id": "_C._current_graph_task_id",
     "set_eval_frame": "_C._dynamo.eval_frame.set_eval_frame",
@@ -36,6 +42,7 @@ _NAMES = {
     "version_name": "Tensor._version",
     "base_name": "Tensor._base",
     "tensor_hooks_name": "Tensor._backward_hooks",
+    "accumulation_hooks_name": "Tensor._post_accumulate_grad_hooks",
     "storage_handle_name": "UntypedStorage._cdata",
     "node_number_name": "_C._FunctionBase._sequence_nr",
     "take_hooks_name": "_C._FunctionBase._register_hook_dict",
@@ -46,6 +53,7 @@ _NAMES = {
 }
 tensor_type, module_type = torch.Tensor, torch.nn.Module
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
+top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
 with torch.inference_mode(False):
     hook_carrier = torch.empty(0, device="cpu")  # lends its `_backward_hooks` to autograd's nodes
 
@@ -168,8 +176,71 @@ def use_expandable_segments() -> None:
 
 
 def is_tracing() -> bool:
-    """Whether the compiler or TorchScript is making a trial run, which would record our own calls too."""
-    return _this.tracing_context() is not None or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    """Whether the compiler, TorchScript or `make_fx` is recording calls, and would record our own too."""
+    if _this.tracing_context() is not None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    return bool(_this.count_dispatch_modes()) and any(
+        find("_C._get_dispatch_mode")(key) is not None
+        for key in find("_C._TorchDispatchModeKey.__members__").values()
+    )
+
+
+@functools.cache
+def _transform_keys() -> Any:
+    names = (
+        "Python PreDispatch Functionalize FuncTorchDynamicLayerFrontMode FuncTorchDynamicLayerBackMode Tracer"
+    )
+    keys = (find("_C.DispatchKeySet")(find("_C._parse_dispatch_key")(name)) for name in names.split())
+    return functools.reduce(operator.or_, keys)
+
+
+def without_transforms() -> Any:
+    """A block in which `torch.func`, tracers and dispatch modes neither see calls nor wrap their results."""
+    return find("_C._ExcludeDispatchKeyGuard")(_transform_keys())
+
+
+def storage_probe() -> torch.Tensor:
+    """See csrc/torch/storage_memory.h."""
+    with _this.without_modes(), without_transforms():
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage(777))  # type: ignore[no-untyped-call]
+
+
+def refuse_storage_layout() -> None:
+    raise unsupported("UntypedStorage with the fields that it knows")
+
+
+def is_private_file(storage_handle: int) -> bool:
+    """Whether the storage is PyTorch's mapping of a file, and writes to it stay in this process."""
+    storage = find("UntypedStorage._new_with_weak_ptr")(storage_handle)
+    if "stepkit_is_private" not in vars(storage):
+        start = b"%08x-" % storage.data_ptr()
+        with open("/proc/self/maps", "rb") as mappings:
+            rights = next((line.split()[1] for line in mappings if line.startswith(start)), b"")
+        storage.stepkit_is_private = storage.device.type == "cpu" and storage.is_shared() and b"p" in rights
+    return bool(storage.stepkit_is_private)
+
+
+def has_accumulator(leaf: torch.Tensor) -> bool:
+    """Whether a graph has the node that accumulates its gradient. Asking for that node makes it if not."""
+    if not leaf.requires_grad or leaf.is_inference():
+        return False
+    before = _this.tensor_use_count(leaf)
+    with without_transforms(), torch.inference_mode(False), torch.enable_grad():
+        node = leaf.view_as(leaf).grad_fn
+    return node is not None and _this.tensor_use_count(leaf) == before
+
+
+def node_number(node: Any) -> int:
+    return int(getattr(node, _this.node_number_name)())
+
+
+def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.RemovableHandle) -> bool:
+    """Moves a hook before the leaf's other post-accumulate hooks. Returns whether there are any."""
+    hooks = _this.accumulation_hooks_of(leaf)
+    others = [key for key in hooks if key != handle.id]
+    for key in others:
+        hooks[key] = hooks.pop(key)
+    return bool(others)
 
 
 def is_in_forward_ad() -> bool:

@@ -1,0 +1,62 @@
+// Finds the pieces of a weight that have been written since it was fetched, without the host waiting.
+#include "core/checksum.h"
+#include "cuda/runtime.h"
+
+namespace stepkit::cuda {
+namespace {
+
+using namespace checksum;
+
+constexpr int kThreads = 128, kWarpLanes = 32;
+
+// Every thread of the block gets the result.
+__device__ __forceinline__ uint64_t sum_over_block(uint64_t value) {
+  __shared__ uint64_t warps[kThreads / kWarpLanes];
+  for (unsigned apart = kWarpLanes / 2; apart > 0; apart /= 2)
+    value += __shfl_down_sync(0xffffffff, value, apart);
+  if (threadIdx.x % kWarpLanes == 0) warps[threadIdx.x / kWarpLanes] = value;
+  __syncthreads();
+  uint64_t total = 0;
+  for (const uint64_t part : warps) total += part;
+  return total;
+}
+
+// One block for each piece, so blocks need nothing from each other. With no `host`, it stores the checksums.
+__global__ void check_pieces_strided(const Address device, const int64_t bytes, const Address checksums,
+                                     const Address host) {
+  const int64_t start = blockIdx.x * kPieceBytes;
+  const int64_t size = bytes - start < kPieceBytes ? bytes - start : kPieceBytes;
+  const auto* const source = reinterpret_cast<const unsigned char*>(device) + start;
+  // Memory that is not aligned, which is rare, is read and written a byte at a time.
+  const int64_t whole_cells = (device | host) % kCellBytes == 0 ? size / kCellBytes : 0;
+  uint64_t sum = 0;
+  for (int64_t cell = threadIdx.x; cell * kCellBytes < size; cell += kThreads) {
+    const int64_t at = cell * kCellBytes;
+    sum += hash(cell < whole_cells ? *reinterpret_cast<const Cell*>(source + at)
+                                   : load_bytewise(source + at, size - at),
+                cell);
+  }
+  sum = sum_over_block(sum);
+  uint64_t& stored = reinterpret_cast<uint64_t*>(checksums)[blockIdx.x];
+  if (!host && threadIdx.x == 0) stored = sum;
+  if (!host || stored == sum) return;
+  auto* const target = reinterpret_cast<unsigned char*>(host) + start;
+  for (int64_t cell = threadIdx.x; cell < whole_cells; cell += kThreads)
+    reinterpret_cast<Cell*>(target)[cell] = reinterpret_cast<const Cell*>(source)[cell];
+  for (int64_t at = whole_cells * kCellBytes + threadIdx.x; at < size; at += kThreads)
+    target[at] = source[at];
+}
+
+}  // namespace
+
+void take_checksums(Address device, int64_t bytes, Address checksums, Queue queue) {
+  copy_changed_pieces(0, device, bytes, checksums, queue);
+}
+
+void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue) {
+  const DeviceScope scope(queue.device);
+  launch(check_pieces_strided, static_cast<unsigned>(count_pieces(bytes)), kThreads, queue.stream, device,
+         bytes, checksums, host);
+}
+
+}  // namespace stepkit::cuda

@@ -1,0 +1,104 @@
+// Where a PyTorch storage's memory comes from.
+//
+// Python shows only a storage's address and size. That cannot tell memory which PyTorch owns from a NumPy
+// array's, and cannot make a resizable storage on memory of ours. So this file uses the fields of PyTorch's
+// own object. It finds them in a probe whose values are known, and refuses a release that has them elsewhere.
+#pragma once
+
+#include <cstring>
+
+#include "python/swapper.h"
+
+namespace stepkit::torch {
+
+using namespace python;
+
+// As c10::StorageImpl has them.
+struct StorageMemory {
+  void* data;
+  void (*deleter)(void*);
+  void* context;  // what the deleter is called with. An allocator's own memory has `data` here
+  int64_t device;
+  int64_t bytes;
+
+  // False after `resize_`, `share_memory_`, or sending a GPU's tensor to another process.
+  bool is_same(const StorageMemory& other) const {
+    return data == other.data && deleter == other.deleter && context == other.context && bytes == other.bytes;
+  }
+};
+
+class StorageLayout {
+ public:
+  // `names` is stepkit.torch._compat.private.
+  explicit StorageLayout(const py::object& names)
+      : handle_name_(names.attr("storage_handle_name")), use_count_(names.attr("storage_use_count")) {
+    const py::object tensor = names.attr("storage_probe")();
+    py::object storage = tensor.attr("untyped_storage")();
+    references_of_tensors_ = storage.ref_count() - 1;
+    const auto data = reinterpret_cast<void*>(storage.attr("data_ptr")().cast<Address>());
+    const auto is_found = [&] {
+      const StorageMemory& found = memory_of(storage);
+      return found.data == data && found.context == data &&
+             found.bytes == storage.attr("nbytes")().cast<int64_t>();
+    };
+    while (offset_ <= kLastOffset && !is_found()) offset_ += sizeof(void*);
+    if (offset_ > kLastOffset) names.attr("refuse_storage_layout")();
+
+    const py::object slice = storage[py::slice(0, 1, 1)];
+    if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
+    storage = py::object();
+    users_with_one_slice_ = users_of(memory_of(slice).context) - 1;
+  }
+
+  StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
+
+  // Slices of the storage count as tensors.
+  size_t tensors_on(py::handle storage) const {
+    return use_count_(py::getattr(storage, handle_name_)).cast<size_t>() - 1;
+  }
+  // The references to a storage's Python object, without the one that PyTorch keeps while tensors are on it.
+  Py_ssize_t python_references(py::handle storage, size_t tensors) const {
+    return storage.ref_count() - (tensors > 0 ? references_of_tensors_ : 0);
+  }
+
+  // Whether the storage is the only way to its memory. It is not for a NumPy array's memory, for a DLPack
+  // import, or for memory that other processes share. `is_private_file(handle)` says whether a storage maps
+  // a file privately; checkpoints are loaded as slices of such a storage.
+  bool is_sole_owner(py::handle storage, py::handle is_private_file) const {
+    const StorageMemory& own = memory_of(storage);
+    if (own.context == own.data || own.deleter == release_block) return true;
+    if (own.deleter != slice_deleter_) return false;
+    const StorageMemory& whole = memory_at(own.context);
+    if (whole.context == whole.data) return users_of(own.context) <= users_with_one_slice_;
+    return is_private_file(reinterpret_cast<Address>(own.context)).cast<bool>();
+  }
+
+  // Gives an empty storage a block, which it keeps alive. It keeps its device and its allocator, so PyTorch
+  // takes the block for that device's memory, and can resize it.
+  void lend(py::handle empty_storage, const swap::HostBlock& block, swap::Bytes bytes) const {
+    StorageMemory& own = memory_of(empty_storage);
+    const StorageMemory before =
+        std::exchange(own, {block.get(), release_block, new swap::HostBlock(block), own.device, bytes});
+    if (before.context) before.deleter(before.context);
+  }
+
+ private:
+  static constexpr size_t kLastOffset = 4 * sizeof(void*);
+
+  static void release_block(void* block) { delete static_cast<swap::HostBlock*>(block); }
+  void* handle_of(py::handle storage) const {
+    return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
+  }
+  StorageMemory& memory_at(void* handle) const {
+    return *reinterpret_cast<StorageMemory*>(static_cast<char*>(handle) + offset_);
+  }
+  size_t users_of(void* handle) const { return use_count_(reinterpret_cast<Address>(handle)).cast<size_t>(); }
+
+  py::object handle_name_, use_count_;
+  size_t offset_ = 0;
+  void (*slice_deleter_)(void*) = nullptr;
+  Py_ssize_t references_of_tensors_ = 0;
+  size_t users_with_one_slice_ = 0;
+};
+
+}  // namespace stepkit::torch
