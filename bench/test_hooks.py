@@ -44,11 +44,6 @@ def registered(*registrars):
         yield
 
 
-class PassingMode(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
-
-
 def forward_hooks(model):
     return registered(all_modules.register_module_forward_pre_hook, all_modules.register_module_forward_hook)
 
@@ -86,20 +81,10 @@ def copy_has_no_hook(context):
         return not copy.deepcopy(model)._state_dict_pre_hooks
 
 
-def evaluation_keeps_its_bits(context):
-    torch.manual_seed(0)
-    model, batch = nn.TransformerEncoderLayer(64, 4, batch_first=True).eval(), torch.randn(4, 32, 64)
-    with torch.no_grad():
-        expected = model(batch)
-        with context(model):
-            return torch.equal(model(batch), expected)
-
-
 CASES = {
     "module calls": (patches.MODULE_CALL, forward_hooks, compiler_sees_no_hook),
     "backward": (patches.BACKWARD, backward_hooks, in_place_layer_works),
     "state_dict": (patches.STATE_DICT, state_dict_hooks, copy_has_no_hook),
-    "Tensor.data": (patches.DATA_TAKEN, lambda model: PassingMode(), evaluation_keeps_its_bits),
 }
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import swap_models
 import torch
+from swap_tiers import is_on_host
 from swap_ways import llama1b
 
 import stepkit
@@ -186,7 +187,7 @@ def test_fused_adamw_with_its_state_on_the_host(show, device):
 
     ms = median_ms(device, step)
     state = [own[name] for own in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")]
-    speed = sum(tensor.nbytes for tensor in state if not tensor.untyped_storage().resizable()) / ms / 1e6
+    speed = sum(tensor.nbytes for tensor in state if is_on_host(tensor)) / ms / 1e6
     show(
         f"fused AdamW with its state on the host: {ms:.0f} ms, {speed:.0f} GB/s each way",
         {"30 GB/s": speed >= 30},

@@ -136,6 +136,14 @@ class StorageRegistry {
     Swapper::Exclusive(*swapper_)->state().prepare_for_holders(uses);
   }
 
+  py::list state_storages() const {
+    py::list storages;
+    for (const HandleRef& handle : swapper_->handles()) {
+      if (aliases_of(handle)) storages.append(handle->slot.contents());
+    }
+    return storages;
+  }
+
   void release_state() {
     for (const HandleRef& handle : swapper_->handles()) {
       if (StorageAliases* aliases = aliases_of(handle)) aliases->release();
@@ -230,6 +238,7 @@ void bind_storage_registry(py::module_& module) {
       .def("is_held", &Self::is_held, "tensor"_a)
       .def("lock", &Self::lock, "tensors"_a, "room"_a, "writes"_a, "in_backward"_a)
       .def("prepare_for_holders", &Self::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
+      .def("state_storages", &Self::state_storages)
       .def("release_state", &Self::release_state);
   module.def("leaves_below", leaves_below, "outputs"_a);
 }

@@ -217,6 +217,30 @@ def test_a_tensor_that_cupy_has_been_given_stays(on, monkeypatch):
         budget.close()
 
 
+@pytest.mark.emulator
+@on_gpu
+def test_a_cuda_graph_holds_the_weights_while_it_lives(on, monkeypatch):
+    class Graph:
+        def capture_begin(self):
+            pass
+
+    def addresses_in_a_step():
+        seen = set()
+        model.between = lambda: seen.update(p.data_ptr() for p in model.parameters())
+        with budget:
+            model(torch.ones(WIDTH))
+        return len(seen)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    size, model = on.level() + 4 * LAYER, Chain("cpu")
+    budget = on.budget(size, model)
+    (graph := Graph()).capture_begin()
+    assert addresses_in_a_step() == DEPTH
+    del graph
+    assert addresses_in_a_step() > DEPTH
+    budget.close()
+
+
 @pytest.mark.parametrize("shared", [slice(0, 3), slice(-3, None), slice(None)], ids=["first", "last", "all"])
 @on_cpu
 def test_close_changes_no_weight_that_went_into_shared_memory(on, shared):

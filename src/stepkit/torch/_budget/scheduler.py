@@ -16,7 +16,7 @@ from ..._interrupts import entry, uninterrupted
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
-from .._compat import origins, patches
+from .._compat import origins
 from .._compat.events import Subscription
 from .._gradients.parameters import with_hooks
 from .memory import Registry, TorchMemory, failed_request
@@ -78,7 +78,7 @@ class SwapScheduler(Swapping):
         self._packer: Packer | None = None
         self._registry: Registry | None = None
         self._hooks: SavedTensorHooks | None = None
-        self._stop_watching_exports: Callable[[], object] | None = None
+        self._stop_watching_addresses: Callable[[], object] | None = None
         if model is not None:
             if not isinstance(model, torch.nn.Module):
                 raise TypeError(
@@ -189,9 +189,9 @@ class SwapScheduler(Swapping):
         memory.read_capacity()
         self._drop_state()
         self._registry = registry = self._open_registry(memory)
-        if self._has_state and index != CPU:
-            (watching := Subscription()).add_patches(patches.CUDA_ARRAY_EXPORT)
-            self._stop_watching_exports = weakref.finalize(self, uninterrupted(watching.cancel))
+        if self._has_state and index != CPU and not memory.only_measures:
+            (watching := Subscription()).add_movable_storages(registry.state_storages)
+            self._stop_watching_addresses = weakref.finalize(self, uninterrupted(watching.cancel))
         if self._model is not None:
             self._weights = WeightHooks(registry, self._model)
         self._packer = Packer(registry, self._has_state, self._weights.note_saved if self._weights else None)
@@ -209,8 +209,8 @@ class SwapScheduler(Swapping):
             hooks.remove()
         if self._registry:
             self._registry.release_state()
-        if self._stop_watching_exports:
-            self._stop_watching_exports()
+        if self._stop_watching_addresses:
+            self._stop_watching_addresses()
         self._weights, self._updates = None, []
 
     @entry

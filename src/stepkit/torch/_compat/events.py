@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ... import _core
 from . import private
-from .patches import FINISHED_STATE_DICT, Patch, state_dict_editors
+from .patches import ADDRESS_USERS, FINISHED_STATE_DICT, Patch, movable_storages, state_dict_editors
 
 
 class Update(NamedTuple):
@@ -42,6 +42,12 @@ class Subscription:
         self.add_patches(FINISHED_STATE_DICT)
         state_dict_editors.append(edit)
         self._undo.append(lambda: state_dict_editors.remove(edit))
+
+    def add_movable_storages(self, storages: Callable[[], object]) -> None:
+        """They are held in place for whatever keeps their addresses on a GPU."""
+        self.add_patches(*ADDRESS_USERS)
+        movable_storages.append(storages)
+        self._undo.append(lambda: movable_storages.remove(storages))
 
     def add_updates(
         self, optimizer: Any, before: Callable[[Update], object], after: Callable[[Any], None] | None = None

@@ -161,19 +161,33 @@ def _as_row(function: str, row: str) -> Patch:
     return Patch(None, f"distributed.fsdp._fully_shard._fsdp_param_group.{function}", wrap)
 
 
-# The storage of each living tensor whose address has been exported. A reference holds a storage in place.
-_exported = WeakIdKeyDictionary()
+# Two things on a GPU keep an address, and no reference that a count would show. While such a user lives,
+# this refers to the storages for it, which holds them in place.
+_held_for = WeakIdKeyDictionary()
+# Each gives the storages of one budget's weights, gradients and optimizer state.
+movable_storages: list[Callable[[], object]] = []
 
 
 def _holding_storage(_: None, found: Any) -> property:
-    """CuPy and Numba keep only the address and the tensor's Python object, which no count would show."""
+    """CuPy and Numba keep only the address and the tensor's Python object."""
 
     def export(tensor: torch.Tensor) -> Any:
         description = found.__get__(tensor)
-        _exported[tensor] = tensor.untyped_storage()
+        _held_for[tensor] = tensor.untyped_storage()
         return description
 
     return property(export)
+
+
+def _holding_all_storages(_: None, found: Any) -> Any:
+    """A CUDA graph keeps the address of whatever it uses, and does not say what that is."""
+
+    @functools.wraps(found)
+    def capture_begin(graph: object, *args: Any, **kwargs: Any) -> None:
+        _held_for[graph] = [storages() for storages in movable_storages]
+        found(graph, *args, **kwargs)
+
+    return capture_begin
 
 
 # Each is given a tensor that `swap_tensors` is about to swap, and drops its weak references to that.
@@ -217,7 +231,10 @@ _HOOK_SWITCHES = (
     ),
 )
 ORIGINS = (DATA, _SAVED_TENSORS, *(_HOOK_SWITCHES if private.top_hooks else ()))
-CUDA_ARRAY_EXPORT = Patch(None, "Tensor.__cuda_array_interface__", _holding_storage)
+ADDRESS_USERS = (
+    Patch(None, "Tensor.__cuda_array_interface__", _holding_storage),
+    Patch(None, "cuda.CUDAGraph.capture_begin", _holding_all_storages),
+)
 SWAP_TENSORS = Patch(None, "utils.swap_tensors", _announcing_swap)
 FINISHED_STATE_DICT = Patch(None, "nn.Module.state_dict", _edited)
 FUSED_ATTENTION = tuple(
