@@ -62,8 +62,8 @@ Address pin(size_t bytes, Device device);
 void unpin(Address memory, Device device);
 
 void copy_async(Address dst, Address src, size_t bytes, Queue queue);
-// `checksums` and `host` are pinned memory; see core/checksum.h. The second call copies each piece of the
-// device's memory that no longer has the checksum which the first call stored.
+// See core/checksum.h. The second call copies each piece of the device's memory that no longer has the
+// checksum which the first call stored. `host` is pinned memory, and `checksums` may be.
 void take_checksums(Address device, int64_t bytes, Address checksums, Queue queue);
 void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue);
 

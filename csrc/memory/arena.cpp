@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <cerrno>
+#include <utility>
 
 namespace stepkit::memory {
 namespace {
@@ -23,6 +24,14 @@ bool unmap(int64_t begin, int64_t end) {
   return begin < end && munmap(pointer(begin), static_cast<size_t>(end - begin)) == 0;
 }
 
+// The small pages between two offsets into a large page, which are multiples of their size.
+std::bitset<kLargePage / 4096> small_pages(int64_t from, int64_t to) {
+  std::bitset<kLargePage / 4096> all;
+  if (from >= to) return all;
+  return all.set() >> (all.size() - static_cast<size_t>((to - from) / page_bytes()))
+                          << static_cast<size_t>(from / page_bytes());
+}
+
 // Under `ulimit -v`, `ulimit -d` or strict overcommit, addresses count as if they were memory.
 bool addresses_are_scarce() {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
@@ -38,26 +47,30 @@ Arena::Arena()
     : usual_advice_(huge_pages_fit() ? MADV_HUGEPAGE : MADV_NOHUGEPAGE),
       most_split_(static_cast<size_t>(system_setting("/proc/sys/vm/max_map_count", 65530) / 4)) {}
 
-// A block's two ends lie in small pages that are partly unused.
 int64_t Arena::Page::held() const {
-  return is_punched ? std::min(kLargePage, used + blocks * page_bytes()) : kLargePage;
+  return kLargePage - static_cast<int64_t>(punched.count()) * page_bytes();
 }
 
-// The only writer of `pages_`, `unfull_` and `held_`.
+std::tuple<bool, int64_t> Arena::Page::punching_order() const {
+  return {held() - used < kLargePage / 8, last_change};
+}
+
+// The only writer of `pages_`, `spare_`, `to_punch_` and `held_`.
 void Arena::set(int64_t address, std::optional<Page> page) {
   if (const auto old = pages_.find(address); old != pages_.end()) {
     held_ -= old->second.held();
-    unfull_.erase({old->second.used, address});
+    spare_.erase(address);
+    to_punch_.erase({old->second.punching_order(), address});
     if (!page) pages_.erase(old);
   }
   if (!page) return;
+  page->last_change = ++clock_;
   held_ += (pages_[address] = *page).held();
-  if (!page->is_punched && page->used < kLargePage) unfull_.emplace(page->used, address);
-}
-
-std::optional<int64_t> Arena::spare() const {
-  const auto after = unfull_.lower_bound({1, 0});
-  return after == unfull_.begin() ? std::nullopt : std::optional(std::prev(after)->second);
+  if (page->used == 0) {
+    spare_.insert(address);
+  } else if (page->has_unused_memory && page->used < kLargePage) {
+    to_punch_.emplace(page->punching_order(), address);
+  }
 }
 
 // Maps more addresses, and takes a block from them.
@@ -111,8 +124,11 @@ int64_t Arena::take(int64_t bytes, int64_t wanted, std::vector<Range>* dirty) {
 
   const int64_t end = begin + bytes, held_before = held_;
   const auto with_block = [&](int64_t at, Page page) {
-    return Page{page.used + std::min(end, at + kLargePage) - std::max(begin, at), page.blocks + 1,
-                page.is_punched};
+    const int64_t from = std::max(begin, at) - at, to = std::min(end, at + kLargePage) - at;
+    page.used += to - from;
+    if (page.punched.any())
+      page.punched &= ~small_pages(round_down(from, page_bytes()), round_up(to, page_bytes()));
+    return page;
   };
   const auto note_dirty = [&](int64_t at) { dirty ? dirty->push_back({at, at + kLargePage}) : void(); };
   // The block's own spare pages are claimed first, so that they are not moved away.
@@ -123,12 +139,7 @@ int64_t Arena::take(int64_t bytes, int64_t wanted, std::vector<Range>* dirty) {
       missing.push_back(at);
       continue;
     }
-    Page page = with_block(at, found->second);
-    if (page.is_punched && held_ - found->second.held() + kLargePage <= wanted) {
-      page.is_punched = false;
-      advise(at, at + kLargePage, usual_advice_);
-    }
-    set(at, page);
+    set(at, with_block(at, found->second));
     note_dirty(at);
   }
   for (const int64_t at : missing) {
@@ -148,22 +159,31 @@ void Arena::give_back(int64_t begin, int64_t bytes) {
   for (int64_t at = round_down(begin, kLargePage); at < end; at += kLargePage) {
     Page page = pages_.at(at);
     page.used -= std::min(end, at + kLargePage) - std::max(begin, at);
-    --page.blocks;
-    set(at, page);
-    if (!page.is_punched) continue;
-    if (page.blocks > 0) {
-      punch(at);
-    } else if (advise(at, at + kLargePage, MADV_DONTNEED) == 0) {
-      advise(at, at + kLargePage, usual_advice_);
-      set(at, std::nullopt);
-    }
+    page.has_unused_memory = true;
+    // An empty page that has been punched starts afresh, so that it can be a huge page again.
+    const bool starts_afresh =
+        page.used == 0 && page.is_split && advise(at, at + kLargePage, MADV_DONTNEED) == 0;
+    if (starts_afresh) advise(at, at + kLargePage, usual_advice_);
+    set(at, starts_afresh ? std::nullopt : std::optional(page));
   }
 }
 
-void Arena::punch(int64_t page) {
-  free_.for_each_within(page, page + kLargePage, [](int64_t begin, int64_t end) {
-    advise(round_up(begin, page_bytes()), round_down(end, page_bytes()), MADV_DONTNEED);
+// What is freed there later keeps its memory until that is wanted, since the next block often takes its
+// place.
+void Arena::punch(int64_t address) {
+  Page page = pages_.at(address);
+  // Otherwise the system would soon make it a whole huge page again.
+  if (split_.size() < most_split_) split_.insert(address);
+  if (!std::exchange(page.is_split, true) && split_.count(address))
+    advise(address, address + kLargePage, MADV_NOHUGEPAGE);
+  free_.for_each_within(address, address + kLargePage, [&](int64_t begin, int64_t end) {
+    const int64_t from = round_up(begin, page_bytes()), to = round_down(end, page_bytes());
+    const auto hole = small_pages(from - address, to - address);
+    if ((hole & ~page.punched).any()) advise(from, to, MADV_DONTNEED);
+    page.punched |= hole;
   });
+  page.has_unused_memory = false;
+  set(address, page);
 }
 
 void Arena::release_spare(int64_t wanted) {
@@ -175,16 +195,7 @@ void Arena::release_spare(int64_t wanted) {
 
 void Arena::release_unused(int64_t wanted) {
   release_spare(wanted);
-  while (held_ > wanted && !unfull_.empty() && !spare()) {
-    const int64_t at = unfull_.begin()->second;
-    Page page = pages_.at(at);
-    page.is_punched = true;
-    // Otherwise the system would soon make it a whole huge page again.
-    if (split_.size() < most_split_) split_.insert(at);
-    if (split_.count(at)) advise(at, at + kLargePage, MADV_NOHUGEPAGE);
-    punch(at);
-    set(at, page);
-  }
+  while (held_ > wanted && !to_punch_.empty() && !spare()) punch(to_punch_.begin()->second);
 }
 
 void Arena::unmap_unused() {

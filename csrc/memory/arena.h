@@ -5,7 +5,9 @@
 // only addresses, and a repeated step takes no page faults.
 #pragma once
 
+#include <bitset>
 #include <set>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -43,23 +45,33 @@ class Arena {
  private:
   struct Page {
     int64_t used = 0;
-    int64_t blocks = 0;
-    bool is_punched = false;  // it has memory only under its blocks
+    int64_t last_change = 0;  // by `clock_`
+    // Its small pages that have no memory. A later block there takes a fault for each.
+    std::bitset<kLargePage / 4096> punched{};
+    bool is_split = false;          // it has been punched, and so is no huge page
+    bool has_unused_memory = true;  // false if no block has left it since it was last punched
 
     int64_t held() const;
+    // Pages are punched in this order: those with much to give first, and of those the longest unchanged,
+    // whose holes are the least likely to be used next.
+    std::tuple<bool, int64_t> punching_order() const;
   };
 
   int64_t extend(int64_t bytes, bool sparingly);
   void set(int64_t address, std::optional<Page> page);
-  std::optional<int64_t> spare() const;
+  std::optional<int64_t> spare() const {
+    return spare_.empty() ? std::nullopt : std::optional(*spare_.rbegin());
+  }
   enum class Move { kMoved, kNotMoved, kTargetLost };
   Move move_spare_to(int64_t target);
-  void punch(int64_t page);
+  void punch(int64_t address);
 
   const int usual_advice_;  // to madvise, for pages that are not punched
   FreeList free_;
-  std::unordered_map<int64_t, Page> pages_;       // those that have memory, by address
-  std::set<std::pair<int64_t, int64_t>> unfull_;  // of those, the unpunched with room: used bytes, address
+  std::unordered_map<int64_t, Page> pages_;  // those that have memory, by address
+  std::set<int64_t> spare_;
+  std::set<std::pair<std::tuple<bool, int64_t>, int64_t>> to_punch_;  // the order and the address
+  int64_t clock_ = 0;
   int64_t held_ = 0;
   int64_t mapped_ = 0;
   bool can_move_ = true;

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "cpu/checksum.h"
 #include "memory/spill_file.h"
 #include "python/gil.h"
 #include "python/planning.h"
@@ -152,6 +153,10 @@ bool Swapper::repoint(Id id, const HostBlock& block, Bytes bytes, const std::fun
 }
 
 Snapshot Swapper::look() {
+  if (watch_) {
+    const auto [current, ever, peak] = watch_->count();
+    return {0, Usage{current, ever, peak, kUnlimited}};
+  }
   if (snapshot_ || look_.is_none()) return snapshot_.value_or(Snapshot{});
   const auto [stream, count] = look_().cast<std::pair<Stream, std::optional<std::array<Bytes, 4>>>>();
   // The per-thread default stream's handle means another stream in each thread. The legacy stream waits for
@@ -361,6 +366,14 @@ void bind_swapper(py::module_& module) {
       .def("close", [](Swapper& self) { return self.is_inherited() ? 0 : Exclusive(self)->close(); });
   module.def(
       "check_spill_dir", [](const std::string& directory) { memory::SpillFile{directory}; }, "directory"_a);
+  module.def("checksum", cpu::checksum_of, "data"_a, "bytes"_a);
+  module.def("count_checksums", checksum::count_pieces, "bytes"_a);
+  module.def(
+      "take_checksums",
+      [](Address data, Bytes bytes, Address checksums, Device device, Stream stream) {
+        cuda::take_checksums(data, bytes, checksums, {device, stream});
+      },
+      "data"_a, "bytes"_a, "checksums"_a, "device"_a, "stream"_a);
   module.def("is_in_memory", memory::is_in_memory, "directory"_a);
 }
 

@@ -30,8 +30,7 @@ struct StorageMemory {
 class StorageLayout {
  public:
   // `names` is stepkit.torch._compat.private.
-  explicit StorageLayout(const py::object& names)
-      : handle_name_(names.attr("storage_handle_name")), use_count_(names.attr("storage_use_count")) {
+  explicit StorageLayout(const py::object& names) : handle_name_(names.attr("storage_handle_name")) {
     const py::object tensor = names.attr("storage_probe")();
     py::object storage = tensor.attr("untyped_storage")();
     references_of_tensors_ = storage.ref_count() - 1;
@@ -42,9 +41,10 @@ class StorageLayout {
              found.bytes == storage.attr("nbytes")().cast<int64_t>();
     };
     while (offset_ <= kLastOffset && !is_found()) offset_ += sizeof(void*);
-    if (offset_ > kLastOffset) names.attr("refuse_storage_layout")();
-
     const py::object slice = storage[py::slice(0, 1, 1)];
+    const auto users = names.attr("storage_use_count")(py::getattr(storage, handle_name_)).cast<size_t>();
+    if (offset_ > kLastOffset || users_of(handle_of(storage)) != users) names.attr("refuse_storage_layout")();
+
     if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
     storage = py::object();
     users_with_one_slice_ = users_of(memory_of(slice).context) - 1;
@@ -53,9 +53,7 @@ class StorageLayout {
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
 
   // Slices of the storage count as tensors.
-  size_t tensors_on(py::handle storage) const {
-    return use_count_(py::getattr(storage, handle_name_)).cast<size_t>() - 1;
-  }
+  size_t tensors_on(py::handle storage) const { return users_of(handle_of(storage)) - 1; }
   // The references to a storage's Python object, without the one that PyTorch keeps while tensors are on it.
   Py_ssize_t python_references(py::handle storage, size_t tensors) const {
     return storage.ref_count() - (tensors > 0 ? references_of_tensors_ : 0);
@@ -92,9 +90,13 @@ class StorageLayout {
   StorageMemory& memory_at(void* handle) const {
     return *reinterpret_cast<StorageMemory*>(static_cast<char*>(handle) + offset_);
   }
-  size_t users_of(void* handle) const { return use_count_(reinterpret_cast<Address>(handle)).cast<size_t>(); }
+  // The count follows the pointer to the virtual table. It is polled too often to ask Python for it.
+  static size_t users_of(void* handle) {
+    return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(handle) + sizeof(void*)),
+                           __ATOMIC_ACQUIRE);
+  }
 
-  py::object handle_name_, use_count_;
+  py::object handle_name_;
   size_t offset_ = 0;
   void (*slice_deleter_)(void*) = nullptr;
   Py_ssize_t references_of_tensors_ = 0;

@@ -138,7 +138,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   for (const Use& use : uses) mover_.follower.drop(Action::kDiscard, use.buffer);
   if (pauses_ == 0) mover_.discard_planned();
   if (looks_ahead) mover_.start_planned_copies();
-  make_resident(uses);
+  make_resident(uses, [&] { return headroom(op, entry); });
   if (!closed_) {
     const Bytes mapped = kind == OpKind::kUpdate ? room_for_mapped_pages() : 0;
     const Bytes reserve =
@@ -147,7 +147,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     require_room(0, uses);
     mover_.make_room(reserve);
     if (!mover_.follower.plan()) mover_.move_without_plan(kind, reserve);
-    if (policy_.is_cautious) limit_spare(limits_.budget - margin() - mapped);
+    if (policy_.is_cautious) limit_spare(limits_.budget - (store_.state().empty() ? 0 : margin()) - mapped);
     if (!in_step()) limit_spare(std::nullopt);
     const CachedPlan* const plan = mover_.follower.plan().get();
     if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);
@@ -178,11 +178,13 @@ void Engine::follow_plan(Recording::Entry& next) {
   next.called.set(store_.queue());
 }
 
-void Engine::make_resident(const std::vector<Use>& uses) {
+// State is not prefetched, so it has not had room made for it beside the `reserve`.
+void Engine::make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve) {
   for (const Use& use : uses) {
     Buffer& buffer = store_.at(use.buffer);
     mover_.follower.drop(use.buffer);
     if (buffer.resident) continue;
+    if (buffer.is_state) mover_.make_room(buffer.bytes + reserve());
     require_room(buffer.bytes, uses);
     mover_.fetch_now(buffer, !closed_);
   }

@@ -107,7 +107,7 @@ class Engine {
   std::optional<Reading> read_peak();
   void note_op_peak();
   void follow_plan(Recording::Entry& next);
-  void make_resident(const std::vector<Use>& uses);
+  void make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve);
   void await(const std::vector<Use>& uses);
   void record(Recording::Entry entry);
   void admit_held();

@@ -104,7 +104,7 @@ bool Engine::prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes la
   strict_ = false;
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
-  make_resident(own);
+  make_resident(own, [&] { return coming + margin(); });
   const bool has_room = closed_ || mover_.make_room(coming + margin());
   if (is_before_op_ && !closed_) mover_.prefetch_planned(coming + later + margin());
   await(own);

@@ -1,13 +1,12 @@
 #include <sys/mman.h>
 
 #include <condition_variable>
-#include <cstring>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <thread>
 
-#include "core/checksum.h"
+#include "cpu/checksum.h"
 #include "cpu/parallel.h"
 #include "memory/page_dropper.h"
 #include "memory/spill_file.h"
@@ -64,17 +63,8 @@ class FinishedCopy : public Copy {
 
 // Of the piece that starts `start` bytes into some memory, which ends at `end` or later.
 uint64_t checksum_of(Address memory, Bytes start, Bytes end) {
-  using namespace checksum;
-  const auto* const data = reinterpret_cast<const unsigned char*>(memory) + start;
-  const Bytes size = std::min(end - start, kPieceBytes), cells = size / kCellBytes;
-  uint64_t sum =
-      size % kCellBytes ? hash(load_bytewise(data + cells * kCellBytes, size % kCellBytes), cells) : 0;
-  for (Bytes position = 0; position < cells; ++position) {
-    Cell cell;
-    std::memcpy(&cell, data + position * kCellBytes, sizeof cell);
-    sum += hash(cell, position);
-  }
-  return sum;
+  return cpu::checksum_of_piece(memory + static_cast<Address>(start),
+                                std::min(end - start, checksum::kPieceBytes));
 }
 
 // Shares a copy of state among the threads that compute, since they have to wait for it anyway.

@@ -1,18 +1,18 @@
 """Evidence that a replay has given the bits of the first run."""
 
-import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from ... import _core
+from ..._devices import CPU
 from .._compat import private
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SAMPLED_WORDS, _LEAST_STRIDE = 128, 15
-
-Fingerprint = list[int]
+# One number on the CPU; on a GPU, a tensor there with one for each piece of the memory.
+Checksum = int | Tensor
+Fingerprint = int | list[int]
 
 
 class ReplayError(RuntimeError):
@@ -27,35 +27,14 @@ class ReplayError(RuntimeError):
         return RuntimeError, self.args
 
 
-def _words(storage: UntypedStorage, sampled: bool) -> Tensor:
-    size = math.gcd(storage.data_ptr(), nbytes := storage.nbytes(), 8)
-    words = nbytes // size
-    # A stride of about a whole number of rows would meet only a few columns of a matrix.
-    stride = max(int(words / (_SAMPLED_WORDS + math.pi)), _LEAST_STRIDE) | 1 if sampled else 1
-    blank = torch.empty(0, dtype=_WORDS[size], device=storage.device)
-    return blank.set_(storage, 0, (-(-words // stride),), (stride,))
-
-
-def _digest(storage: UntypedStorage) -> Tensor:
-    """The sum of all words sees a change to any, and a sample of them a change of order or of signs."""
-    with private.without_transforms():
-        words = _words(storage, sampled=False)
-        return torch.cat([words.sum(0, True, dtype=words.dtype), _words(storage, sampled=True)])
-
-
-def fingerprint(storage: UntypedStorage) -> Fingerprint:
-    """It waits for the GPU."""
-    return _digest(storage).tolist()
-
-
 class ReplayChecks:
-    """A checksum and a sample of each tensor are kept when it is discarded, and compared after its replay.
+    """A checksum of each tensor is taken when it is discarded, and compared after its replay.
 
     That catches what the tape cannot see: a write that PyTorch does not count, or a kernel that varies.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._is_on_gpu = device.type == "cuda"
+    def __init__(self, device: torch.device, index: int, current_stream: Callable[[], int]) -> None:
+        self._is_on_gpu, self._index, self._current_stream = device.type == "cuda", index, current_stream
         self.lock = threading.RLock()  # for a burst
         self.can_defer = False  # whether `finish` will be called
         self.suspects: list[int] = []  # the keys of the calls that have had a part in a fault
@@ -66,8 +45,21 @@ class ReplayChecks:
     def _stream(self, device: torch.device) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(device) if self._is_on_gpu else None
 
-    def take(self, storage: UntypedStorage) -> tuple[Tensor, torch.cuda.Stream | None]:
-        return _digest(storage), self._stream(storage.device)
+    def _checksum(self, storage: UntypedStorage) -> Checksum:
+        data, nbytes = storage.data_ptr(), storage.nbytes()
+        if self._index == CPU or not nbytes:
+            return _core.checksum(data, nbytes)
+        with private.without_transforms():
+            pieces = torch.empty(_core.count_checksums(nbytes), dtype=torch.int64, device=storage.device)
+        _core.take_checksums(data, nbytes, pieces.data_ptr(), self._index, self._current_stream())
+        return pieces
+
+    def fingerprint(self, storage: UntypedStorage) -> Fingerprint:
+        """It waits for the GPU."""
+        return checksum if isinstance(checksum := self._checksum(storage), int) else checksum.tolist()
+
+    def take(self, storage: UntypedStorage) -> tuple[Checksum, torch.cuda.Stream | None]:
+        return self._checksum(storage), self._stream(storage.device)
 
     def _wait_for(self, tensor: Tensor, stream: torch.cuda.Stream | None) -> Tensor:
         if stream and stream != (current := torch.cuda.current_stream(tensor.device)):
@@ -76,10 +68,15 @@ class ReplayChecks:
         return tensor
 
     def compare(
-        self, sample: tuple[Tensor, torch.cuda.Stream | None], storage: UntypedStorage, keys: list[int]
+        self, sample: tuple[Checksum, torch.cuda.Stream | None], storage: UntypedStorage, keys: list[int]
     ) -> None:
         """On a GPU an answer would stall the host, so all of a backward pass's are read at its end."""
-        before, after = self._wait_for(*sample), _digest(storage)
+        (before, stream), after = sample, self._checksum(storage)
+        if isinstance(before, int) or isinstance(after, int):
+            if before != after:
+                raise self._mismatch(keys)
+            return
+        self._wait_for(before, stream)
         if not self.can_defer:
             if not torch.equal(before, after):
                 raise self._mismatch(keys)

@@ -46,7 +46,7 @@ class TorchMemory:
 
     @functools.cached_property
     def checks(self) -> ReplayChecks:
-        return ReplayChecks(self.device)
+        return ReplayChecks(self.device, self.index, self.stream)
 
     def bytes_of(self, storage: UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from ... import _core
 from ..._interrupts import uninterrupted
 from .._compat import private
-from .checks import Fingerprint, fingerprint
+from .checks import Fingerprint
 from .memory import Registry
 from .recipes import Replayer, generator_of
 
@@ -42,7 +42,7 @@ class _Candidate(NamedTuple):
 class Trial:
     def __init__(self, registry: Registry, tape: _core.CallTape) -> None:
         self._registry, self._swapper, self._tape = registry, registry.swapper, tape
-        self._device = registry.memory.device
+        self._device, self._checks = registry.memory.device, registry.memory.checks
         self._growths: dict[object, float] = {}  # by kind of call
         self._known = _DISTRUSTED
         self._candidate: _Candidate | None = None
@@ -66,7 +66,9 @@ class Trial:
     @uninterrupted
     def _fingerprint(self, source: UntypedStorage | Tensor) -> Fingerprint:
         with self._aside():
-            return fingerprint(source.untyped_storage() if isinstance(source, Tensor) else source)
+            return self._checks.fingerprint(
+                source.untyped_storage() if isinstance(source, Tensor) else source
+            )
 
     def watch(self, value: _core.Value, tensor: Tensor, storage: UntypedStorage) -> None:
         base = tensor if (viewed := private.base_of(tensor)) is None else viewed
@@ -168,7 +170,7 @@ class Trial:
 
         def on_save(position: int, tensor: Tensor) -> None:
             if position in real.hidden:
-                hidden[position] = fingerprint(tensor.untyped_storage())
+                hidden[position] = self._checks.fingerprint(tensor.untyped_storage())
 
         with Replayer(self._device) as replayer:
             has_drawn = not torch.equal(generator_of(self._device).get_state(), real.generator_state)
@@ -181,7 +183,7 @@ class Trial:
             try:
                 results = replayer.run(recipe, inputs, on_save)
                 return hidden == real.hidden and all(
-                    fingerprint(results[position].untyped_storage()) == real.shown[value]
+                    self._checks.fingerprint(results[position].untyped_storage()) == real.shown[value]
                     for value, _, position, size in recipe.products()
                     if value in real.shown and size >= _SMALLEST_PRODUCT
                 )
