@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from .._interrupts import uninterrupted
 from ..torch import EMA
-from ..torch._compat import sharding
+from ..torch._compat import patches, sharding
 from ..torch._compat.events import Subscription
-from ..torch._compat.patches import Patch
 from ..torch._gradients import weights
 from ..torch._gradients.ema_state import read_state
 from ..torch._gradients.guard import only_creates_state
@@ -23,22 +22,6 @@ from ._methods import surround
 NAME = "StepkitCallback"
 _CHUNK = 1 << 20  # elements, which bounds a checksum's temporaries
 _CASTS = torch.float32, torch.float16, torch.bfloat16
-
-# Each is given a module that is about to load a state_dict. A hook would be pickled with the user's model.
-_load_listeners: list[Callable[[nn.Module], None]] = []
-
-
-def _announced(_: None, found: Any) -> Any:
-    @functools.wraps(found)
-    def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        for listener in list(_load_listeners):
-            listener(module)
-        return found(module, *args, **kwargs)
-
-    return load_state_dict
-
-
-_LOAD_STATE_DICT = Patch(None, "nn.Module.load_state_dict", _announced)
 
 
 def _checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
@@ -177,13 +160,13 @@ class Averages:
 
     @contextlib.contextmanager
     def _seeing_loads(self) -> Iterator[None]:
-        _LOAD_STATE_DICT.acquire()
-        _load_listeners.append(self._before_load)
+        patches.LOAD_STATE_DICT.acquire()
+        patches.before_load.append(self._before_load)
         try:
             yield
         finally:
-            _load_listeners.remove(self._before_load)
-            _LOAD_STATE_DICT.release()
+            patches.before_load.remove(self._before_load)
+            patches.LOAD_STATE_DICT.release()
 
     def _before_load(self, module: nn.Module) -> None:
         loading = set(map(id, weights.named_weights(module).values()))

@@ -246,3 +246,19 @@ FSDP_EXCHANGES = (
     _as_row("foreach_all_gather_copy_out", "all-gather"),
     _as_row("foreach_reduce", "reduce-scatter"),
 )
+
+# Each is given a module that is about to load a state_dict. A hook would be pickled with the user's model.
+before_load: list[Callable[[torch.nn.Module], None]] = []
+
+
+def _announcing_load(_: None, found: Any) -> Any:
+    @functools.wraps(found)
+    def load_state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for listener in list(before_load):
+            listener(module)
+        return found(module, *args, **kwargs)
+
+    return load_state_dict
+
+
+LOAD_STATE_DICT = Patch(None, "nn.Module.load_state_dict", _announcing_load)
