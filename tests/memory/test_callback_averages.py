@@ -473,3 +473,27 @@ def test_lightning_s_learning_rate_finder_leaves_no_trace(framework, make):
     alone, run = make(ours=ALL).fit(), make(ours=ALL)
     Tuner(run.trainer).lr_find(run.module, num_training=5, update_attr=False)
     assert_close((run.fit().line.weight(), average(run)), (alone.line.weight(), average(alone)))
+
+
+@both
+def test_a_finder_ends_at_a_batch_that_a_real_budget_accepts(fits, framework, make, monkeypatch):
+    from lightning.pytorch.tuner import Tuner
+
+    def fault(step, rows, loss):
+        tried.append(len(rows))
+        return loss + torch.zeros(len(rows), 2**20)[0, 0]  # a temporary of 4 MiB a row
+
+    with (idle := MemoryBudget("1TB")):
+        pass
+    size, tried = idle.report().peak_bytes + 34 * 2**20, []
+    idle.close()
+    monkeypatch.setattr("gc.collect", lambda: 0)
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 16}
+    run = make(ours={"budget": size}, line=fits.Line(fault), **options if framework == "transformers" else {})
+    if framework == "lightning":
+        Tuner(run.trainer).scale_batch_size(run.module)
+    line = run.fit().line
+    assert max(tried) == 16
+    assert 4 < tried[-1] <= 8
+    assert run.callback.report.peak_bytes <= size
+    assert_close(average(run), fits.average_of([*line.seen[-fits.STEPS :], line.weight()]))
