@@ -1,5 +1,8 @@
 """all_reduce_grads and the hook for DistributedDataParallel."""
 
+import gc
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from stepkit.distributed import QuantizedAllReduce
-from stepkit.torch import LayerProfiler, all_reduce_grads, gather_grads, gather_params, quantized_hook
+from stepkit.torch import (
+    AdamW,
+    LayerProfiler,
+    all_reduce_grads,
+    gather_grads,
+    gather_params,
+    guarded_step,
+    quantized_hook,
+)
 
 pytestmark = pytest.mark.subprocess
 
@@ -99,6 +110,46 @@ def test_the_hook_averages_with_error_feedback(world, bits):
 @pytest.mark.parametrize("option", ["static_graph", "gradient_as_bucket_view", "find_unused_parameters"])
 def test_the_hook_works_with_ddps_options(pair, option):
     pair.run(hook_averages, 8, "cpu", {option: True})
+
+
+def hook_follows_loss_scales(rank, size, way):
+    """Powers of two scale exactly, so each model ends where it does without a scaler, bit for bit."""
+
+    def start(scale):
+        ddp, q = hooked(model := Model(), 1)
+        scaler = torch.GradScaler("cpu", scale or 1, growth_interval=2, enabled=bool(scale))
+        fused = {"fused": torch.optim.AdamW, "guarded": AdamW}.get(way)
+        optimizer = fused(model.parameters(), fused=True) if fused else INNER["sgd"](model.parameters())
+        return ddp, [model, optimizer, q, scaler]
+
+    def take_step(step, ddp, owners):
+        _, optimizer, _, scaler = owners
+        optimizer.zero_grad()
+        scaler.scale(ddp(batch(step, rank)) * (math.inf if step == 3 else 1)).backward()
+        if way == "guarded":
+            guarded_step(optimizer, scaler=scaler)
+        elif step != 3 or scaler.is_enabled():
+            scaler.step(optimizer)
+        scaler.update(2.0 if step == 6 else None)
+
+    runs = [start(scale) for scale in (None, 4, 1024)]
+    for step in range(9):
+        if step == 2:  # the scale has just grown
+            saved, runs[2] = through_a_file([each.state_dict() for each in runs[2][1]]), start(1)
+            for place, state in enumerate(saved):
+                runs[2][1][place].load_state_dict(state)
+        for place in range(3):
+            take_step(step, *runs[place])
+    plain, *scaled = (gather_params(owners[0]) for _, owners in runs)
+    assert all(torch.equal(each, plain) for each in scaled)
+    runs.clear()
+    gc.collect()
+    assert not hasattr(torch.GradScaler.update, "__wrapped__")
+
+
+@pytest.mark.parametrize("way", ["unfused", "fused", "guarded"])
+def test_the_hooks_residuals_follow_the_loss_scale(pair, way):
+    pair.run(hook_follows_loss_scales, way)
 
 
 def hook_resumes(rank, size):

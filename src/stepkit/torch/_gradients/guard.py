@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 
 from ..._arguments import at_least_zero
-from .._compat import private, sharding
+from .._compat import private, scalers, sharding
 from .clipping import measure
 from .parameters import distinct, unwrapped
 
@@ -121,6 +121,7 @@ def _fused_step(
     record = private.scaler_record(scaler, optimizer) if scaler else {}
     is_scaled = bool(scaler) and record["stage"] is OptState.READY
     if scaler and is_scaled:
+        scalers.note(scaler, optimizer)
         device = sharding.local(optimizer.param_groups[0]["params"][0]).device
         checks = checks._replace(scale=scaler.scale(torch.ones((), dtype=torch.float32, device=device)))
     elif scaler:

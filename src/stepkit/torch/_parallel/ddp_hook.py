@@ -12,7 +12,7 @@ from ...distributed._arrays import Listed
 from ...distributed._exchange import Exchange
 from ...distributed._groups import transport_for
 from ...distributed._quantized import QuantizedAllReduce, require_floats
-from .._compat import private
+from .._compat import private, scalers
 from .gradient_sums import sparse_sum
 
 _CALLER = "quantized_hook"
@@ -52,6 +52,7 @@ class _Passes:
         if bucket.is_last():
             _core.begin_backward_exchange()
         if self._exchange is None:
+            scalers.follow(self)
             self._exchange = Exchange(_CALLER, self._transport, self._state._residuals)
         if buffer.is_sparse:
             buffer = sparse_sum(buffer, scale, self._transport)
@@ -67,6 +68,18 @@ class _Passes:
             # With skip_all_reduce_unused_params, the last bucket may never come.
             self._will_finish = private.call_after_backward(self._finish)
         return future
+
+    def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        return any(p in self._keys for group in optimizer.param_groups for p in group["params"])
+
+    def rescale(self, factor: Tensor) -> None:
+        """The residuals are parts of scaled gradients, so they change with the loss scale."""
+        if factor.is_cpu and factor == 1:
+            return
+        for entry in self._state._residuals.entries:
+            for residual in (entry.residual, entry.stripe_residual):
+                if residual is not None:
+                    residual.mul_(factor.to(residual.device))
 
     def _sorted(self, bucket: GradBucket) -> tuple[Listed, list[int]]:
         parameters, gradients = bucket.parameters(), bucket.gradients()
