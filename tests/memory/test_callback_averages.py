@@ -1,6 +1,9 @@
 """Whatever saves, loads, predicts or fails, the trained weights survive and the averages are up to date."""
 
 import copy
+import functools
+import gc
+import importlib.util
 import math
 import os
 import pickle
@@ -14,7 +17,7 @@ from framework_runs import DECAY, Killed, callback_for
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
-from stepkit.torch import AdamW, DataParallelOptimizer, MemoryBudget
+from stepkit.torch import EMA, AdamW, DataParallelOptimizer, MemoryBudget, gather_params
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("ignore::UserWarning:(lightning|transformers).*")]
 both = pytest.mark.parametrize("framework", ["transformers", "lightning"])
@@ -384,17 +387,25 @@ def test_the_model_can_be_copied_and_pickled_in_a_run(fits, framework, make):
     assert set(sizes) == {False}
 
 
+STRATEGIES = "ddp_fork", "ddp_spawn"
+
+
+@pytest.fixture(scope="module")
+def spawned(tmp_path_factory):
+    """One program tries both strategies, each in a folder of its own, so it imports Lightning only once."""
+    folder, program = tmp_path_factory.mktemp("spawned"), importlib.util.find_spec("line_fits").origin
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder)}
+    subprocess.run([sys.executable, program, folder, *STRATEGIES], check=True, timeout=600, env=environment)
+    return folder
+
+
 @pytest.mark.subprocess
-@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
-def test_the_averages_come_back_from_spawned_ranks(fits, strategy, tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(tmp_path)}
-    subprocess.run(
-        [sys.executable, fits.__file__, tmp_path, strategy], check=True, timeout=600, env=environment
-    )
-    seen, (saved, weight, scored) = torch.load(tmp_path / "seen.pt"), torch.load(tmp_path / "results.pt")
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_averages_come_back_from_spawned_ranks(fits, strategy, spawned):
+    seen, (saved, weight, scored) = (torch.load(spawned / strategy / f) for f in ("seen.pt", "results.pt"))
     assert_close((*saved, weight), (seen[-1], fits.average_of(seen), seen[-1]))
     assert scored == pytest.approx(fits.average_of(seen)[0].item())
-    assert not list(tmp_path.glob("stepkit-*"))
+    assert not list(spawned.glob("stepkit-*"))
 
 
 # The frameworks' finders. Stepkit's budget is real here, but what it refuses is simulated.
@@ -475,6 +486,43 @@ def test_lightning_s_learning_rate_finder_leaves_no_trace(framework, make):
     assert_close((run.fit().line.weight(), average(run)), (alone.line.weight(), average(alone)))
 
 
+def level():
+    """The bytes that a budget counts before a test has made anything."""
+    gc.collect()
+    with (idle := MemoryBudget("1TB")):
+        pass
+    peak = idle.report().peak_bytes
+    idle.close()
+    return peak
+
+
+@both
+def test_a_budget_below_the_weights_moves_every_average(fits, framework, make):
+    class Wide(fits.Line):
+        def __init__(self):
+            super().__init__(lambda step, rows, loss: loss * math.inf if step == 2 else loss)
+            self.wide = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))  # 4 MiB
+
+        def forward(self, x, labels=None):
+            return super().forward(x + self.wide(x[:, :1].expand(-1, 256))[:, :3])
+
+        def weight(self):
+            return gather_params(self.layer).clone()
+
+    def results(budget):
+        own = EMA(line := Wide(), DECAY)
+        optimizer = functools.partial(AdamW, max_norm=0.5, ema=own, state_bits=8)
+        scaler = torch.GradScaler("cpu", init_scale=4)
+        run = make(ours={"budget": budget}, line=line, optimizer=optimizer, scaler=scaler, max_steps=4).fit()
+        assert budget is None or run.callback.report.peak_bytes <= budget
+        states = own.state_dict(), run.callback.ema.state_dict()
+        assert [state["updates"] for state in states] == [3, 3]
+        assert_close(*(state["averages"] for state in states))
+        return line.state_dict(), line.scored, states[1]["averages"]
+
+    assert_close(results(level() + 3 * 2**20), results(None), rtol=0, atol=0)
+
+
 @both
 def test_a_finder_ends_at_a_batch_that_a_real_budget_accepts(fits, framework, make, monkeypatch):
     from lightning.pytorch.tuner import Tuner
@@ -483,10 +531,7 @@ def test_a_finder_ends_at_a_batch_that_a_real_budget_accepts(fits, framework, ma
         tried.append(len(rows))
         return loss + torch.zeros(len(rows), 2**20)[0, 0]  # a temporary of 4 MiB a row
 
-    with (idle := MemoryBudget("1TB")):
-        pass
-    size, tried = idle.report().peak_bytes + 34 * 2**20, []
-    idle.close()
+    size, tried = level() + 34 * 2**20, []
     monkeypatch.setattr("gc.collect", lambda: 0)
     options = {"auto_find_batch_size": True, "per_device_train_batch_size": 16}
     run = make(ours={"budget": size}, line=fits.Line(fault), **options if framework == "transformers" else {})

@@ -194,4 +194,6 @@ class Reporting(Learner):
 
 
 if __name__ == "__main__":
-    _with_children(*sys.argv[1:])
+    for name in sys.argv[2:]:
+        Path(sys.argv[1], name).mkdir()
+        _with_children(Path(sys.argv[1], name), name)

@@ -6,15 +6,30 @@ from typing import Any
 
 from torch import nn
 
+from .. import _core
 from .._arguments import at_least_zero
 from ..swap import Report
 from ..swap._sizes import Size, parse_size
-from ..torch import EMA, LayerProfiler, MemoryBudget
+from ..torch import EMA, LayerProfiler
+from ..torch._budget import memory_budget
 from ..torch._budget.weights import has_wrapper
+from ..torch._gradients.ema import tensors_kept_for
 from ..torch._gradients.ema_state import checked_decay
 from ._averages import NAME, Averages
 
 _MiB = 2**20
+
+
+class MemoryBudget(memory_budget.MemoryBudget):
+    """It also moves the averages, and the weights that are set aside while the model holds the averages.
+
+    It has its base's name, because errors begin with that.
+    """
+
+    def _adopt(self) -> None:
+        super()._adopt()
+        assert self._registry
+        self._registry.adopt(tensors_kept_for(self._parameters()), _core.Kind.OPTIMIZER)
 
 
 class CallbackBase:

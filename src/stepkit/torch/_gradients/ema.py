@@ -39,6 +39,7 @@ class EMA:
     _warmup = False
     _updates: int | Tensor = 0  # a tensor once an optimizer has counted, since only a GPU knows if it skipped
     _is_new = False  # until it is updated or loaded, or its weights take a step on several ranks
+    _backups: tuple[Tensor, ...] = ()  # of the weights, inside `applied`; not pickled
     # These last only until the next update, and are not pickled.
     _round: tuple[set[int], Tensor] | None = None  # see `_fused_update`
     _shared_weights: Mapping[int, Tensor] = {}  # see `offer_shared_weights`
@@ -70,7 +71,7 @@ class EMA:
             _restart_before_first_steps()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_round": None, "_shared_weights": {}}
+        return {**vars(self), "_backups": (), "_round": None, "_shared_weights": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -243,12 +244,15 @@ class EMA:
             backup = [torch.empty_like(p, device=average.device) for p, average in pairs]
         weights.copy(caller, backup, parameters)
         self._times_applied += 1
+        outer = self._backups
         try:
+            self._backups = (*outer, *backup)
             patched.add_state_dict_editor(lambda state: _replace_views(state, parameters))
             weights.write_weights(caller, parameters, self._averages)
             yield
         finally:
             self._times_applied -= 1
+            self._backups = outer
             patched.cancel()
             weights.write_weights(caller, parameters, backup)
 
@@ -309,6 +313,13 @@ class EMA:
             self._keep(named, dict(zip(found, averages, strict=True)))
         self.decay, self._warmup, self._updates = saved.decay, saved.warmup, saved.updates
         self._is_new, self._round = False, None
+
+
+def tensors_kept_for(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """This rank's part of the averages and the backups of every EMA that has any of these weights."""
+    ids = set(map(id, parameters))
+    kept = [(ema._by_id(), ema._backups) for ema in _living]
+    return [sharding.local(t) for own, backups in kept if ids & own.keys() for t in (*own.values(), *backups)]
 
 
 def restart_new_averages(parameters: Iterable[Tensor], *, for_good: bool = False) -> None:

@@ -140,8 +140,7 @@ class AdamW(FusedGuarding):
 
     def _check_and_update(self) -> None:
         caller = "AdamW.step"
-        listed = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        parameters = distinct(caller, listed)
+        parameters = distinct(caller, [p for p in self._listed() if p.grad is not None])
         if not parameters:
             warn_of_gradients(caller, list(self._listed()), stacklevel=5)
         self._require_supported(caller, parameters)
