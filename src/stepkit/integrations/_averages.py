@@ -16,7 +16,7 @@ from ..torch._compat.events import Subscription
 from ..torch._gradients import weights
 from ..torch._gradients.ema_state import read_state
 from ..torch._gradients.guard import only_creates_state
-from ..torch._gradients.parameters import unwrapped
+from ..torch._gradients.parameters import parameters_of, unwrapped
 from ._methods import surround
 
 NAME = "StepkitCallback"
@@ -213,8 +213,7 @@ class Averages:
         if self._notes:
             self.settle()
             self._notes = {}
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        self._had_gradients = any(p.grad is not None for p in parameters)
+        self._had_gradients = any(p.grad is not None for p in parameters_of(optimizer))
         self._only_creates_state = only_creates_state(optimizer)
 
     def _after_step(self, needs_gradients: bool, optimizer: Any) -> None:

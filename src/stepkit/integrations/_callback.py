@@ -123,13 +123,12 @@ class CallbackBase:
             block.enter_context(self._averages.shown(shows_averages))
             yield
 
-    def _validation_step(self) -> contextlib.ExitStack:
-        """An entered block, for a batch. Swapped weights are fetched only inside a budget's block."""
-        step = contextlib.ExitStack()
-        if self._memory_budget and self._swaps_weights:
-            _ = self.report
-            step.enter_context(self._memory_budget)
-        return step
+    def _validation_step(self) -> contextlib.AbstractContextManager[object]:
+        """A block for a batch. Swapped weights are fetched only inside a budget's block."""
+        if not (self._memory_budget and self._swaps_weights):
+            return contextlib.nullcontext()
+        _ = self.report
+        return self._memory_budget
 
     def _memory_metrics(self) -> dict[str, float]:
         if not (report := self.report):

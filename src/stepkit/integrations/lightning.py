@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..torch import clip_grad_norm_
 from ..torch._compat import private, sharding
-from ..torch._gradients.parameters import unwrapped
+from ..torch._gradients.parameters import parameters_of, unwrapped
 from ..torch._gradients.weights import named_weights
 from ._averages import NAME, Averages
 from ._callback import CallbackBase
@@ -166,7 +166,7 @@ class StepkitCallback(CallbackBase, Callback):
         self._averages.is_due |= unwrapped(optimizer) is None  # it runs no hooks
         if self.max_norm is None:
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         # Under 16-mixed precision, Lightning leaves the unscaling to an optimizer that can do it.
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler and private.unscales_by_itself(optimizer) and any(p.grad is not None for p in parameters):

@@ -17,7 +17,7 @@ from .._compat import private, sharding
 from .._compat.events import Subscription
 from . import weights
 from .ema_state import EMAState, checked_decay, read_state
-from .parameters import WIDER, Parameters, distinct
+from .parameters import WIDER, Parameters, distinct, parameters_of
 
 _living: "weakref.WeakSet[EMA]" = weakref.WeakSet()
 
@@ -337,9 +337,7 @@ def _restart_before_first_steps() -> None:
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            restart_new_averages(
-                (p for each in optimizer.param_groups for p in each["params"]), for_good=True
-            )
+            restart_new_averages(parameters_of(optimizer), for_good=True)
 
     register_optimizer_step_pre_hook(before_step)
 

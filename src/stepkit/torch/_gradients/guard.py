@@ -11,7 +11,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from ..._arguments import at_least_zero
 from .._compat import private, scalers, sharding
 from .clipping import measure
-from .parameters import distinct, unwrapped
+from .parameters import distinct, parameters_of, unwrapped
 
 # Their fused kernels do nothing when `optimizer.found_inf` is 1. A subclass's step might do more.
 _SKIP_ON_DEVICE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
@@ -87,7 +87,7 @@ def guarded_step(
     if scaler is not None and not isinstance(scaler, GradScaler):
         raise TypeError(f"{caller}: scaler is of type {type(scaler).__name__}; expected a GradScaler")
     limit = None if max_norm is None else at_least_zero(caller, "max_norm", max_norm)
-    parameters = distinct(caller, [p for each in optimizer.param_groups for p in each["params"]])
+    parameters = distinct(caller, parameters_of(optimizer))
     if group is not None and isinstance(unwrapped(optimizer), SelfGuarding):
         raise ValueError(f"{caller}: a data-parallel optimizer clips by itself, and takes no group here")
     scaler = scaler if scaler is not None and scaler.is_enabled() else None

@@ -26,6 +26,10 @@ def distinct(caller: str, parameters: Parameters) -> list[Tensor]:
     return _core.distinct(caller, parameters, Tensor, False)
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
 def trainable(caller: str, parameters: Parameters) -> list[Tensor]:
     """For a public function that works on their gradients."""
     if not isinstance(parameters, list):

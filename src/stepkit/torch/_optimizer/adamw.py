@@ -1,10 +1,9 @@
 """An optimizer whose step reads the gradients once for their norm, and then does all the rest in one pass."""
 
 import contextlib
-import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +19,7 @@ from .._compat import private, sharding
 from .._gradients.clipping import measure
 from .._gradients.ema import EMA
 from .._gradients.guard import FusedGuarding, StepChecks, dropping_scale_on_error, only_creates_state
-from .._gradients.parameters import distinct, warn_of_gradients
+from .._gradients.parameters import distinct, parameters_of, warn_of_gradients
 from . import edits, kernel, state
 
 Group = dict[str, Any]
@@ -140,19 +139,18 @@ class AdamW(FusedGuarding):
 
     def _check_and_update(self) -> None:
         caller = "AdamW.step"
-        parameters = distinct(caller, [p for p in self._listed() if p.grad is not None])
+        parameters = distinct(caller, [p for p in parameters_of(self) if p.grad is not None])
         if not parameters:
-            warn_of_gradients(caller, list(self._listed()), stacklevel=5)
+            warn_of_gradients(caller, parameters_of(self), stacklevel=5)
         self._require_supported(caller, parameters)
         checked = {id(group): _settings(caller, group, self._state_bits) for group in self.param_groups}
-        is_probe = only_creates_state(self)
         with inference_mode(False), torch.no_grad():
             new = [p for p in parameters if not self.state.get(p)]
             if any(p.is_cuda for p in new) and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
                     f"{caller}: a graph would reset the state at each replay; take one step first"
                 )
-            if is_probe:
+            if only_creates_state(self):
                 for group in self.param_groups:
                     for p in group["params"]:
                         if p.grad is not None:
@@ -163,9 +161,6 @@ class AdamW(FusedGuarding):
             if not (new and factor.is_cpu and not last.was_taken):
                 self._update(caller, factor, last.was_taken, checked)
             vars(self._last).update(vars(last))
-
-    def _listed(self) -> Iterator[Tensor]:
-        return itertools.chain.from_iterable(group["params"] for group in self.param_groups)
 
     def _prepared(self, caller: str, p: Tensor, group: Group) -> dict[str, Any]:
         bits, amsgrad = state_bits_of(group, self._state_bits), bool(group.get("amsgrad"))
@@ -214,7 +209,7 @@ class AdamW(FusedGuarding):
         limit = min((each for each in (own_limit, checks.max_norm) if each is not None), default=math.inf)
         ranks = checks.group
         if ranks is None and limit == math.inf and sharding.is_distributed():
-            ranks = sharding.fsdp1_group(list(self._listed()))  # whose ranks have to skip together
+            ranks = sharding.fsdp1_group(parameters_of(self))  # whose ranks have to skip together
         norm = measure(caller, parameters, 2.0, None, None, ranks, checks.overflows)[0].double()
         factor = torch.ones_like(norm)
         if checks.scale is not None:
@@ -237,8 +232,8 @@ class AdamW(FusedGuarding):
         if (ema := self.ema) is None:
             return contextlib.nullcontext(({}, torch.zeros_like(goes_ahead, dtype=torch.float64)))
         sharing = [each for each in _living if each.ema is ema and each is not (self._original or self)]
-        others = [p for each in sharing for p in each._listed()]
-        return ema._fused_update(caller, goes_ahead, self._listed(), others, steps)
+        others = [p for each in sharing for p in parameters_of(each)]
+        return ema._fused_update(caller, goes_ahead, parameters_of(self), others, steps)
 
     @uninterrupted
     def _update(

@@ -14,7 +14,7 @@ from ...distributed._buckets import broadcast_in_buckets
 from ...distributed._transport import Transport
 from .._gradients import weights
 from .._gradients.ema import restart_new_averages
-from .._gradients.parameters import unwrapped
+from .._gradients.parameters import parameters_of, unwrapped
 from .._optimizer import corrections
 from .._optimizer.adamw import AdamW
 
@@ -80,6 +80,6 @@ def without_averaging(caller: str, optimizer: Optimizer) -> Iterator[None]:
 def average_after(caller: str, optimizer: Optimizer, steps: int) -> None:
     """Moves the averages as far towards the weights as that many steps would."""
     if adamw := _adamw_in(optimizer):
-        goes_ahead = torch.ones((), dtype=torch.bool, device=next(adamw._listed()).device)
+        goes_ahead = torch.ones((), dtype=torch.bool, device=parameters_of(adamw)[0].device)
         with inference_mode(False), torch.no_grad(), adamw._averaging(caller, goes_ahead, steps):
             pass

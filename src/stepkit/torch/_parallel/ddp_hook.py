@@ -13,6 +13,7 @@ from ...distributed._exchange import Exchange
 from ...distributed._groups import transport_for
 from ...distributed._quantized import QuantizedAllReduce, require_floats
 from .._compat import private, scalers
+from .._gradients.parameters import parameters_of
 from .gradient_sums import sparse_sum
 
 _CALLER = "quantized_hook"
@@ -70,7 +71,7 @@ class _Passes:
         return future
 
     def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
-        return any(p in self._keys for group in optimizer.param_groups for p in group["params"])
+        return any(p in self._keys for p in parameters_of(optimizer))
 
     def rescale(self, factor: Tensor) -> None:
         """The residuals are parts of scaled gradients, so they change with the loss scale."""

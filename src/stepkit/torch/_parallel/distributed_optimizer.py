@@ -24,7 +24,7 @@ from ...distributed._residuals import Residuals
 from .._compat import private, sharding
 from .._gradients.clipping import clip_grad_value_, measure
 from .._gradients.guard import GradientChecks, SelfGuarding, dropping_scale_on_error, only_creates_state
-from .._gradients.parameters import distinct
+from .._gradients.parameters import distinct, parameters_of
 from .adamw_parts import share_averages
 from .gradient_sums import Gradients
 from .states import OWN_KEY, in_file_layout, keyed_by_rank
@@ -91,7 +91,7 @@ class DistributedOptimizer(SelfGuarding):
         share_averages(self._name, self.optimizer, parameters.arrays, self._transport)
 
     def _parameters(self) -> list[Tensor]:
-        return distinct(self._name, [p for group in self.param_groups for p in group["params"]])
+        return distinct(self._name, parameters_of(self))
 
     def _synchronized_parameters(self) -> list[Tensor]:
         """Broadcasts newly added parameters from rank 0."""
