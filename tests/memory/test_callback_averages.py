@@ -10,6 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,10 +35,12 @@ HOOKS = [
 
 
 @pytest.fixture
-def fits():
+def fits(monkeypatch):
     """Importing the frameworks takes seconds, so it waits for a test that needs them."""
     import line_fits
 
+    # Trainer collects garbage twice in each run, which would take most of a test's time.
+    monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=lambda: 0))
     return line_fits
 
 
