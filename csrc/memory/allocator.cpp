@@ -45,6 +45,7 @@ bool Allocator::may_own(void* data) const {
 
 void Allocator::count(int64_t change, Owner owner) {
   peak_ = std::max(peak_, allocated_ += change);
+  most_since_emptied_ = std::max(most_since_emptied_, allocated_);
   owner == Owner::kTensor ? count_tensors(change) : void(array_bytes_ += change);
 }
 
@@ -66,7 +67,7 @@ std::optional<int64_t> Allocator::tightest_limit() const {
 
 // A little more than the peak or a budget, because blocks leave parts of their pages unused.
 int64_t Allocator::wanted_in_arena(int64_t coming) const {
-  const int64_t now = allocated_ + coming, peak = std::max(peak_, now);
+  const int64_t now = allocated_ + coming, peak = std::max(most_since_emptied_, now);
   int64_t wanted = peak + peak / 25 + 7 * kLargePage;
   if (const std::optional<int64_t> limit = tightest_limit()) {
     const int64_t most = std::max(now, *limit + array_bytes_ - foreign_bytes_);
@@ -176,6 +177,7 @@ void Allocator::reset_peak() {
 
 void Allocator::empty_cache() {
   const std::lock_guard lock(mutex_);
+  most_since_emptied_ = allocated_;
   arena_.release_spare(0);
   // Pages that are nearly full are worth more as huge pages than for what they would give.
   const int64_t in_arena = allocated_ - malloced_bytes_;

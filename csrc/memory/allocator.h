@@ -73,6 +73,7 @@ class Allocator {
   SizeTable malloced_;
   std::vector<TensorWatch*> watches_;
   int64_t allocated_ = 0, peak_ = 0;
+  int64_t most_since_emptied_ = 0;  // `peak_` without its resets, which must not make the arena shrink
   int64_t malloced_bytes_ = 0, array_bytes_ = 0, foreign_bytes_ = 0, freed_foreign_ = 0;
   int64_t tensor_bytes_ = 0, ever_tensor_bytes_ = 0, peak_tensor_bytes_ = 0;
 };

@@ -356,6 +356,7 @@ void bind_swapper(py::module_& module) {
       .def("before_update", before_update, "made"_a, "coming"_a, "indivisible"_a = 1.0)
       .def("take_overrun", take_overrun)
       .def_property_readonly("was_refused", [](const Swapper& self) { return self.engine().was_refused(); })
+      .def("begin_op", [](Swapper& self) { Exclusive(self)->use({}, OpKind::kSave); })
       .def("begin_step", begin_step, "with_empty_op"_a)
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })

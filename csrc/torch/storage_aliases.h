@@ -1,6 +1,9 @@
 // The slots of PyTorch's storages.
 #pragma once
 
+#include <pybind11/stl.h>
+
+#include "python/other_threads.h"
 #include "torch/events.h"
 #include "torch/storage_memory.h"
 
@@ -14,14 +17,14 @@ struct StorageContext {
         layout(names),
         revive(names.attr("revive")),
         tensor_use_count(names.attr("tensor_use_count")),
-        is_private_file(names.attr("is_private_file")),
         set_data(names.attr("set_data")),
         without_modes(names.attr("without_modes")),
         without_transforms(names.attr("without_transforms")) {}
 
   py::object memory;
   StorageLayout layout;
-  py::object revive, tensor_use_count, is_private_file, set_data, without_modes, without_transforms;
+  mutable OtherThreads other_threads;
+  py::object revive, tensor_use_count, set_data, without_modes, without_transforms;
   py::str storage_name{"untyped_storage"}, grad_name{"grad"}, bytes_name{"nbytes"};
 
   static py::object call(py::handle object, const py::str& method) {
@@ -96,7 +99,8 @@ class StorageAliases : public SavedStorage {
     // Polls of a buffer that has been found held stay exact, or it would pass for idle.
     if (!exactly && !was_held_) return false;
     const Entered unrecorded(context->without_modes());
-    return was_held_ = is_held_exactly(tensors());
+    const py::list aliases = tensors();
+    return was_held_ = any_has_cpp_holder(aliases) || has_other_holder(aliases.size());
   }
 
   HandleRef keep;
@@ -148,11 +152,9 @@ class StorageAliases : public SavedStorage {
     return others > 1 || !parameter || !py::getattr(parameter, context->grad_name).is(tensor);
   }
 
-  // The storage's holders are counted last, since other threads can run while Python counts.
-  bool is_held_exactly(const py::list& aliases) const {
+  bool any_has_cpp_holder(const py::list& aliases) const {
     return std::any_of(aliases.begin(), aliases.end(),
-                       [this](py::handle each) { return has_cpp_holder(each); }) ||
-           has_other_holder(aliases.size());
+                       [this](py::handle each) { return has_cpp_holder(each); });
   }
 
   // Python only prepares the new views, so that Ctrl-C cannot leave some of the tensors moved.
@@ -161,7 +163,13 @@ class StorageAliases : public SavedStorage {
     const py::object storage = block ? context->memory.attr("allocate")(0) : memory;
     if (block) context->layout.lend(storage, block, bytes);
     const py::list moving = tensors(), views = context->memory.attr("views_like")(moving, storage);
-    if (!std::exchange(is_leaving_cpu, false) && is_held_exactly(moving)) return false;
+    if (!std::exchange(is_leaving_cpu, false)) {
+      const auto threads = context->memory.attr("other_threads")().cast<std::vector<long>>();
+      if (any_has_cpp_holder(moving)) return false;
+      // From here on this thread keeps the GIL, so no other can take hold of the state.
+      context->other_threads.wait_until_still(threads, bytes);
+      if (has_other_holder(moving.size())) return false;
+    }
     copy();
     for (size_t i = 0; i < moving.size(); ++i) context->set_data(moving[i], views[i]);
     storage_ = storage;

@@ -5,6 +5,8 @@
 // own object. It finds them in a probe whose values are known, and refuses a release that has them elsewhere.
 #pragma once
 
+#include <pybind11/stl.h>
+
 #include <cstring>
 
 #include "python/swapper.h"
@@ -30,7 +32,8 @@ struct StorageMemory {
 class StorageLayout {
  public:
   // `names` is stepkit.torch._compat.private.
-  explicit StorageLayout(const py::object& names) : handle_name_(names.attr("storage_handle_name")) {
+  explicit StorageLayout(const py::object& names)
+      : handle_name_(names.attr("storage_handle_name")), is_private_file_(names.attr("is_private_file")) {
     const py::object tensor = names.attr("storage_probe")();
     py::object storage = tensor.attr("untyped_storage")();
     references_of_tensors_ = storage.ref_count() - 1;
@@ -48,6 +51,15 @@ class StorageLayout {
     if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
     storage = py::object();
     users_with_one_slice_ = users_of(memory_of(slice).context) - 1;
+
+    for (const auto& [object, borrower] :
+         names.attr("borrowing_probes")().cast<std::vector<std::pair<py::object, py::object>>>()) {
+      const StorageMemory& borrowed = memory_of(borrower);
+      const auto* lender = static_cast<const Lender*>(borrowed.context);
+      if (lender->data != borrowed.data || lender->object != object.ptr()) continue;
+      lender_deleter_ = borrowed.deleter;
+      lender_kinds_.push_back(lender->kind);
+    }
   }
 
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
@@ -59,16 +71,21 @@ class StorageLayout {
     return storage.ref_count() - (tensors > 0 ? references_of_tensors_ : 0);
   }
 
-  // Whether the storage is the only way to its memory. It is not for a NumPy array's memory, for a DLPack
-  // import, or for memory that other processes share. `is_private_file(handle)` says whether a storage maps
-  // a file privately; checkpoints are loaded as slices of such a storage.
-  bool is_sole_owner(py::handle storage, py::handle is_private_file) const {
+  // Whether the storage is the only way to its memory. It is not for a DLPack import, for memory that other
+  // processes share, or while the program keeps the NumPy array that it was made from.
+  bool is_sole_owner(py::handle storage) const {
     const StorageMemory& own = memory_of(storage);
     if (own.context == own.data || own.deleter == release_block) return true;
+    if (own.deleter == lender_deleter_) {
+      const Lender& lender = *static_cast<const Lender*>(own.context);
+      return std::count(lender_kinds_.begin(), lender_kinds_.end(), lender.kind) &&
+             is_unreachable(lender.object);
+    }
     if (own.deleter != slice_deleter_) return false;
+    // Checkpoints are loaded as slices of a storage that maps the file.
     const StorageMemory& whole = memory_at(own.context);
     if (whole.context == whole.data) return users_of(own.context) <= users_with_one_slice_;
-    return is_private_file(reinterpret_cast<Address>(own.context)).cast<bool>();
+    return is_private_file_(reinterpret_cast<Address>(own.context)).cast<bool>();
   }
 
   // Gives an empty storage a block, which it keeps alive. It keeps its device and its allocator, so PyTorch
@@ -83,6 +100,25 @@ class StorageLayout {
  private:
   static constexpr size_t kLastOffset = 4 * sizeof(void*);
 
+  // The context of a storage from `from_numpy` or `frombuffer`: an address, and a std::function that refers
+  // to the Python object.
+  struct Lender {
+    void* data;
+    PyObject* object;
+    void* padding;
+    void* kind;
+  };
+
+  // Whether only one reference leads to an array or a bytearray, and to each array that it is a view of.
+  static bool is_unreachable(PyObject* object) {
+    for (; Py_REFCNT(object) == 1; object = py::getattr(object, "base").ptr()) {
+      if (PyByteArray_CheckExact(object) || PyBytes_CheckExact(object)) return true;
+      if (std::strcmp(Py_TYPE(object)->tp_name, "numpy.ndarray") != 0) return false;
+      if (py::getattr(object, "flags").attr("owndata").cast<bool>()) return true;
+    }
+    return false;
+  }
+
   static void release_block(void* block) { delete static_cast<swap::HostBlock*>(block); }
   void* handle_of(py::handle storage) const {
     return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
@@ -96,9 +132,11 @@ class StorageLayout {
                            __ATOMIC_ACQUIRE);
   }
 
-  py::object handle_name_;
+  py::object handle_name_, is_private_file_;
   size_t offset_ = 0;
   void (*slice_deleter_)(void*) = nullptr;
+  void (*lender_deleter_)(void*) = nullptr;
+  std::vector<void*> lender_kinds_;
   Py_ssize_t references_of_tensors_ = 0;
   size_t users_with_one_slice_ = 0;
 };

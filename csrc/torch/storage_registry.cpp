@@ -177,14 +177,10 @@ class StorageRegistry {
     swapper_->index(tensor, handle->slot);
   }
 
-  bool owns_its_memory(py::handle storage) const {
-    return context_->layout.is_sole_owner(storage, context_->is_private_file);
-  }
-
   // A storage that has been resized needs a new buffer. One that has been given to other processes keeps its
   // buffer, which is held from then on, on the device or off it.
   bool is_outdated(const StorageAliases& aliases) const {
-    return aliases.has_other_memory() && owns_its_memory(aliases.contents());
+    return aliases.has_other_memory() && context_->layout.is_sole_owner(aliases.contents());
   }
 
   // Returns the tensor's buffer, adopting it if it is new or has other data than it had. Null if it cannot
@@ -201,7 +197,7 @@ class StorageRegistry {
     HandleRef handle = swapper_->find(storage);
     if (handle && !aliases_of(handle)) return nullptr;  // it is a saved activation too
     if (!handle || is_outdated(*aliases_of(handle))) {
-      if (!owns_its_memory(storage)) return nullptr;
+      if (!context_->layout.is_sole_owner(storage)) return nullptr;
       handle = add_state(storage, py::list(), kind, false);
     }
     register_alias(tensor, handle);
@@ -212,13 +208,8 @@ class StorageRegistry {
   std::shared_ptr<StorageContext> context_;
 };
 
-// The leaves that a backward pass from these outputs can reach, perhaps with repeats.
-py::list leaves_below(const py::object& outputs) {
-  py::list leaves;
-  const Graph graph(outputs);
-  for (const py::object& node : graph.accumulators) leaves.append(py::getattr(node, "variable", py::none()));
-  return leaves;
-}
+// The nodes that add to a leaf's gradient in a backward pass from these outputs, perhaps with repeats.
+std::vector<py::object> accumulators_below(const py::object& outputs) { return Graph(outputs).accumulators; }
 
 }  // namespace
 
@@ -240,7 +231,7 @@ void bind_storage_registry(py::module_& module) {
       .def("prepare_for_holders", &Self::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
       .def("state_storages", &Self::state_storages)
       .def("release_state", &Self::release_state);
-  module.def("leaves_below", leaves_below, "outputs"_a);
+  module.def("accumulators_below", accumulators_below, "outputs"_a);
 }
 
 }  // namespace stepkit::torch

@@ -73,6 +73,8 @@ def run(program: Program, budget: str | None, output: str | None) -> int:
     except (OSError, RuntimeError, MemoryError) as error:
         print_problem(f"the report could not be made: {error}")
         return status or 1
+    if excused := budgets[0].most_excused_bytes:
+        print_problem(f"after an evaluation the script needed {size_text(excused)}, which is over the budget")
     if overrun := budgets[0].overrun:
         print_problem(f"the last step did not fit: {overrun}")
     return status or int(bool(overrun))

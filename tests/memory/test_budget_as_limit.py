@@ -59,12 +59,13 @@ def test_a_step_that_cannot_fit_raises_by_the_next_whatever_the_lengths(on, plac
 
 
 @on_both
-def test_close_tells_of_a_last_step_that_did_not_fit(on):
-    with (budget := on.budget(on.level() + 8 * MiB)):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_closing_tells_of_a_last_step_that_did_not_fit(on, is_replaced):
+    with (budget := on.budget(on.level() + 8 * MiB, model := nn.Linear(1, 1).to(on.name))):
         on.watch_peak()
         Greedy.apply(torch.ones(1, device=on.name), True)
     with pytest.warns(UserWarning, match="the last step did not fit: at least"):
-        budget.close()
+        on.budget("1GiB", model) if is_replaced else budget.close()
 
 
 @on_both

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.utils.dlpack import to_dlpack
 
 from stepkit.swap import BudgetError
 from stepkit.torch import MemoryBudget
+from stepkit.torch._compat import private
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 on_cpu, on_gpu, on_both = (
@@ -274,6 +276,7 @@ def test_a_state_dict_goes_on_sharing_after_close(on):
 
 FOREIGN = {
     "NumPy": lambda array, path: (torch.from_numpy(array), lambda: array),
+    "a view in NumPy": lambda array, path: (torch.from_numpy(array[:]), lambda: array),
     "a buffer": lambda array, path: (torch.frombuffer(array, dtype=torch.float32), lambda: array),
     "DLPack": lambda array, path: (torch.from_dlpack(source := torch.tensor(array)), source.numpy),
     "a slice": lambda array, path: (
@@ -304,7 +307,9 @@ def test_a_weight_on_memory_that_is_not_its_own_goes_on_sharing_it(on, source, t
     both_ways(on, program)
 
 
-@pytest.mark.parametrize("way", ["torch.load", "mmap", "safetensors", "once in NumPy"])
+@pytest.mark.parametrize(
+    "way", ["torch.load", "mmap", "safetensors", "bytes", "a dropped array", "once in NumPy"]
+)
 @on_cpu
 def test_weights_that_only_look_foreign_move(on, way, tmp_path):
 
@@ -314,6 +319,12 @@ def test_weights_that_only_look_foreign_move(on, way, tmp_path):
             files = pytest.importorskip("safetensors.torch")
             files.save_file(model.state_dict(), path)
             model.load_state_dict(files.load_file(path), assign=True)
+        elif way == "bytes":
+            files = pytest.importorskip("safetensors.torch")
+            model.load_state_dict(files.load(files.save(model.state_dict())), assign=True)
+        elif way == "a dropped array":
+            for p in model.parameters():
+                p.data = torch.from_numpy(p.detach().numpy().flatten().reshape(p.shape))
         elif way == "once in NumPy":
             assert all(p.detach().numpy().size for p in model.parameters())
         else:
@@ -384,6 +395,61 @@ def test_weights_move_under_a_transform(on, transform):
         return [*results, *model.state_dict().values()]
 
     both_ways(on, program)
+
+
+@on_cpu
+@pytest.mark.skipif(not private.top_hooks, reason="PyTorch before 2.8 does not show whose hooks are on")
+def test_torch_func_takes_the_gradient_of_a_model_that_is_larger_than_the_budget(on):
+    def program(make):
+        block = make(model := Chain("cpu"))
+        results = []
+        for _ in range(3):
+            with block:
+                model(torch.ones(WIDTH)).backward()
+                results.append(torch.func.grad(model)(torch.ones(WIDTH)).detach())
+        return results
+
+    both_ways(on, program)
+
+
+@on_both
+@pytest.mark.parametrize("change", [nn.Module.double, lambda model: model.requires_grad_(False)])
+def test_an_old_graph_does_not_hold_weights_that_have_been_converted_or_frozen(on, change):
+    def program(make):
+        with (block := make(model := Chain(on.name))):
+            (loss := model(torch.ones(WIDTH, device=on.name))).backward()
+        change(model).zero_grad()
+        for p in model.parameters():
+            p.data = p.data.clone()
+        with block, torch.no_grad():
+            return [loss, model(model.layers[0].weight.new_ones(WIDTH))]
+
+    both_ways(on, program)
+
+
+@on_cpu
+def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
+    def work():
+        while not done.is_set():
+            counter.add_(1)
+            sums.append(constant.sum().item())
+
+    size, model = (
+        on.level() + 12 * 2**20,
+        nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(24))),
+    )
+    counter, constant = model[3].weight.requires_grad_(False).zero_(), model[9].weight.requires_grad_(False)
+    budget, done, sums = on.budget(size, model), threading.Event(), [constant.sum().item()]
+    (thread := threading.Thread(target=work)).start()
+    try:
+        for _ in range(12):
+            with budget, torch.no_grad():
+                model(torch.ones(512))
+    finally:
+        done.set()
+        thread.join()
+    assert len(sums) > 12
+    assert (counter.unique().tolist(), set(sums)) == ([len(sums) - 1], {sums[0]})
 
 
 @on_both

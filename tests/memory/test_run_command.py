@@ -233,6 +233,10 @@ for length in range(1, int(sys.argv[1]) + 1):
 """
 
 
+GREEDY_MODEL = f"""{COMMON}
+(model := nn.Linear(1, 1)).register_forward_hook(lambda *_: torch.ones(4 << 20)[0] + 1)
+torch.no_grad()(model)(torch.ones(1))
+"""
 GREEDY_EVALUATION = f"""{COMMON}
 model = stack()
 with torch.no_grad():
@@ -296,9 +300,27 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
             1,
             "BudgetError: at least",
         ),
+        (["--budget", "8MiB", "train.py"], GREEDY_MODEL, 1, "the last step did not fit"),
+        (
+            ["--budget", "8MiB", "train.py"],
+            GREEDY_EVALUATION.replace("1, 9", "1"),
+            0,
+            "after an evaluation the script needed 16.",
+        ),
         (["train.py"], OWN_BUDGET, 0, "the script set a budget of its own"),
     ],
-    ids=["size", "script", "module", "no PyTorch", "no model", "too small", "evaluation", "its own budget"],
+    ids=[
+        "size",
+        "script",
+        "module",
+        "no PyTorch",
+        "no model",
+        "too small",
+        "evaluation",
+        "inference",
+        "after an evaluation",
+        "its own budget",
+    ],
 )
 def test_what_goes_wrong_is_said(tmp_path, arguments, source, status, message):
     (tmp_path / "train.py").write_text(source)

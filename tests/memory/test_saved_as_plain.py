@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from same_bits import digest
+from same_bits import digest, layers
 from torch import nn
 
 from stepkit.torch._compat import private
@@ -112,8 +112,10 @@ class ReadsAttributes(torch.autograd.Function):
 
 def attributes_in_backward(x, layer):
     x, tagged = layer(x), torch.ones(1, device=x.device).as_subclass(Tagged)
-    x.factor, layer.bias.factor, tagged.factor = 2, 3, 4
-    return ReadsAttributes.apply(x, layer.bias, tagged)
+    layer.bias.factor, tagged.factor = 3, 4
+    y = ReadsAttributes.apply(x, layer.bias, tagged)
+    x.factor = 2
+    return y
 
 
 def attributes_under_a_checkpoint(x, layer):
@@ -198,3 +200,25 @@ def test_torch_func_still_refuses_the_program_s_own_hooks(on):
             torch.func.grad(torch.sum)(x)
         x.exp().sum().backward()
     assert budget.trace().sizes
+
+
+@pytest.mark.parametrize("tier", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_tensors_are_recomputed_for_a_backward_pass_inside_a_transform(on):
+    def step(model, batch, block, number):
+        with block:
+            loss, weight = model(batch), model.layers[0].up.weight
+            rows = torch.vmap(lambda v: torch.autograd.grad(loss, weight, v)[0])(loss.new_ones(1))
+        return [rows]
+
+    assert on.compare(layers(), step)[0].recomputed[-1] > 0
+
+
+@on_both
+def test_a_mode_sees_the_attribute_data_by_its_name(on):
+    class Naming(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func.__self__.__name__
+
+    x = torch.ones(1, device=on.name)
+    with on.budget("1TB"), Naming():
+        assert x.data == "data"

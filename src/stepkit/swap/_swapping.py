@@ -139,9 +139,13 @@ class Swapping:
             if self._swapper.in_step:
                 raise RuntimeError(f"{self._name}.close: a step is running; close it after the `with` block")
             self._bring_back(self._swapper)
+        self._mark_closed()
+
+    def _mark_closed(self) -> None:
+        """No step will start, so none could raise the last one's error."""
         self._closed = True
         if self._swapper and (overrun := self._swapper.take_overrun()):
-            warnings.warn(f"{self._name}: the last step did not fit: {overrun[0]}", stacklevel=3)
+            warnings.warn(f"{self._name}: the last step did not fit: {overrun[0]}", stacklevel=4)
 
     def _bring_back(self, swapper: _core.Swapper) -> None:
         """On the CPU what stays behind is a mapped file, which is as quick as other memory."""

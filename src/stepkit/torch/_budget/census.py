@@ -175,7 +175,9 @@ class Census:
         if self._recomputer and self._recomputer.is_on and len(self._passes) == 1:
             self._recomputer.begin_backward()
         if self._model is None:
-            self._hook_gradients(_core.leaves_below(outputs))
+            self._hook_gradients(
+                [getattr(node, "variable", None) for node in _core.accumulators_below(outputs)]
+            )
         return True
 
     def end_backward(self, result: object) -> None:

@@ -7,6 +7,7 @@ fetch it decide only how fast it is.
 
 import functools
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -28,6 +29,10 @@ _UNCOUNTED = {
 }
 
 
+class _Mark:
+    pass
+
+
 class TorchMemory:
     """A `stepkit.swap._swapping.Backend`, which also answers the native registry's questions."""
 
@@ -42,6 +47,7 @@ class TorchMemory:
         self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)
         self.only_measures = False  # nothing is moved or refused, as under `stepkit run` with no budget
+        self._accumulators = _core.Ledger()  # their marks, with the leaf for an account
         self.script_modules: Counter[int] = Counter()  # that own each weight, by the weight's id
 
     @functools.cached_property
@@ -78,7 +84,22 @@ class TorchMemory:
 
     def known_references(self, tensor: Tensor) -> int:
         """How many of the C++ references to a tensor are known never to keep its address."""
-        return private.has_accumulator(tensor) + self.script_modules[id(tensor)]
+        if accumulator := private.existing_accumulator(tensor):
+            self.note_accumulator(accumulator)
+        return self._accumulators.total(private.tensor_handle_of(tensor)) + self.script_modules[id(tensor)]
+
+    def note_accumulator(self, node: Any) -> None:
+        """A leaf that is frozen or converted forgets its accumulator, which still refers to the leaf.
+
+        Nodes have no weak references, so a mark in the node's metadata shows for how long it lives.
+        """
+        mark = node.metadata.setdefault("stepkit", _Mark())
+        self._accumulators.enter(mark, 1, private.tensor_handle_of(node.variable))
+
+    @staticmethod
+    def other_threads() -> list[int]:
+        own = threading.get_native_id()
+        return [each.native_id for each in threading.enumerate() if each.native_id not in (None, own)]  # type: ignore[misc]
 
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether it would have to cross to this device."""

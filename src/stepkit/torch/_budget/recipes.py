@@ -86,6 +86,7 @@ class Replayer:
     def __enter__(self) -> "Replayer":
         with contextlib.ExitStack() as stack:
             stack.enter_context(private.without_modes())
+            stack.enter_context(private.outside_transforms())
             if torch.is_inference_mode_enabled():
                 stack.enter_context(inference_mode(False))
             stack.enter_context(torch.enable_grad())

@@ -110,9 +110,9 @@ class SwapScheduler(Swapping):
     def _hand_over(self) -> None:
         if self._swapper and self._swapper.in_step:
             raise RuntimeError(f"{self._name}: a step is running on this model or optimizer; end it first")
-        self._closed = True
         self._drop_state()
         _with_state.discard(self)
+        self._mark_closed()
 
     def _place_state(self) -> None:
         """With no `device`, a model that fits waits for the first step: the program may yet move it."""
@@ -278,8 +278,11 @@ class SwapScheduler(Swapping):
 
         Weights and state stay where they are if the program shares their memory, or the GPU has no room.
         """
-        super().close()
-        self._hand_over()
+        try:
+            super().close()
+        finally:
+            if self._closed:  # even if a warning has been turned into an error
+                self._hand_over()
 
     @entry
     def __enter__(self) -> "Self":

@@ -85,6 +85,7 @@ class ScriptBudget(MemoryBudget):
         self._events = Subscription()
         self.overrun: BudgetError | None = None  # of a step that has ended; the next step's start raises it
         self._has_excused_overrun = False  # the last step's
+        self.most_excused_bytes = 0
         self.steps = self.highest_peak = self._highest_unswapped = 0
 
     def follow(self) -> None:
@@ -223,6 +224,11 @@ class ScriptBudget(MemoryBudget):
 
     def leave_module(self, output: object) -> None:
         self._outer_call = None
+        if self._is_running and self._swapper and not (self._calls or self._swapper.was_refused):
+            # What an evaluation has needed so far is the model's, and cannot be excused.
+            self._swapper.begin_op()
+            if overrun := self._swapper.take_overrun():
+                self.overrun = BudgetError(*overrun)
 
     def abandon(self, number: int) -> None:
         if self._outer_call == number:
@@ -261,8 +267,11 @@ class ScriptBudget(MemoryBudget):
         """
         overrun = swapper.take_overrun()
         is_excused = bool(overrun) and not (has_trained or self._has_excused_overrun)
-        self.overrun = BudgetError(*overrun) if overrun and not is_excused else None
         self._has_excused_overrun = is_excused
+        if overrun and is_excused:
+            self.most_excused_bytes = max(self.most_excused_bytes, overrun[1])
+        elif overrun:
+            self.overrun = BudgetError(*overrun)
 
     @uninterrupted
     def end_step(self, error: type[BaseException] | None) -> None:
@@ -275,6 +284,8 @@ class ScriptBudget(MemoryBudget):
         self._stop(error)
         swapper, step = self._last_step("report")
         self._note_overrun(swapper, has_trained)
+        if error:
+            self.overrun = None
         peak, unswapped, _ = step.peaks()
         self.steps += 1
         self.highest_peak = max(self.highest_peak, peak)

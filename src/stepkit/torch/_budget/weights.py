@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ... import _core
 from ..._interrupts import uninterrupted
-from .._compat import patches, private
+from .._compat import origins, patches, private
 from .._compat.events import Subscription
 from .memory import Registry, is_plain
 
@@ -122,7 +122,10 @@ class WeightHooks:
         return threading.get_ident() == self._thread or bool(self._passes and private.graph_task_id() >= 0)
 
     def _lock(self, tensors: Iterable[Any]) -> None:
-        """Up to half of the budget is fetched."""
+        """Up to half of the budget is fetched; nothing while autograd would hold it until backward."""
+        if origins.are_suspended():
+            self.prepare_for_holders(tensors)
+            tensors = ()
         self._registry.lock(tensors, self._registry.budget // 2, False, bool(self._passes))
 
     def _learned_at(self, position: tuple[int, int]) -> list[Tensor | None]:
@@ -165,7 +168,7 @@ class WeightHooks:
         if not self._is_in_this_step():
             return False
         self._passes.append(number)
-        self._hook_gradients(_core.leaves_below(outputs))
+        self._hook_gradients(_core.accumulators_below(outputs))
         return True
 
     def end_backward(self, result: object) -> None:
@@ -178,10 +181,12 @@ class WeightHooks:
                 self._registry.swapper.before_update(0, 0)
 
     @uninterrupted
-    def _hook_gradients(self, leaves: list[Any]) -> None:
+    def _hook_gradients(self, accumulators: list[Any]) -> None:
         accumulated = _core.outside_compiler(self._after_accumulation)
-        for p in leaves:
+        for node in accumulators:
+            p: Any = getattr(node, "variable", None)
             if self._registry.knows(p) and p.requires_grad and id(p) not in self._hooked:
+                self._registry.memory.note_accumulator(node)
                 self._gradient_hooks.add_handle(handle := p.register_post_accumulate_grad_hook(accumulated))
                 self._hooked[id(p)] = private.run_first_after_accumulation(p, handle)
                 before = _core.outside_compiler(functools.partial(self._before_accumulation, p))

@@ -23,6 +23,7 @@ Packed = tuple[Callable[[Any], Tensor], Any]
 
 _our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 _this_thread = threading.local()
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Origin(weakref.ref[Tensor]):
@@ -31,6 +32,7 @@ class Origin(weakref.ref[Tensor]):
     __slots__ = ("attributes", "kind", "next_node", "producer", "reassigned")
 
     def __init__(self, tensor: Tensor) -> None:
+        # An output's attributes could lead back to the node that saves it, which would then never be freed.
         self.kind, self.attributes = type(tensor), vars(tensor) or None
         self.next_node = private.next_node_number()
         self.reassigned: Tensor | None = None
@@ -65,7 +67,15 @@ def hooks(pack: Callable[[Tensor], Packed]) -> tuple[Callable[[Tensor], Any], Ca
     """A pack hook and an unpack hook. Each tensor that is saved with them keeps the unpack hook alive."""
     unpack = _core.outside_compiler(_unpack)
     _our_unpack_hooks.add(unpack)
-    return _core.outside_compiler(lambda tensor: (Origin(tensor), *pack(tensor))), unpack
+    return _core.outside_compiler(functools.partial(_pack, pack)), unpack
+
+
+def _pack(pack: Callable[[Tensor], Packed], tensor: Tensor) -> tuple[Origin, Callable[[Any], Tensor], Any]:
+    origin, caller = Origin(tensor), sys._getframe().f_back
+    is_saved_by_function = caller and caller.f_code is _APPLY
+    if is_saved_by_function and any(tensor is given for given in caller.f_locals["args"]):  # type: ignore[union-attr]
+        origin.attributes = vars(tensor)  # the program may yet add some
+    return origin, *pack(tensor)
 
 
 def _unpack(packed: tuple[Origin, Callable[[Any], Tensor], Any]) -> Tensor:
@@ -102,8 +112,17 @@ def _after_new_data(tensor: Tensor, data: Tensor) -> None:
             reference.note_new_data(tensor)
 
 
+class _DataProperty(property):
+    __name__ = "data"  # torch function modes tell PyTorch's attributes apart by this
+
+
 def wrap_data(found: Any) -> property:
-    return property(found.__get__, _core.followed_by(found.__set__, _after_new_data))
+    return _DataProperty(found.__get__, _core.followed_by(found.__set__, _after_new_data))
+
+
+def are_suspended() -> bool:
+    """Whether our hooks have stepped aside in this thread, so that autograd itself keeps what it saves."""
+    return "suspended" in vars(_this_thread)
 
 
 def wrap_disable_hooks(found: Any) -> Any:

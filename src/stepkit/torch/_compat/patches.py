@@ -1,4 +1,4 @@
-"""The attributes of PyTorch's that are replaced while somebody needs their events. There are no others."""
+"""The attributes of PyTorch's that are replaced while somebody needs them. `scalers` has the only others."""
 
 import contextlib
 import functools

@@ -1,10 +1,11 @@
 """The private parts of PyTorch that stepkit relies on. Each is found on first use, or raises."""
 
+import contextlib
 import functools
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ _NAMES = {
     "base_name": "Tensor._base",
     "tensor_hooks_name": "Tensor._backward_hooks",
     "accumulation_hooks_name": "Tensor._post_accumulate_grad_hooks",
+    "tensor_handle_name": "Tensor._cdata",
     "storage_handle_name": "UntypedStorage._cdata",
     "node_number_name": "_C._FunctionBase._sequence_nr",
     "take_hooks_name": "_C._FunctionBase._register_hook_dict",
@@ -205,6 +207,16 @@ def storage_probe() -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage(777))  # type: ignore[no-untyped-call]
 
 
+def borrowing_probes() -> list[tuple[object, torch.UntypedStorage]]:
+    """Objects that lend their memory, each with a storage on it. See csrc/torch/storage_memory.h."""
+    buffer = bytearray(8)
+    with _this.without_modes(), without_transforms():
+        pairs: list[tuple[object, torch.Tensor]] = [(buffer, torch.frombuffer(buffer, dtype=torch.uint8))]
+        if numpy := sys.modules.get("numpy"):
+            pairs.append((array := numpy.zeros(8), torch.from_numpy(array)))
+        return [(lender, tensor.untyped_storage()) for lender, tensor in pairs]
+
+
 def refuse_storage_layout() -> None:
     raise unsupported("UntypedStorage with the fields that it knows")
 
@@ -220,14 +232,31 @@ def is_private_file(storage_handle: int) -> bool:
     return bool(storage.stepkit_is_private)
 
 
-def has_accumulator(leaf: torch.Tensor) -> bool:
-    """Whether a graph has the node that accumulates its gradient. Asking for that node makes it if not."""
+def existing_accumulator(leaf: torch.Tensor) -> Any:
+    """The node that accumulates its gradient, if a graph has one. Asking for that node makes it otherwise."""
     if not leaf.requires_grad or leaf.is_inference():
-        return False
+        return None
     before = _this.tensor_use_count(leaf)
     with without_transforms(), torch.inference_mode(False), torch.enable_grad():
         node = leaf.view_as(leaf).grad_fn
-    return node is not None and _this.tensor_use_count(leaf) == before
+    return node.next_functions[0][0] if node and _this.tensor_use_count(leaf) == before else None
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """A block that may use autograd and saved-tensor hooks, though `torch.func` has forbidden both."""
+    autograd, layers = find("_C._autograd"), []
+    if (refusal := find("_C._autograd._saved_tensors_hooks_get_disabled_error_message")()) is not None:
+        autograd._saved_tensors_hooks_enable()
+    try:
+        while find("_C._functorch.peek_interpreter_stack")() is not None:
+            layers.append(find("_C._functorch.pop_dynamic_layer_stack")())
+        yield
+    finally:
+        while layers:
+            find("_C._functorch.push_dynamic_layer_stack")(layers.pop())
+        if refusal is not None:
+            autograd._saved_tensors_hooks_disable(refusal)
 
 
 def node_number(node: Any) -> int:
