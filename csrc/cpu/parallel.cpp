@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -83,6 +84,11 @@ int num_threads() {
   if (const int chosen = chosen_threads) return chosen;
   if (openmp()) return openmp()->max_threads();
   return static_cast<int>(std::max(1u, std::thread::hardware_concurrency()));
+}
+
+bool has_idle_core() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > num_threads();
 }
 
 void set_num_threads(int count) { chosen_threads = count; }

@@ -12,6 +12,8 @@ using SideTask = std::function<void()>;
 // Defaults to OpenMP's count, which follows OMP_NUM_THREADS and torch.set_num_threads.
 int num_threads();
 void set_num_threads(int count);
+// Whether this process may run on more cores than it has threads to compute with.
+bool has_idle_core();
 
 // Runs task(0) to task(count - 1), on several threads if `bytes` of memory traffic repay that. Tasks run in
 // the default floating-point environment. The calling thread runs `meanwhile` first. Neither may throw.

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "cpu/parallel.h"
 #include "swap/engine/scaling.h"
 
 namespace stepkit::swap {
@@ -15,8 +16,9 @@ constexpr size_t kMostPlans = 32;
 // Stands in until a copy has been timed.
 constexpr double kUnmeasuredGbPerS = 10;
 
-// On the CPU copies run on the step's own cores, or at least share its memory's bandwidth.
-constexpr double kDragOnCpu = 0.5;
+// On the CPU a copy shares the memory's bandwidth with the step. With no core to spare it also delays one
+// thread of each kernel, and so all of them.
+double drag_on_cpu() { return cpu::has_idle_core() ? 0.5 : 1; }
 // A scaled plan is made while its step waits, and serves only that step.
 constexpr double kEffortOfScaledPlans = 0.1;
 constexpr int kMostScaledInStep = 3;
@@ -276,7 +278,7 @@ Link PlanCache::update_link(const Traffic& traffic) {
     if (!(traffic_.ms[way] > 0)) way = 1 - way;
     return traffic_.ms[way] > 0 ? traffic_.bytes[way] / traffic_.ms[way] / 1e6 : kUnmeasuredGbPerS;
   };
-  return {speed(1), speed(0), policy_.is_cautious && policy_.is_on_cpu ? kDragOnCpu : 0};
+  return {speed(1), speed(0), policy_.is_cautious && policy_.is_on_cpu ? drag_on_cpu() : 0};
 }
 
 void PlanCache::prepare(CachedPlan& cached) {

@@ -99,7 +99,7 @@ class TorchMemory:
     @staticmethod
     def other_threads() -> list[int]:
         own = threading.get_native_id()
-        return [each.native_id for each in threading.enumerate() if each.native_id not in (None, own)]  # type: ignore[misc]
+        return [each.native_id for each in threading.enumerate() if each.native_id not in (None, own)]
 
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether it would have to cross to this device."""

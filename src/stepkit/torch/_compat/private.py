@@ -31,6 +31,7 @@ _OBJECTS = {
     "is_zero_tensor": "Tensor._is_zerotensor",
     "has_modes": "_C._is_torch_function_mode_enabled",
     "without_modes": "_C.DisableTorchFunction",
+    "without_dispatch_keys": "_C._ExcludeDispatchKeyGuard",
     "count_modes": "_C._len_torch_function_stack",
     "mode_at": "_C._get_function_stack_at",
     "pop_mode": "_C._pop_torch_function_stack",
@@ -179,7 +180,7 @@ def use_expandable_segments() -> None:
 
 def is_tracing() -> bool:
     """Whether the compiler, TorchScript or `make_fx` is recording calls, and would record our own too."""
-    if _this.tracing_context() is not None or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if _this.tracing_context() is not None or _this.tracing_state() is not None:
         return True
     return bool(_this.count_dispatch_modes()) and any(
         find("_C._get_dispatch_mode")(key) is not None
@@ -198,7 +199,7 @@ def _transform_keys() -> Any:
 
 def without_transforms() -> Any:
     """A block in which `torch.func`, tracers and dispatch modes neither see calls nor wrap their results."""
-    return find("_C._ExcludeDispatchKeyGuard")(_transform_keys())
+    return _this.without_dispatch_keys(_transform_keys())
 
 
 def storage_probe() -> torch.Tensor:
