@@ -31,12 +31,15 @@ PYTEST = [
     "--tb=short",
 ]
 QUANTIZER_TESTS = "tests/parallel/test_quantizer.py"
-KERNEL_TESTS = [f"tests/kernels/test_{name}.py" for name in ("norms", "updates", "packing", "cuda")]
+KERNEL_TESTS = [
+    f"tests/kernels/test_{name}.py" for name in ("norms", "updates", "packing", "cuda", "checksums")
+]
 ADAMW_TESTS = "tests/optimizer/test_adamw.py"
 KERNEL_TESTS += [QUANTIZER_TESTS, ADAMW_TESTS]
 # Between them they run every kernel that has shared memory, a barrier or a shuffle.
 COOPERATING_TESTS = [
     "tests/kernels/test_norms.py",
+    "tests/kernels/test_checksums.py",
     QUANTIZER_TESTS,
     ADAMW_TESTS,
     "-k",

@@ -154,9 +154,9 @@ def test_synccheck_is_given_the_tests_of_every_kernel_whose_threads_cooperate():
     sources = {path.stem: path.read_text() for path in CSRC.glob("cuda/*.cu*")}
     cooperating = {name for name, text in sources.items() if "_sync" in text or "_in_warp" in text}
     # elements.cuh has no kernel of its own, only the helper that the others call.
-    assert cooperating == {"reduce", "exchange", "adamw", "elements"}
+    assert cooperating == {"reduce", "exchange", "adamw", "checksum", "elements"}
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "cuda and not large"]
     chosen = subprocess.check_output([*command, *gpu_check.COOPERATING_TESTS], cwd=ROOT, text=True)
-    assert "test_norms.py::" in chosen
+    assert all(f"test_{name}.py::" in chosen for name in ("norms", "checksums"))
     assert "test_adamw.py::test_any_layout_of_weight_and_gradient[cuda-dtype0-8]" in chosen
     assert all(f"reference_sum[cuda-2-{bits}]" in chosen for bits in (1, 2, 4, 8))
