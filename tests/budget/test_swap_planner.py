@@ -129,7 +129,7 @@ def test_the_simulator_rejects_stale_copies_and_plans_that_cannot_repeat():
         ("8Gi", 8 << 30),
         ("64Ki", 64 << 10),
         ("2 gigabytes", 2000 * MB),
-        ("2 gigs", 2000 * MB),
+        ("2 gibibytes", 2 << 30),
         ("3 MiByte", 3 << 20),
         ("8B", 8),
         ("8589934592", 8 << 30),

@@ -91,7 +91,8 @@ class Activations(Case):
     def check(self):
         super().check()
         self.work()
-        assert self.scheduler.report().moved_bytes
+        report = self.scheduler.report()
+        assert report.peak_bytes <= report.budget < report.unswapped_peak_bytes
         assert all(map(torch.equal, (p.grad for p in self.model.parameters()), self.slopes))
 
     def close(self):

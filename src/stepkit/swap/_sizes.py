@@ -15,19 +15,10 @@ UNLIMITED = 2**60
 
 # A prefix with an "i" is a power of 1024, and any other a power of 1000, as in Kubernetes.
 _PREFIXES = {"": 1}
-for _power, (_decimal, _binary) in enumerate(
-    [
-        ("k kilo", "ki kibi"),
-        ("m meg mega", "mi mebi"),
-        ("g gig giga", "gi gibi"),
-        ("t tera", "ti tebi"),
-        ("p peta", "pi pebi"),
-    ],
-    start=1,
-):
-    _PREFIXES |= dict.fromkeys(_decimal.split(), 1000**_power) | dict.fromkeys(_binary.split(), 1024**_power)
+for _power, _name in enumerate(["kilo", "mega", "giga", "tera", "peta"], start=1):
+    _PREFIXES |= dict.fromkeys([_name[0], _name], 1000**_power)
+    _PREFIXES |= dict.fromkeys([f"{_name[0]}i", f"{_name[:2]}bi"], 1024**_power)
 _UNITS = {prefix + end: factor for prefix, factor in _PREFIXES.items() for end in ("", "b", "byte", "bytes")}
-_UNITS |= {"megs": 1000**2, "gigs": 1000**3}
 _TEXT = re.compile(r"\s*((?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*|%)\s*")
 # Text with no unit is bytes, as a shell or a variable would pass them. Below this, the unit was forgotten.
 _LEAST_WITHOUT_UNIT = 1000
