@@ -375,7 +375,7 @@ TRANSFORMS = {
     "jvp": lambda model, x: torch.func.jvp(model, (x,), (x,))[1],
     "jacfwd": lambda model, x: torch.func.jacfwd(lambda scale: model(x * scale))(x[:1]),
     "functionalize": lambda model, x: torch.func.functionalize(model)(x),
-    "make_fx": lambda model, x: make_fx(model)(x)(2 * x),
+    "make_fx": lambda model, x: make_fx(model)(x).forward(2 * x),
     "vmap": lambda model, x: torch.vmap(model)(x.expand(2, -1)),
 }
 
@@ -481,10 +481,12 @@ def test_a_new_budget_takes_over_from_an_older_one(on):
 
 @on_cpu
 def test_weights_that_are_held_on_the_device_count(on):
+    gc.collect()
     size, model = on.level() + 4 * LAYER, Chain(on.name)
     _exports = list(map(hold_capsule, model.parameters()))
-    with pytest.raises(BudgetError, match="still holds"), on.budget(size, model):
+    with pytest.raises(BudgetError) as refusal, on.budget(size, model):
         pass
+    assert refusal.value.min_budget == size + (DEPTH - 4) * LAYER
 
 
 def reduce_in_hooks(rank, size, place, budgeted):

@@ -138,7 +138,8 @@ def test_smollm2_in_trainer_takes_the_budget_and_the_interpreter(tmp_path):
 
         class Within(TrainerCallback):
             def on_train_begin(self, args, state, control, model, optimizer, **others):
-                self.budget = MemoryBudget("200MiB", model, optimizer)
+                # A processor without bfloat16 makes the head's gradient in float32 first, and needs 217 MiB.
+                self.budget = MemoryBudget("224MiB", model, optimizer)
 
             def on_step_begin(self, *arguments, **others):
                 reset_resident_peak()
@@ -155,7 +156,7 @@ def test_smollm2_in_trainer_takes_the_budget_and_the_interpreter(tmp_path):
         arguments = TrainingArguments({str(tmp_path)!r}, **options)
         Trainer(model, arguments, train_dataset=rows, callbacks=[Within()]).train()
         counted, grown = peaks[-1]
-        assert counted <= 200 * MiB, peaks
+        assert counted <= 224 * MiB, peaks
         # What Trainer and the kernels load varies with the processor, and the peak with the machine's load.
         assert grown < 512 * MiB, peaks  # the training state alone is 1,026 MiB
     """)

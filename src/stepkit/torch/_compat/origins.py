@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ... import _core
 from . import private
@@ -23,7 +24,6 @@ Packed = tuple[Callable[[Any], Tensor], Any]
 
 _our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 _this_thread = threading.local()
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Origin(weakref.ref[Tensor]):
@@ -32,9 +32,13 @@ class Origin(weakref.ref[Tensor]):
     __slots__ = ("attributes", "kind", "next_node", "producer", "reassigned")
 
     def __init__(self, tensor: Tensor) -> None:
-        # An output's attributes could lead back to the node that saves it, which would then never be freed.
-        self.kind, self.attributes = type(tensor), vars(tensor) or None
-        self.next_node = private.next_node_number()
+        self.kind, self.next_node, node = type(tensor), private.next_node_number(), tensor.grad_fn
+        may_be_output = node is not None and (
+            private.node_number(node) == self.next_node - 1 or isinstance(node, BackwardCFunction)
+        )
+        # The program may yet add attributes. An output's could lead back to the node that saves it, which
+        # would then never be freed.
+        self.attributes = (vars(tensor) or None) if may_be_output else vars(tensor)
         self.reassigned: Tensor | None = None
 
     def note_new_data(self, tensor: Tensor) -> None:
@@ -67,15 +71,7 @@ def hooks(pack: Callable[[Tensor], Packed]) -> tuple[Callable[[Tensor], Any], Ca
     """A pack hook and an unpack hook. Each tensor that is saved with them keeps the unpack hook alive."""
     unpack = _core.outside_compiler(_unpack)
     _our_unpack_hooks.add(unpack)
-    return _core.outside_compiler(functools.partial(_pack, pack)), unpack
-
-
-def _pack(pack: Callable[[Tensor], Packed], tensor: Tensor) -> tuple[Origin, Callable[[Any], Tensor], Any]:
-    origin, caller = Origin(tensor), sys._getframe().f_back
-    is_saved_by_function = caller and caller.f_code is _APPLY
-    if is_saved_by_function and any(tensor is given for given in caller.f_locals["args"]):  # type: ignore[union-attr]
-        origin.attributes = vars(tensor)  # the program may yet add some
-    return origin, *pack(tensor)
+    return _core.outside_compiler(lambda tensor: (Origin(tensor), *pack(tensor))), unpack
 
 
 def _unpack(packed: tuple[Origin, Callable[[Any], Tensor], Any]) -> Tensor:
