@@ -7,6 +7,7 @@ import io
 import os
 import random
 import sys
+import traceback
 import weakref
 
 import pytest
@@ -313,6 +314,11 @@ def saved(model, optimizer):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def is_in_finalizer(frame):
+    """Other tests' garbage has some. They defer a real Ctrl-C, which a trace function's exception is not."""
+    return any(each.f_code is weakref.finalize.__call__.__code__ for each, _ in traceback.walk_stack(frame))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
     rng = random.Random(seed)
@@ -326,6 +332,8 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
 
             def interrupt(frame, event, _, countdown=countdown):
                 # Python drops an exception in a weak reference's callback, or as it closes a generator.
+                if event == "call" and is_in_finalizer(frame):
+                    return None
                 if "stepkit/torch" in frame.f_code.co_filename and frame.f_code.co_name[0] != "<":
                     countdown[0] -= 1
                     if countdown[0] == 0:

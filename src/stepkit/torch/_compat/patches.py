@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _core
+from ..._interrupts import uninterrupted
 from . import origins, private
 from .modes import FUSED_LAYERS, unseen_in_evaluation
 
@@ -64,6 +65,7 @@ class Patch:
         is_covered = self is not DATA and any(each.patch is self for each in _installed.values())
         return is_covered and self._is_reached()
 
+    @uninterrupted
     def acquire(self) -> None:
         with _lock:
             _load_api()
@@ -81,6 +83,7 @@ class Patch:
             if not self._is_checked:
                 raise private.unsupported(f"{self.path} in use")
 
+    @uninterrupted
     def release(self) -> None:
         with _lock:
             self._users -= 1
