@@ -32,7 +32,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   csrc/core/*.cpp csrc/cpu/*.cpp csrc/memory/*.cpp csrc/ops/*.cpp csrc/swap/*.cpp csrc/timing/*.cpp)
 list(FILTER sources EXCLUDE REGEX "loops.cpp$")
 if(STEPKIT_ENGINE_STRESS)
-  list(FILTER sources EXCLUDE REGEX "csrc/(cpu/(kernels|strided|early_reduction)|ops/)")  # it runs no kernel
+  list(FILTER sources EXCLUDE REGEX "csrc/(cpu/(early_reduction|kernels|machine|strided)|ops/)")  # it runs no kernel
 endif()
 add_library(native STATIC ${sources})
 find_package(Threads REQUIRED)
