@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from ... import _core, _frameworks
 from ..._devices import CPU
 from ..._frameworks.torch import inference_mode
+from ..._interrupts import uninterrupted
 from ...swap._sizes import UNLIMITED, memory_of, parse_size
 from .._compat import private
 from .checks import ReplayChecks
@@ -97,7 +98,9 @@ class TorchMemory:
         self._accumulators.enter(mark, 1, private.tensor_handle_of(node.variable))
 
     @staticmethod
+    @uninterrupted
     def other_threads() -> list[int]:
+        """An interrupt inside `enumerate` could leave its lock held, and then no thread could start."""
         own = threading.get_native_id()
         return [each.native_id for each in threading.enumerate() if each.native_id not in (None, own)]
 
