@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from ..._interrupts import uninterrupted
+
 # `private.name` is the object itself.
 _OBJECTS = {
     "storage_use_count": "_C._storage_Use_Count",
@@ -233,6 +235,7 @@ def is_private_file(storage_handle: int) -> bool:
     return bool(storage.stepkit_is_private)
 
 
+@uninterrupted  # or Ctrl-C could leave gradients switched on or off
 def existing_accumulator(leaf: torch.Tensor) -> Any:
     """The node that accumulates its gradient, if a graph has one. Asking for that node makes it otherwise."""
     if not leaf.requires_grad or leaf.is_inference():
