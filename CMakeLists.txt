@@ -29,7 +29,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${cxx_flags}>")
 # of a target are compiled several at a time, unless CMAKE_UNITY_BUILD is given as OFF.
 set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile sources in groups")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
-  csrc/core/*.cpp csrc/cpu/*.cpp csrc/memory/*.cpp csrc/ops/*.cpp csrc/swap/*.cpp csrc/timing/*.cpp)
+  csrc/core/*.cpp csrc/cpu/*.cpp csrc/memory/*.cpp csrc/ops/*.cpp csrc/budget/*.cpp csrc/timing/*.cpp)
 list(FILTER sources EXCLUDE REGEX "loops.cpp$")
 if(STEPKIT_ENGINE_STRESS)
   list(FILTER sources EXCLUDE REGEX "csrc/(cpu/(early_reduction|kernels|machine|strided)|ops/)")  # it runs no kernel

@@ -42,19 +42,19 @@ BUGS = {
         "csrc/cuda/event.cpp", " || capturing || captured_) {", ") {", "emulated_streams replay_in_a_graph"
     ),
     "an eviction that follows one stream": Bug(
-        "csrc/swap/engine/store.cpp",
+        "csrc/budget/engine/store.cpp",
         "if (stream != stream_) host_.follow(stream);",
         "static_cast<void>(stream);",
         "emulated_streams an_eviction",
     ),
     "memory freed before other streams are done": Bug(
-        "csrc/swap/engine/store.cpp",
+        "csrc/budget/engine/store.cpp",
         "if (stream != buffer.alloc_stream) cuda::follow({device_, buffer.alloc_stream}, stream);",
         "static_cast<void>(stream);",
         "emulated_streams not_reused",
     ),
     "a copy that does not follow the work": Bug(
-        "csrc/swap/engine/pinned_tier.cpp",
+        "csrc/budget/engine/pinned_tier.cpp",
         "    cuda::follow(queue, stream);\n",
         "    static_cast<void>(stream);\n",
         "emulated_streams random_programs",
@@ -66,7 +66,7 @@ BUGS = {
         "layer_profiler another and checkpoint",
     ),
     "a scheduler that ignores the allocator's count": Bug(
-        "csrc/swap/engine/engine.cpp",
+        "csrc/budget/engine/engine.cpp",
         "  if (!meter_.usage()) return 0;\n",
         "  if (op != SIZE_MAX) return 0;\n",
         "swap_models cuda and test_models and not managed",

@@ -1,4 +1,4 @@
-// Finds the pieces of a weight that have been written since it was fetched, without the host waiting.
+// Finds the pieces of some memory that have changed, without the host waiting.
 #include "core/checksum.h"
 #include "cuda/runtime.h"
 
@@ -21,9 +21,10 @@ __device__ __forceinline__ uint64_t sum_over_block(uint64_t value) {
   return total;
 }
 
-// One block for each piece, so blocks need nothing from each other. With no `host`, it stores the checksums.
+// One block for each piece, so blocks need nothing from each other. A piece that has changed is copied to
+// `host`, or sets `differs`. With neither, the checksums are stored.
 __global__ void check_pieces_strided(const Address device, const int64_t bytes, const Address checksums,
-                                     const Address host) {
+                                     const Address host, const Address differs) {
   const int64_t start = blockIdx.x * kPieceBytes;
   const int64_t size = bytes - start < kPieceBytes ? bytes - start : kPieceBytes;
   const auto* const source = reinterpret_cast<const unsigned char*>(device) + start;
@@ -38,7 +39,8 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
   }
   sum = sum_over_block(sum);
   uint64_t& stored = reinterpret_cast<uint64_t*>(checksums)[blockIdx.x];
-  if (!host && threadIdx.x == 0) stored = sum;
+  if (!host && !differs && threadIdx.x == 0) stored = sum;
+  if (differs && threadIdx.x == 0 && stored != sum) *reinterpret_cast<int*>(differs) = 1;
   if (!host || stored == sum) return;
   auto* const target = reinterpret_cast<unsigned char*>(host) + start;
   for (int64_t cell = threadIdx.x; cell < whole_cells; cell += kThreads)
@@ -47,16 +49,25 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
     target[at] = source[at];
 }
 
+void check_pieces(Address device, int64_t bytes, Address checksums, Address host, Address differs,
+                  Queue queue) {
+  const DeviceScope scope(queue.device);
+  launch(check_pieces_strided, static_cast<unsigned>(count_pieces(bytes)), kThreads, queue.stream, device,
+         bytes, checksums, host, differs);
+}
+
 }  // namespace
 
 void take_checksums(Address device, int64_t bytes, Address checksums, Queue queue) {
-  copy_changed_pieces(0, device, bytes, checksums, queue);
+  check_pieces(device, bytes, checksums, 0, 0, queue);
+}
+
+void compare_checksums(Address device, int64_t bytes, Address checksums, Address differs, Queue queue) {
+  check_pieces(device, bytes, checksums, 0, differs, queue);
 }
 
 void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue) {
-  const DeviceScope scope(queue.device);
-  launch(check_pieces_strided, static_cast<unsigned>(count_pieces(bytes)), kThreads, queue.stream, device,
-         bytes, checksums, host);
+  check_pieces(device, bytes, checksums, host, 0, queue);
 }
 
 }  // namespace stepkit::cuda

@@ -12,7 +12,7 @@ Binder bind_frameworks, bind_kernels, bind_devices, bind_signals, bind_timing, b
     bind_swapper, bind_allocator, bind_numpy_allocator;
 }
 namespace torch {
-Binder bind_parameters, bind_events, bind_layer_timer, bind_storage_registry, bind_call_tape,
+Binder bind_parameters, bind_events, bind_layer_timer, bind_state, bind_tape, bind_step, bind_saved_tensors,
     bind_tensor_allocator;
 }
 }  // namespace stepkit

@@ -2,7 +2,9 @@
 // pybind11's, which match overloads and convert arguments.
 #pragma once
 
+#include <functional>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "python/bindings.h"
 
@@ -28,6 +30,12 @@ struct Arguments {
 
 inline PyObject* none() { return py::none().release().ptr(); }
 
+// Throws it again inside a function of pybind11's, which knows the Python class of each C++ exception.
+inline void set_python_error(const std::exception_ptr& error) {
+  const py::cpp_function raise([error] { std::rethrow_exception(error); });
+  Py_XDECREF(PyObject_CallNoArgs(raise.ptr()));
+}
+
 // `body` returns a new reference, or null with a Python error set.
 template <class Body>
 PyObject* with_python_errors(Body&& body) {
@@ -35,12 +43,8 @@ PyObject* with_python_errors(Body&& body) {
     return body();
   } catch (py::error_already_set& error) {
     error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
+  } catch (...) {
+    set_python_error(std::current_exception());
   }
   return nullptr;
 }
@@ -62,6 +66,26 @@ inline py::object checked(PyObject* result) {
 // A name that attributes are looked up by. Python's cache of those is for interned strings.
 inline py::str interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
+// Calls with no conversion of arguments or result, which is several times quicker than pybind11's way.
+template <class... Given>
+py::object invoke(py::handle function, const Given&... given) {
+  PyObject* const values[] = {given.ptr()..., nullptr};
+  return checked(PyObject_Vectorcall(function.ptr(), values, sizeof...(given), nullptr));
+}
+template <class... Given>
+py::object call_method(py::handle object, py::handle name, const Given&... given) {
+  PyObject* const values[] = {object.ptr(), given.ptr()...};
+  return checked(PyObject_VectorcallMethod(name.ptr(), values, 1 + sizeof...(given), nullptr));
+}
+inline bool holds(py::handle condition) { return PyObject_IsTrue(invoke(condition).ptr()); }
+inline int64_t to_int(py::handle number) { return PyLong_AsLongLong(number.ptr()); }
+
+// For after a call that has failed. An error is dropped, but an interrupt is thrown.
+inline void ignore_error() {
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+  PyErr_Clear();
+}
+
 // `body` takes Arguments.
 template <class Body>
 py::object callable(Body body) {
@@ -81,17 +105,27 @@ py::object callable(Body body) {
 // called once this is destroyed, although the garbage collector may have queued it by then.
 class WeakRef {
  public:
-  template <class Callback>
-  WeakRef(py::handle object, Callback on_death)
-      : reference_(object, callable([on_death, wanted = std::weak_ptr(token_)](const Arguments&) {
-                     if (!wanted.expired()) on_death();
-                     return none();
-                   })) {}
+  WeakRef(py::handle object, std::function<void()> on_death) {
+    static const py::handle dispatch = callable([](const Arguments& arguments) {
+                                         if (const auto wanted = callbacks().extract(arguments.first().ptr()))
+                                           wanted.mapped()();
+                                         return none();
+                                       }).release();
+    reference_ = checked(PyWeakref_NewRef(object.ptr(), dispatch.ptr()));
+    callbacks()[reference_.ptr()] = std::move(on_death);
+  }
+  WeakRef(WeakRef&&) = default;
+  ~WeakRef() { callbacks().erase(reference_.ptr()); }
   py::object operator()() const { return reference_(); }
 
  private:
-  std::shared_ptr<char> token_ = std::make_shared<char>();
-  py::weakref reference_;
+  // By reference. It is leaked, since objects die until the process ends.
+  static std::unordered_map<PyObject*, std::function<void()>>& callbacks() {
+    static auto& all = *new std::unordered_map<PyObject*, std::function<void()>>;
+    return all;
+  }
+
+  py::object reference_;
 };
 
 // Makes `body(Self&, Arguments)` a method of a pybind11 class. `Body` is a lambda that captures nothing.

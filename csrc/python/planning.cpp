@@ -3,15 +3,15 @@
 
 #include <pybind11/stl.h>
 
+#include "budget/engine/plan_cache.h"
+#include "budget/simulator.h"
 #include "core/errors.h"
 #include "python/gil.h"
-#include "swap/engine/plan_cache.h"
-#include "swap/simulator.h"
 
 namespace stepkit::python {
 namespace {
 
-using namespace swap;
+using namespace budget;
 
 using OpFields = std::tuple<double, std::vector<int>, std::vector<int>, Bytes>;
 
@@ -98,8 +98,8 @@ py::dict report_fields(const Timeline& t, const Forecast& forecast, Link link) {
 
 py::tuple trace_fields(const Trace& trace) {
   const py::list ops = rows(trace.ops, &Op::ms, &Op::reads, &Op::writes, &Op::other_bytes);
-  const py::list calls = rows(trace.calls, &swap::Call::ms, &swap::Call::reads, &swap::Call::writes,
-                              &swap::Call::op, &swap::Call::other_bytes);
+  const py::list calls = rows(trace.calls, &budget::Call::ms, &budget::Call::reads, &budget::Call::writes,
+                              &budget::Call::op, &budget::Call::other_bytes);
   py::list other_at_start;
   for (size_t op = 0; op < trace.ops.size() && !trace.calls.empty(); ++op)
     other_at_start.append(trace.ops[op].other_at_start);

@@ -9,7 +9,7 @@
 
 namespace stepkit::python {
 
-using namespace swap;
+using namespace budget;
 
 void Handle::free() {
   // An exception may be on its way up, and freeing memory can run Python code.
@@ -17,21 +17,21 @@ void Handle::free() {
   if (const std::shared_ptr<Swapper> owner = std::move(swapper)) owner->remove(slot.id);
 }
 
-Swapper::Swapper(const py::object& backend, Device device, Bytes budget, Bytes prefetch, Bytes host_budget,
+Swapper::Swapper(const py::object& backend, Device index, Bytes budget, Bytes prefetch, Bytes host_budget,
                  std::string spill_dir, py::object host_room, py::object explain, bool may_recompute,
                  bool may_swap)
-    : locate_memory(backend.attr("locate")),
+    : device(index),
+      allocate_memory(backend.attr("allocate")),
+      locate_memory(py::getattr(backend, "locate", py::none())),
       out_of_memory(backend.attr("out_of_memory")),
-      allocate_(backend.attr("allocate")),
-      look_(backend.attr("look")),
+      ask_stream_(backend.attr("stream")),
+      ask_usage_(backend.attr("usage")),
       host_room_(std::move(host_room)),
       explain_(std::move(explain)),
       watch_(backend.attr("watch").cast<std::shared_ptr<memory::TensorWatch>>()),
-      device_(device),
       spill_dir_(std::move(spill_dir)),
-      engine_(
-          std::make_unique<Engine>(*this, device, Limits{budget, prefetch}, host_budget,
-                                   Policy{!explain_.is_none(), may_recompute, may_swap, device == kCpu})) {}
+      engine_(std::make_unique<Engine>(*this, device, Limits{budget, prefetch}, host_budget,
+                                       Policy{may_recompute, may_swap, device == kCpu})) {}
 
 Swapper::~Swapper() {
   if (is_inherited()) static_cast<void>(engine_.release());
@@ -45,7 +45,7 @@ Swapper::Exclusive::Exclusive(Swapper& swapper) : swapper_(swapper) {
   if (!swapper.mutex_.try_lock()) swapper.while_waiting([&] { swapper.mutex_.lock(); });
   swapper.owner_ = std::this_thread::get_id();
   swapper.remove_queued();
-  swapper.snapshot_.reset();
+  swapper.stream_.reset(), swapper.usage_.reset();
 }
 
 Swapper::Exclusive::~Exclusive() {
@@ -54,30 +54,21 @@ Swapper::Exclusive::~Exclusive() {
   swapper_.mutex_.unlock();
 }
 
-HandleRef Swapper::add_slot(std::unique_ptr<Slot> made, const py::object& memory) {
+HandleRef Swapper::add_slot(std::unique_ptr<Slot> made) {
   made->id = next_id_++;
   Slot& slot = *(slots_[next_id_ - 1] = std::move(made));
   const auto handle = std::make_shared<Handle>(shared_from_this(), slot);
   slot.handle = handle;
-  if ((slot.memory = memory)) index(memory, slot), unmanaged.remove(memory);
   return handle;
-}
-
-HandleRef Swapper::find(py::handle object) const {
-  const auto found = index_.find(object.ptr());
-  return found == index_.end() ? nullptr : found->second->handle.lock();
 }
 
 std::vector<HandleRef> Swapper::handles() const {
   std::vector<HandleRef> all;
-  for (const auto& [id, slot] : slots_) all.push_back(slot->handle.lock());
+  for (const auto& [id, slot] : slots_) {
+    if (HandleRef handle = slot->handle.lock(); handle && handle->swapper) all.push_back(std::move(handle));
+  }
+  std::sort(all.begin(), all.end(), [](const auto& a, const auto& b) { return a->slot.id < b->slot.id; });
   return all;
-}
-
-// An object whose handle has died may stand for a new buffer already.
-void Swapper::unindex(py::handle object, const Slot& slot) {
-  if (const auto found = index_.find(object.ptr()); found != index_.end() && found->second == &slot)
-    index_.erase(found);
 }
 
 void Swapper::remove(Id id) {
@@ -92,20 +83,21 @@ void Swapper::remove(Id id) {
 
 void Swapper::remove_queued() noexcept {
   while (!queued_removals_.empty()) {
-    const Id id = queued_removals_.back();
+    const Id id = being_removed_ = queued_removals_.back();
     queued_removals_.pop_back();
     try {
       engine_->remove(id);
     } catch (const std::runtime_error&) {
       // CUDA has failed for good, and the next call will say so.
     }
-    free(id);
-    const auto gone = slots_.extract(id);
-    unindex(gone.mapped()->contents(), *gone.mapped());
+    slots_.extract(id);
+    usage_.reset();
   }
 }
 
-bool Swapper::is_in_other_stream(Id id) { return engine_->alloc_stream_of(id).value_or(stream_) != stream_; }
+bool Swapper::is_in_other_stream(Id id) {
+  return engine_->alloc_stream_of(id).value_or(stream()) != stream();
+}
 
 void Swapper::while_waiting(const std::function<void()>& wait) {
   const GilReleased released;
@@ -114,57 +106,45 @@ void Swapper::while_waiting(const std::function<void()>& wait) {
 
 std::unique_ptr<Tier> Swapper::open_tier() {
   std::unique_ptr<Tier> tier =
-      device_ == kCpu ? make_spill_tier(spill_dir_, !explain_.is_none()) : make_pinned_tier(device_);
-  tier_process_ = getpid();
+      device == kCpu ? make_spill_tier(spill_dir_, watch_ != nullptr) : make_pinned_tier(device);
+  tier_forks_ = timing::count_forks();
   return tier;
 }
 
 bool Swapper::allocate(Id id, Bytes bytes, bool optional) try {
-  snapshot_.reset();
+  usage_.reset();
   Slot& slot = *slots_.at(id);
-  const py::object memory = allocate_(slot.misalignment + bytes);
-  slot.memory =
-      slot.misalignment ? memory[py::slice(slot.misalignment, slot.misalignment + bytes, 1)] : memory;
-  index(slot.memory, slot);
+  slot.receive(allocate_memory(slot.misalignment + bytes));
   return true;
 } catch (const py::error_already_set& error) {
   if (optional && error.matches(out_of_memory)) return false;
   throw;
 }
 
+// The program may still be using a buffer that is removed, so that one only loses its slot.
 void Swapper::free(Id id) {
-  snapshot_.reset();
-  Slot& slot = *slots_.at(id);
-  const py::object memory = std::move(slot.memory);
-  unindex(memory, slot);
+  usage_.reset();
+  if (id != being_removed_) slots_.at(id)->free();
 }
 
-std::pair<Address, Bytes> Swapper::locate(Id id) {
-  return locate_memory(slots_.at(id)->memory).cast<std::pair<Address, Bytes>>();
+// The per-thread default stream's handle means another stream in each thread. The legacy stream waits for all
+// of them and they for it, so it stands in.
+Stream Swapper::stream() {
+  constexpr Stream kPerThread = 2;
+  if (!stream_) stream_ = device == kCpu ? 0 : invoke(ask_stream_).cast<Stream>();
+  return *stream_ == kPerThread ? 0 : *stream_;
 }
 
-bool Swapper::repoint(Id id, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) {
-  Slot& slot = *slots_.at(id);
-  const py::handle before = slot.contents();  // a reference of ours would pass for a holder
-  if (!slot.repoint(block, bytes, copy)) return false;
-  unindex(before, slot);
-  index(slot.contents(), slot);
-  return true;
-}
-
-Snapshot Swapper::look() {
+std::optional<Usage> Swapper::usage() {
   if (watch_) {
     const auto [current, ever, peak] = watch_->count();
-    return {0, Usage{current, ever, peak, kUnlimited}};
+    return Usage{current, ever, peak, kUnlimited};
   }
-  if (snapshot_ || look_.is_none()) return snapshot_.value_or(Snapshot{});
-  const auto [stream, count] = look_().cast<std::pair<Stream, std::optional<std::array<Bytes, 4>>>>();
-  // The per-thread default stream's handle means another stream in each thread. The legacy stream waits for
-  // all of them and they for it, so it stands in.
-  constexpr Stream kPerThread = 2;
-  snapshot_ = {(stream_ = stream) == kPerThread ? 0 : stream, std::nullopt};
-  if (count) snapshot_->usage = {(*count)[0], (*count)[1], (*count)[2], (*count)[3]};
-  return *snapshot_;
+  if (!usage_ && !ask_usage_.is_none()) {
+    const auto [current, ever, peak, capacity] = ask_usage_().cast<std::array<Bytes, 4>>();
+    usage_ = {current, ever, peak, capacity};
+  }
+  return usage_;
 }
 
 std::optional<Bytes> Swapper::take_peak() {
@@ -179,12 +159,6 @@ ByKind Swapper::unmanaged_bytes() {
   return {unmanaged.total(kWeights), unmanaged.total(kGradients), unmanaged.total(kOptimizer), 0};
 }
 
-bool Swapper::prepare_discard(Id id) {
-  Slot& slot = *slots_.at(id);
-  if (slot.value) slot.sample = take_sample(slot.memory);
-  return static_cast<bool>(slot.value);
-}
-
 std::string Swapper::explain(Bytes needed, bool op_has_ended) {
   return explain_.is_none() ? "" : explain_(needed, op_has_ended).cast<std::string>();
 }
@@ -195,9 +169,23 @@ namespace {
 
 using Exclusive = Swapper::Exclusive;
 
+// An array of a Pool's. It is held while Python refers to its memory.
+struct ArraySlot : Slot {
+  explicit ArraySlot(py::object locator) : locate_memory(std::move(locator)) {}
+  void receive(py::object allocated) override { memory = std::move(allocated); }
+  void free() override { const py::object last = std::move(memory); }
+  std::pair<Address, Bytes> locate() override {
+    return locate_memory(memory).cast<std::pair<Address, Bytes>>();
+  }
+  bool is_held(bool) override { return memory && memory.ref_count() > 1; }
+
+  const py::object locate_memory;
+  py::object memory;  // null while it is not resident
+};
+
 HandleRef create(Swapper& swapper, Bytes bytes) {
   const Exclusive engine(swapper);
-  const HandleRef handle = swapper.add_slot(std::make_unique<Slot>(), {});
+  const HandleRef handle = swapper.add_slot(std::make_unique<ArraySlot>(swapper.locate_memory));
   engine->add(handle->slot.id, bytes, Engine::Origin::kBlank);
   return handle;
 }
@@ -213,49 +201,8 @@ py::list use_all(Swapper& swapper, const std::vector<std::pair<const Handle*, bo
   }
   engine->use(uses, OpKind::kUse);
   py::list memories;
-  for (const Slot* slot : slots) memories.append(slot->memory);
+  for (const Slot* slot : slots) memories.append(dynamic_cast<const ArraySlot&>(*slot).memory);
   return memories;
-}
-
-// Returns the contents, and whether the framework must be told that the current stream uses them too.
-// Returns None if they have to be recomputed first.
-py::object restore(const Handle& handle, bool writes) {
-  const Exclusive engine(*handle.swapper);
-  if (handle.slot.sample) return py::none();
-  engine->use({{handle.slot.id, writes}}, OpKind::kRestore);
-  return py::make_tuple(handle.slot.contents(), handle.swapper->is_in_other_stream(handle.slot.id));
-}
-
-// Returns whether there is room, and for each handle what `restore` would.
-py::tuple prepare_replay(Swapper& swapper, const std::vector<const Handle*>& handles, Bytes coming,
-                         Bytes later) {
-  const Exclusive engine(swapper);
-  std::vector<Use> uses;
-  for (const Handle* handle : handles) uses.push_back({handle->slot.id, false});
-  const bool has_room = engine->prepare_replay(uses, coming, later);
-  py::list contents;
-  for (const Handle* handle : handles)
-    contents.append(py::make_tuple(handle->slot.contents(), swapper.is_in_other_stream(handle->slot.id)));
-  return py::make_tuple(has_room, contents);
-}
-
-void refill(const Handle& handle, const py::object& memory, bool keeps_value) {
-  Slot& slot = handle.slot;
-  const Exclusive engine(*handle.swapper);
-  if (!slot.sample) return;
-  engine->refill(slot.id);
-  handle.swapper->refill(slot, memory);
-  slot.sample = py::object();
-  if (!keeps_value) slot.value = py::object();
-}
-
-// The oldest first.
-std::vector<HandleRef> discarded(const Swapper& swapper) {
-  std::vector<HandleRef> found = swapper.handles();
-  const auto has_contents = [](const HandleRef& handle) { return !handle || !handle->slot.sample; };
-  found.erase(std::remove_if(found.begin(), found.end(), has_contents), found.end());
-  std::sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a->slot.id < b->slot.id; });
-  return found;
 }
 
 // Comes before a part of an update, which will take `coming` bytes. The last part made `made` bytes of state.
@@ -294,18 +241,18 @@ std::optional<std::pair<std::string, Bytes>> take_overrun(Swapper& swapper) {
   return {{error->what(), error->min_budget}};
 }
 
-std::optional<Step> last_step(Swapper& swapper) {
+std::optional<EndedStep> last_step(Swapper& swapper) {
   const Exclusive engine(swapper);
   return engine->last_step().recording ? std::optional(engine->last_step()) : std::nullopt;
 }
 
-py::tuple trace_of(Swapper& swapper, const Step& step) {
+py::tuple trace_of(Swapper& swapper, const EndedStep& step) {
   const Exclusive engine(swapper);
   swapper.while_waiting([&] { step.recording->measure(); });
   return trace_fields(step.recording->measure().trace);
 }
 
-py::dict summary(Swapper& swapper, const Step& step) {
+py::dict summary(Swapper& swapper, const EndedStep& step) {
   const Exclusive engine(swapper);
   const auto [forecast, link, host_bytes, min_budget_so_far] = engine->summarise(step);
   const Measured& measured = step.recording->measure();
@@ -317,21 +264,15 @@ py::dict summary(Swapper& swapper, const Step& step) {
 }  // namespace
 
 void bind_swapper(py::module_& module) {
-  const auto or_none = [](const py::object& object) { return object ? object : py::none(); };
   py::class_<Swapper, std::shared_ptr<Swapper>> swapper(module, "Swapper", py::module_local());
   py::class_<Handle, HandleRef>(module, "SwapHandle", py::module_local())
-      .def_readonly("swapper", &Handle::swapper)
-      .def_property_readonly("value", [or_none](const Handle& self) { return or_none(self.slot.value); })
-      .def_property_readonly("sample", [or_none](const Handle& self) { return or_none(self.slot.sample); })
-      .def("refill", refill, "memory"_a, "keeps_value"_a)
       .def("free", &Handle::free)
-      .def_property_readonly("freed", [](const Handle& self) { return !self.swapper; })
-      .def("restore", restore, "writes"_a);
+      .def_property_readonly("freed", [](const Handle& self) { return !self.swapper; });
   py::enum_<Kind>(module, "Kind", py::module_local())
       .value("WEIGHTS", kWeights)
       .value("GRADIENTS", kGradients)
       .value("OPTIMIZER", kOptimizer);
-  py::class_<Step>(module, "Step", py::module_local()).def("peaks", [](const Step& self) {
+  py::class_<EndedStep>(module, "EndedStep", py::module_local()).def("peaks", [](const EndedStep& self) {
     const auto [peak, unswapped, min_budget] = self.recording->peaks();
     return std::tuple(peak, unswapped, min_budget);
   });
@@ -340,12 +281,14 @@ void bind_swapper(py::module_& module) {
                     bool>(),
            "backend"_a, "device"_a, "budget"_a, "prefetch"_a, "host_budget"_a, "spill_dir"_a, "host_room"_a,
            "explain"_a, "may_recompute"_a = false, "may_swap"_a = true)
-      .def_readwrite("take_sample", &Swapper::take_sample)
       .def(
           "pause", [](Swapper& self, bool before_op) { Exclusive(self)->pause(before_op); }, "before_op"_a)
       .def("resume", [](Swapper& self) { return Exclusive(self)->resume(); })
-      .def("prepare_replay", prepare_replay, "handles"_a, "coming"_a, "later"_a)
-      .def("discarded", discarded)
+      .def(
+          "make_room",
+          [](Swapper& self, Bytes bytes) { return Exclusive(self)->prepare_replay({}, bytes, 0); }, "bytes"_a)
+      .def("expects_repeat", [](Swapper& self) { return Exclusive(self)->plans().expects_repeat(); })
+      .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })
       .def(
           "assume_link", [](Swapper& self, double speed) { Exclusive(self)->plans().assume_link(speed); },

@@ -2,36 +2,35 @@
 // stop it halfway.
 #pragma once
 
-#include <unistd.h>
-
 #include <mutex>
 #include <thread>
 
+#include "budget/engine/engine.h"
 #include "memory/allocator.h"
 #include "python/ledger.h"
-#include "swap/engine/engine.h"
+#include "timing/clock.h"
 
 namespace stepkit::python {
 
 class Swapper;
 struct Handle;
 
-// All that the Python side knows of one buffer. PyTorch's buffers derive from it.
+// The front end's record of one buffer. For these methods, see budget::Client.
 struct Slot {
   virtual ~Slot() = default;
-  // The object that has the contents now.
-  virtual const py::object& contents() const { return memory; }
-  // For these two, see swap::Client.
-  virtual bool is_held(bool /*exactly*/) { return memory.ref_count() > 1; }
-  virtual bool repoint(const swap::HostBlock&, swap::Bytes, const std::function<void()>&) { return false; }
+  // Takes device memory from the backend's `allocate`, which is larger by `misalignment`.
+  virtual void receive(py::object memory) = 0;
+  virtual void free() = 0;
+  virtual std::pair<Address, budget::Bytes> locate() = 0;
+  virtual bool is_held(bool exactly) = 0;
+  virtual bool repoint(const budget::HostBlock&, budget::Bytes, const std::function<void()>&) {
+    return false;
+  }
+  virtual bool prepare_discard() { return false; }
 
-  swap::Id id = 0;
+  budget::Id id = 0;
   std::weak_ptr<Handle> handle;
-  py::object memory;  // on the device; null while it is not resident
-  swap::Bytes misalignment = 0;
-  bool is_only_held = false;  // see Engine::Origin::kHeld
-  // While it may be discarded, what the front end recomputes it from; and while it is, a sample of it.
-  py::object value, sample;
+  budget::Bytes misalignment = 0;
 };
 
 // A buffer lives as long as its handle.
@@ -45,12 +44,12 @@ struct Handle {
 };
 using HandleRef = std::shared_ptr<Handle>;
 
-class Swapper : public swap::Client, public std::enable_shared_from_this<Swapper> {
+class Swapper : public budget::Client, public std::enable_shared_from_this<Swapper> {
  public:
   // `backend` is a stepkit.swap._swapping.Backend. `host_room` is None, or gives the bytes that the host can
-  // spare. `explain` is None, or for a budget of the whole step does what Client::explain does.
-  Swapper(const py::object& backend, Device device, swap::Bytes budget, swap::Bytes prefetch,
-          swap::Bytes host_budget, std::string spill_dir, py::object host_room, py::object explain,
+  // spare. `explain` is None, or does what Client::explain does.
+  Swapper(const py::object& backend, Device device, budget::Bytes budget, budget::Bytes prefetch,
+          budget::Bytes host_budget, std::string spill_dir, py::object host_room, py::object explain,
           bool may_recompute, bool may_swap);
   ~Swapper() override;
 
@@ -60,66 +59,66 @@ class Swapper : public swap::Client, public std::enable_shared_from_this<Swapper
     explicit Exclusive(Swapper& swapper);
     Exclusive(const Exclusive&) = delete;
     ~Exclusive();
-    swap::Engine* operator->() const { return swapper_.engine_.get(); }
+    budget::Engine* operator->() const { return swapper_.engine_.get(); }
 
    private:
     Swapper& swapper_;
   };
-  const swap::Engine& engine() const { return *engine_; }
+  const budget::Engine& engine() const { return *engine_; }
 
-  // The caller then adds the buffer to the engine. `memory` may be null.
-  HandleRef add_slot(std::unique_ptr<Slot> slot, const py::object& memory);
-  // Gives a discarded buffer its memory. The caller then tells the engine.
-  void refill(Slot& slot, const py::object& memory) { index(slot.memory = memory, slot), snapshot_.reset(); }
-  // One index finds a buffer from any object that stands for it: its memory, its host copy or a weight on it.
-  HandleRef find(py::handle object) const;
+  // The caller then adds the buffer to the engine.
+  HandleRef add_slot(std::unique_ptr<Slot> slot);
+  // Null for a buffer that is about to be removed. The oldest comes first.
   std::vector<HandleRef> handles() const;
-  void index(py::handle object, const Slot& slot) { index_[object.ptr()] = &slot; }
-  void unindex(py::handle object, const Slot& slot);
+  // For after the front end has changed the device's memory within a call of the engine.
+  void forget_usage() { usage_.reset(); }
   // Handles die on any thread, and in the garbage collector in the middle of a call, so this may only queue.
-  void remove(swap::Id id);
+  void remove(budget::Id id);
   // Whether the current stream is another than the one that allocated the buffer.
-  bool is_in_other_stream(swap::Id id);
+  bool is_in_other_stream(budget::Id id);
   // A forked child has the parent's file, but not its threads or streams.
-  bool is_inherited() const { return tier_process_ != 0 && tier_process_ != getpid(); }
+  bool is_inherited() const { return tier_forks_ && *tier_forks_ != timing::count_forks(); }
 
   void while_waiting(const std::function<void()>& wait) override;
-  const py::object locate_memory, out_of_memory;
-  py::object take_sample;  // of some memory; it has to be set before any slot gets a value
-  Ledger unmanaged;        // memory that is no buffer, with a swap::Kind for an account
+  budget::Stream stream() override;
+  const Device device;
+  const py::object allocate_memory, locate_memory, out_of_memory;
+  Ledger unmanaged;  // memory that is no buffer, with a budget::Kind for an account
 
  private:
   void remove_queued() noexcept;
-  std::unique_ptr<swap::Tier> open_tier() override;
-  bool allocate(swap::Id id, swap::Bytes bytes, bool optional) override;
-  void free(swap::Id id) override;
-  std::pair<Address, swap::Bytes> locate(swap::Id id) override;
-  bool is_held(swap::Id id, bool exactly) override { return slots_.at(id)->is_held(exactly); }
-  bool repoint(swap::Id id, const swap::HostBlock& block, swap::Bytes bytes,
-               const std::function<void()>& copy) override;
-  swap::Snapshot look() override;
-  std::optional<swap::Bytes> take_peak() override;
-  void limit_spare(std::optional<swap::Bytes> bytes) override;
-  swap::ByKind unmanaged_bytes() override;
-  bool prepare_discard(swap::Id id) override;
-  std::string explain(swap::Bytes needed, bool op_has_ended) override;
-  swap::Bytes host_room() override;
+  std::unique_ptr<budget::Tier> open_tier() override;
+  bool allocate(budget::Id id, budget::Bytes bytes, bool optional) override;
+  void free(budget::Id id) override;
+  std::pair<Address, budget::Bytes> locate(budget::Id id) override { return slots_.at(id)->locate(); }
+  bool is_held(budget::Id id, bool exactly) override { return slots_.at(id)->is_held(exactly); }
+  bool repoint(budget::Id id, const budget::HostBlock& block, budget::Bytes bytes,
+               const std::function<void()>& copy) override {
+    return slots_.at(id)->repoint(block, bytes, copy);
+  }
+  std::optional<budget::Usage> usage() override;
+  std::optional<budget::Bytes> take_peak() override;
+  void limit_spare(std::optional<budget::Bytes> bytes) override;
+  budget::ByKind unmanaged_bytes() override;
+  bool prepare_discard(budget::Id id) override { return slots_.at(id)->prepare_discard(); }
+  std::string explain(budget::Bytes needed, bool op_has_ended) override;
+  budget::Bytes host_room() override;
 
-  const py::object allocate_, look_, host_room_, explain_;
+  const py::object ask_stream_, ask_usage_, host_room_, explain_;
   const std::shared_ptr<memory::TensorWatch> watch_;  // null unless stepkit's allocator counts for it
-  const Device device_;
   const std::string spill_dir_;
-  std::unordered_map<PyObject*, const Slot*> index_;
-  std::unordered_map<swap::Id, std::unique_ptr<Slot>> slots_;
-  swap::Id next_id_ = 0;
-  std::vector<swap::Id> queued_removals_;
-  std::optional<swap::Snapshot>
-      snapshot_;             // until the call of the engine ends, or changes the device's memory
-  cuda::Stream stream_ = 0;  // as the framework last gave it
+  std::unordered_map<budget::Id, std::unique_ptr<Slot>> slots_;
+  budget::Id next_id_ = 0;
+  std::vector<budget::Id> queued_removals_;
+  budget::Id being_removed_ = -1;
+  // The framework's answers. They last until the call of the engine ends, or the second until it changes the
+  // device's memory.
+  std::optional<cuda::Stream> stream_;
+  std::optional<budget::Usage> usage_;
   std::mutex mutex_;
   std::thread::id owner_;
-  pid_t tier_process_ = 0;
-  std::unique_ptr<swap::Engine> engine_;
+  std::optional<int> tier_forks_;  // the count when the tier was opened
+  std::unique_ptr<budget::Engine> engine_;
 };
 
 }  // namespace stepkit::python

@@ -23,6 +23,8 @@ int thread_number() {
   return number;
 }
 
+int count_forks() { return forks; }
+
 // A forked child, such as a data loader's worker, cannot use its parent's GPU.
 bool Clock::cut_off_by_fork() const { return forks_at_first_event_ >= 0 && forks_at_first_event_ != forks; }
 

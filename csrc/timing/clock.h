@@ -39,6 +39,9 @@ class Clock {
   int forks_at_first_event_ = -1;
 };
 
+// Grows by one in each forked child. It is much quicker to read than the process's id.
+int count_forks();
+
 // A small number that no other thread of this process has had.
 int thread_number();
 

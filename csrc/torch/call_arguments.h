@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "torch/events.h"
+#include "torch/storage.h"
 
 namespace stepkit::torch {
 
@@ -19,16 +19,11 @@ void for_each_leaf(PyObject* object, const Visit& visit, int depth = 0) {
 
 class CallArguments {
  public:
-  struct Types {
-    py::object parameter;
-    py::tuple constants;  // whose instances never change
-  };
-
-  // `kwargs` may be null. The caller keeps both alive.
-  CallArguments(const Types& types, PyObject* args, PyObject* kwargs)
-      : types_(types), args_(args), kwargs_(kwargs) {
+  // `kwargs` may be null. Instances of the `constant_types` never change. The caller keeps all three alive.
+  CallArguments(const py::tuple& constant_types, PyObject* args, PyObject* kwargs)
+      : constant_types_(constant_types), args_(args), kwargs_(kwargs) {
     const auto see = [this](PyObject* leaf) {
-      if (!is_plain_tensor(types_, leaf)) {
+      if (!is_plain_tensor(leaf)) {
         are_plain = are_plain && is_constant(leaf);
       } else if (!std::count(tensors.begin(), tensors.end(), leaf)) {
         tensors.push_back(leaf);
@@ -37,11 +32,6 @@ class CallArguments {
     for_each_leaf(args, see);
     PyObject *name, *value;
     for (Py_ssize_t at = 0; kwargs && PyDict_Next(kwargs, &at, &name, &value);) for_each_leaf(value, see);
-  }
-
-  static bool is_plain_tensor(const Types& types, PyObject* object) {
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    return type == api().tensor_type.ptr() || type == types.parameter.ptr();
   }
 
   // Whether a keyword is given, and is neither None nor False.
@@ -69,8 +59,8 @@ class CallArguments {
       const auto* slice = reinterpret_cast<PySliceObject*>(object);
       return is_constant(slice->start) && is_constant(slice->stop) && is_constant(slice->step);
     }
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(types_.constants.ptr()); ++i) {
-      if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == PyTuple_GET_ITEM(types_.constants.ptr(), i))
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(constant_types_.ptr()); ++i) {
+      if (reinterpret_cast<PyObject*>(Py_TYPE(object)) == PyTuple_GET_ITEM(constant_types_.ptr(), i))
         return true;
     }
     return PyFloat_Check(object);
@@ -78,7 +68,7 @@ class CallArguments {
 
   template <class StandIn>
   py::object copy(PyObject* object, const StandIn& stand_in) const {
-    if (is_plain_tensor(types_, object)) return stand_in(object);
+    if (is_plain_tensor(object)) return stand_in(object);
     if (!is_sequence(object)) return py::reinterpret_borrow<py::object>(object);
     py::list items(PySequence_Fast_GET_SIZE(object));
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
@@ -86,7 +76,7 @@ class CallArguments {
     return PyList_CheckExact(object) ? py::object(items) : py::tuple(items);
   }
 
-  const Types& types_;
+  const py::tuple& constant_types_;
   PyObject *args_, *kwargs_;
 };
 

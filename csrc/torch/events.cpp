@@ -1,7 +1,5 @@
 #include "torch/events.h"
 
-#include "python/signals.h"
-
 namespace stepkit::torch {
 namespace {
 
@@ -116,65 +114,35 @@ py::object hook(Event event, const py::object& found) {
   });
 }
 
-// Keeps a hook's calls of PyTorch from the torch function mode that writes the program's calls down.
-struct OutsideModes : Entered {
-  OutsideModes() : Entered(api().has_modes().ptr() == Py_True ? api().without_modes() : py::object()) {}
-};
-
-// Passes events on to a Python object. Module calls and backward passes are numbered. `enter_module(number,
-// module)` and `begin_backward(number, outputs)` return whether to be told of the end too, by
-// `leave_module(result)` and `end_backward(result)`. If any of these raises, `abandon(number)` follows, with
-// signals deferred.
+// Passes events on to a Python object. `enter_module(module)` returns whether to be told of the call's end
+// too, by `leave_module()` if it succeeds; no calls within it are passed on. `begin_backward()` has no end.
 class PythonSubscriber : public Subscriber {
  public:
   explicit PythonSubscriber(py::object target) : target_(std::move(target)) {}
 
   py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override {
-    return tell_around("enter_module", "leave_module", module, proceed);
+    if (is_in_call) return proceed();
+    bool is_wanted = false;
+    const auto enter = [&] { is_in_call |= is_wanted = tell("enter_module", module).cast<bool>(); };
+    return around(enter, proceed, [&](const py::object& result) {
+      if (std::exchange(is_wanted, false) && (is_in_call = false, result)) tell("leave_module");
+    });
   }
-  py::object backward(const Arguments& arguments, const Proceed& proceed) override {
-    return tell_around("begin_backward", "end_backward", arguments.first(), proceed);
+  py::object backward(const Arguments&, const Proceed& proceed) override {
+    return tell("begin_backward"), proceed();
   }
-  void state_dict(py::handle module) override {
-    const OutsideModes unrecorded;
-    target_.attr("before_state_dict")(module);
-  }
+
+  bool is_in_call = false;
 
  private:
-  // Returns null, with a Python error set, if the method raised.
   template <class... Details>
-  py::object tell(const char* method, size_t number, const Details&... details) {
+  py::object tell(const char* method, const Details&... details) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
-    const auto attempt = [&](const char* name, const auto&... arguments) {
-      return stolen(with_python_errors([&] { return target_.attr(name)(arguments...).release().ptr(); }));
-    };
-    py::object result = attempt(method, details...);
-    if (!result) {
-      const DeferredSignals deferred;
-      const py::error_scope keep_error;
-      if (!attempt("abandon", number)) PyErr_Clear();
-    }
-    return result;
-  }
-
-  // An error of the work itself comes before one of `end`'s, unless that is an interrupt.
-  py::object tell_around(const char* begin, const char* end, py::handle detail, const Proceed& proceed) {
-    const size_t number = ++count_;
-    const py::object wants_end = tell(begin, number, number, detail);
-    if (!wants_end || !wants_end.cast<bool>()) return wants_end ? proceed() : py::object();
-    const py::object result = proceed();
-    std::optional<py::error_already_set> failure;
-    if (!result) failure.emplace();
-    if (!tell(end, number, result ? result : py::none()) &&
-        !(failure && PyErr_ExceptionMatches(PyExc_Exception)))
-      return {};
-    if (failure) failure->restore();
-    return result;
+    return target_.attr(method)(details...);
   }
 
   py::object target_;
-  size_t count_ = 0;
 };
 
 // Outer subscribers see the time of inner ones.
@@ -201,7 +169,8 @@ void load_api(const py::object& names, const py::dict& installed_patches) {
              get("queue_callback"),     get("hook_carrier"),    get("backward_conditions"),
              get("has_modes"),          get("without_modes"),   get("node_number_name"),
              get("tensor_hooks_name"),  get("take_hooks_name"), get("call_name"),
-             get("compiled_call_name"), get("checkpoint_name"), installed_patches};
+             get("compiled_call_name"), get("checkpoint_name"), get("version_name"),
+             get("base_name"),          get("parameter_type"),  installed_patches};
 }
 
 py::object outside_compiler(const py::object& function) {
@@ -242,7 +211,8 @@ void bind_events(py::module_& module) {
       .def("unsubscribe", unsubscribe);
   py::class_<PythonSubscriber, Subscriber, std::shared_ptr<PythonSubscriber>>(module, "PythonSubscriber",
                                                                               py::module_local())
-      .def(py::init<py::object>(), "target"_a);
+      .def(py::init<py::object>(), "target"_a)
+      .def_readonly("is_in_call", &PythonSubscriber::is_in_call);
   module.def("load_api", load_api, "names"_a, "installed_patches"_a);
   module.def("hook", hook, "event"_a, "found"_a);
   module.def("reaches", reaches, "event"_a, "trigger"_a);

@@ -1,8 +1,11 @@
 // The one source of step events. Patches of PyTorch (see stepkit.torch._compat) call in here, and every
-// subscriber is told: the layer profilers, and the schedulers that swap weights.
+// subscriber is told: the layer profilers, and the budgets' steps.
 #pragma once
 
+#include <optional>
+
 #include "python/callable.h"
+#include "python/signals.h"
 
 namespace stepkit::torch {
 
@@ -13,16 +16,16 @@ struct Api {
   py::object tensor_type, module_type, next_node_number, graph_task_id, set_eval_frame, module_call_code,
       queue_callback, hook_carrier, backward_conditions, has_modes, without_modes;
   py::object node_number_name, tensor_hooks_name, take_hooks_name, call_name, compiled_call_name,
-      checkpoint_name;
+      checkpoint_name, version_name, base_name, parameter_type;
   py::object installed_patches;
 };
-// Set before the first patch is made.
+// Set before the first patch or budget is made.
 const Api& api();
 
 // Keeps torch.compile from tracing the Python that a hook runs.
 class OutsideCompiler {
  public:
-  OutsideCompiler() : before_(api().set_eval_frame(py::none())) {}
+  OutsideCompiler() : before_(invoke(api().set_eval_frame, py::none())) {}
   OutsideCompiler(const OutsideCompiler&) = delete;
   ~OutsideCompiler() {
     const py::error_scope keep_error;
@@ -51,6 +54,34 @@ class Entered {
   py::object guard_;
 };
 
+// Calls a native function of PyTorch's when the scope is left, even after Ctrl-C.
+class Undo {
+ public:
+  explicit Undo(py::object function, py::object argument = {})
+      : function_(std::move(function)), argument_(std::move(argument)) {}
+  Undo(const Undo&) = delete;
+  ~Undo() {
+    const py::error_scope keep_error;
+    Py_XDECREF(PyObject_CallFunctionObjArgs(function_.ptr(), argument_.ptr(), nullptr));
+  }
+
+ private:
+  py::object function_, argument_;
+};
+
+// A block whose beginning and end are Python code, which Ctrl-C must not cut short.
+struct PythonBlock {
+  template <class... Details>
+  explicit PythonBlock(const py::object& make, const Details&... details) : entered(make(details...)) {}
+  DeferredSignals deferred;
+  Entered entered;
+};
+
+// Keeps a hook's calls of PyTorch from the torch function mode that writes the program's calls down.
+struct OutsideModes : Entered {
+  OutsideModes() : Entered(holds(api().has_modes) ? api().without_modes() : py::object()) {}
+};
+
 // Runs the later subscribers and then PyTorch's own work. Returns null, with a Python error set, on failure.
 using Proceed = std::function<py::object()>;
 
@@ -69,6 +100,29 @@ class Subscriber {
   // The module's own parameters are about to go into a state_dict.
   virtual void state_dict(py::handle /*module*/) {}
 };
+
+// For a subscriber that has hooks before and after the work. `end(result)` is called whatever has failed,
+// with a null result then. If it raises itself, it is called again with signals deferred, so it must be safe
+// to repeat. An error of `begin` or of the work comes before one of `end`'s, unless that is an interrupt.
+template <class Begin, class End>
+py::object around(const Begin& begin, const Proceed& proceed, const End& end) {
+  const auto attempt = [](const auto& hook) {
+    return stolen(with_python_errors([&] { return hook(), none(); }));
+  };
+  const py::object result = attempt(begin) ? proceed() : py::object();
+  std::optional<py::error_already_set> failure;
+  if (!result) failure.emplace();
+  if (!attempt([&] { end(result); })) {
+    {
+      const DeferredSignals deferred;
+      const py::error_scope keep_error;
+      if (!attempt([&] { end(py::object()); })) PyErr_Clear();
+    }
+    if (!(failure && PyErr_ExceptionMatches(PyExc_Exception))) return {};
+  }
+  if (failure) failure->restore();
+  return result;
+}
 
 // What `module.compile()` stored, or None.
 py::object own_compiled_call(py::handle module);

@@ -4,7 +4,7 @@
 #include <unordered_set>
 
 #include "torch/recipes.h"
-#include "torch/storage_aliases.h"
+#include "torch/state_storage.h"
 
 namespace stepkit::torch {
 
@@ -18,38 +18,26 @@ struct Sighting {
 class LiveValues {
  public:
   // `settle` recomputes all that is discarded, and then calls `drop_recipes`.
-  LiveValues(Swapper& swapper, const py::object& device, py::object version_name, py::object parameter_type,
-             std::function<void()> settle)
-      : swapper_(swapper),
-        is_on_cpu_(device.attr("type").cast<std::string>() == "cpu"),
-        index_(device.attr("index")),
-        version_name_(std::move(version_name)),
-        parameter_type_(std::move(parameter_type)),
-        settle_(std::move(settle)) {}
+  LiveValues(Storages& storages, std::function<void()> settle)
+      : storages_(storages), settle_(std::move(settle)) {}
 
   // Nothing for a sparse tensor, an inference tensor and the like.
-  std::optional<Sighting> sight(py::handle tensor) const {
-    py::object storage = stolen(PyObject_CallMethodNoArgs(tensor.ptr(), storage_name_.ptr()));
-    const py::object version =
-        stolen(storage ? PyObject_GetAttr(tensor.ptr(), version_name_.ptr()) : nullptr);
-    if (version) return Sighting{tensor, std::move(storage), PyLong_AsLongLong(version.ptr())};
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
-    PyErr_Clear();
-    return std::nullopt;
+  static std::optional<Sighting> sight(py::handle tensor) {
+    py::object storage = storage_of(tensor);
+    if (!storage) return std::nullopt;
+    const py::object version = stolen(PyObject_GetAttr(tensor.ptr(), api().version_name.ptr()));
+    if (!version) return ignore_error(), std::nullopt;
+    return Sighting{tensor, std::move(storage), to_int(version)};
   }
 
-  int64_t version_of(py::handle tensor) const {
-    return PyLong_AsLongLong(py::getattr(tensor, version_name_).ptr());
-  }
-
-  // Where a storage's value is kept; null if none is known. State moves from one storage to another.
+  // Where a storage's value is kept; null if none is known.
   ValueRef& place_of(py::handle storage) {
     auto found = by_storage_.find(storage.ptr());
     if (found != by_storage_.end()) return found->second.value;
-    if (const HandleRef handle = swapper_.find(storage); is_state(handle)) return by_state_[handle->slot.id];
-    WeakRef life(storage, [this, storage] { by_storage_.extract(storage.ptr()); });
+    WeakRef life(storage, [this, storage] { forget(storage); });
     return by_storage_.emplace(storage.ptr(), Entry{std::move(life), nullptr}).first->second.value;
   }
+  void forget(py::handle storage) { by_storage_.extract(storage.ptr()); }
 
   // The tensor's value. One that no call was seen to make is a *root*.
   const ValueRef& of(const Sighting& seen) {
@@ -62,33 +50,33 @@ class LiveValues {
     }
     if (value) return value;
     value = make(seen);
-    const HandleRef handle = swapper_.find(seen.storage);
+    const HandleRef handle = storages_.find(seen.storage);
     value->handle = handle;
-    value->is_saved = handle && !handle->slot.is_only_held;
+    value->is_saved = handle && !Storage::of(handle).is_only_held;
     // Memory that is not PyTorch's own, such as a NumPy array's, can be written in other ways.
-    value->is_volatile |= !is_state(handle) && !py::type::handle_of(seen.tensor).is(parameter_type_) &&
-                          !StorageContext::call(seen.storage, resizable_name_).cast<bool>();
+    value->is_volatile |= !StateStorage::of(handle) && !has_type(seen.tensor, api().parameter_type) &&
+                          call_method(seen.storage, attribute().resizable).ptr() != Py_True;
     return value;
   }
 
   ValueRef make(const Sighting& seen) const {
     const auto value = std::make_shared<Value>();
-    value->bytes = PyLong_AsLongLong(StorageContext::call(seen.storage, bytes_name_).ptr());
+    const StorageMemory& memory = storages_.layout.memory_of(seen.storage);
+    value->bytes = memory.bytes;
     value->version = seen.version;
-    value->is_volatile = is_on_cpu_ ? py::getattr(seen.tensor, cpu_name_).ptr() != Py_True
-                                    : !StorageContext::call(seen.tensor, device_name_).equal(index_);
+    value->is_volatile = !storages_.is_on_device(memory);
     return value;
   }
 
   // Whether the tensor has all of its storage's bytes. What a call leaves unwritten, it would not repeat.
   bool covers(const Sighting& seen, const Value& value) const {
-    const py::object bytes = stolen(PyObject_GetAttr(seen.tensor.ptr(), bytes_name_.ptr()));
-    if (!bytes) PyErr_Clear();
+    const py::object bytes = stolen(PyObject_GetAttr(seen.tensor.ptr(), attribute().nbytes.ptr()));
+    if (!bytes) ignore_error();
     return bytes && PyLong_AsLongLong(bytes.ptr()) >= value.bytes;
   }
 
   // Gives it a number in the log, unless it has one. `salt` tells it from the call's other values.
-  swap::CallLog::Value& enter(Value& value, uint64_t call_key, int64_t salt) {
+  budget::CallLog::LoggedValue& enter(Value& value, uint64_t call_key, int64_t salt) {
     value.round = round;
     if (value.number < 0) {
       value.number = static_cast<int>(log->values.size());
@@ -101,13 +89,13 @@ class LiveValues {
     return *logged(value);
   }
 
-  swap::CallLog::Value* logged(const Value& value) const {
+  budget::CallLog::LoggedValue* logged(const Value& value) const {
     return log && value.number >= 0 ? &log->values[static_cast<size_t>(value.number)] : nullptr;
   }
 
   // No replay may read or make it from now on. What happens after its backward pass is no concern of plans.
   void spoil(Value& value) {
-    if (value.recipe || value.is_pinned()) settle_();
+    if (value.recipe || !value.held.expired()) settle_();
     value.is_volatile = true;
     if (auto* entry = logged(value); entry && value.round == round)
       entry->can_be_read = entry->can_be_made = false;
@@ -125,7 +113,7 @@ class LiveValues {
     const bool is_volatile = value->is_volatile;
     if (value->is_saved) {
       spoil(*value);
-    } else if (value->is_pinned()) {
+    } else if (!value->held.expired()) {
       settle_();
     }
     if (auto* entry = logged(*value); entry && value->round == round) entry->is_overwritten = true;
@@ -143,12 +131,11 @@ class LiveValues {
       if (auto* entry = logged(*value)) entry->is_lasting = true;
     }
     const auto storages = std::exchange(by_storage_, {});
-    const auto states = std::exchange(by_state_, {});
     log = nullptr;
     round = 0;
   }
 
-  std::shared_ptr<swap::CallLog> log;
+  std::shared_ptr<budget::CallLog> log;
   int round = 0;                         // the backward passes that have ended in this step
   std::unordered_set<uint64_t> tainted;  // the keys of values that were found to be written unseen
 
@@ -158,28 +145,17 @@ class LiveValues {
     ValueRef value;
   };
 
-  static bool is_state(const HandleRef& handle) {
-    return handle && dynamic_cast<StorageAliases*>(&handle->slot);
-  }
-
   // A copy, since letting go of a recipe can end storages.
   std::vector<ValueRef> all() const {
     std::vector<ValueRef> found;
     for (const auto& [storage, entry] : by_storage_) found.push_back(entry.value);
-    for (const auto& [id, value] : by_state_) found.push_back(value);
     found.erase(std::remove(found.begin(), found.end(), nullptr), found.end());
     return found;
   }
 
-  Swapper& swapper_;
-  const bool is_on_cpu_;
-  const py::object index_, version_name_, parameter_type_;
-  const py::str storage_name_ = interned("untyped_storage"), bytes_name_ = interned("nbytes"),
-                resizable_name_ = interned("resizable"), cpu_name_ = interned("is_cpu"),
-                device_name_ = interned("get_device");
+  Storages& storages_;
   const std::function<void()> settle_;
   std::unordered_map<PyObject*, Entry> by_storage_;
-  std::unordered_map<swap::Id, ValueRef> by_state_;
 };
 
 }  // namespace stepkit::torch

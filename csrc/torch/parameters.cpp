@@ -27,7 +27,7 @@ class Seen {
 
 // Each tensor once, in order; with `trainable`, only those that require a gradient.
 py::list distinct(const char* caller, const py::object& list, const py::type& tensor_type, bool trainable) {
-  Call call(caller);
+  python::Call call(caller);
   const Arrays parameters = call.list(list, "parameters");
   static const py::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   Seen seen(parameters.size);

@@ -1,18 +1,14 @@
-// What it takes to make a value again. For the terms, see swap/engine/call_log.h.
+// What it takes to make a value again. For the terms, see budget/engine/call_log.h.
 #pragma once
 
-#include "python/swapper.h"
+#include "torch/storage.h"
 
 namespace stepkit::torch {
-
-using namespace python;
 
 struct Recipe;
 
 struct Value {
-  bool is_pinned() const { return pin && !pin().is_none(); }
-
-  swap::Bytes bytes = 0;
+  Bytes bytes = 0;
   int64_t version = 0;
   int number = -1;           // in the step's log, once a call there has read or made it
   uint64_t key = 0;          // the same in every step that has come this way
@@ -21,7 +17,7 @@ struct Value {
   bool is_exposed = false;   // to a backward pass that is not PyTorch's own, which may write to it
   bool is_saved = false, is_watched = false, has_readers = false;
   std::weak_ptr<Handle> handle;
-  py::object pin;  // a weak reference to the Pin that keeps it for replays
+  std::weak_ptr<KeptView> held;  // the view that keeps it for replays, if it is not recomputed
 
   // If the plan recomputes it.
   std::shared_ptr<Recipe> recipe;
@@ -34,14 +30,14 @@ using ValueRef = std::shared_ptr<Value>;
 struct Recipe {
   struct Input {
     ValueRef value;
-    py::object pin;     // None if the value is recomputed
-    py::object layout;  // dtype, requires_grad, storage offset, shape and strides
+    std::shared_ptr<KeptView> held;  // null if the value is recomputed
+    py::tuple layout;                // dtype, requires_grad, storage offset, shape and strides
   };
   struct Product {
     std::weak_ptr<Value> value;
     bool is_hidden;
     int position;  // among the tensors that the call saves, or those it returns; -1 for its first argument
-    swap::Bytes bytes;
+    Bytes bytes;
   };
 
   Recipe() = default;

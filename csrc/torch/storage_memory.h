@@ -1,7 +1,7 @@
 // Where a PyTorch storage's memory comes from.
 //
 // Python shows only a storage's address and size. That cannot tell memory which PyTorch owns from a NumPy
-// array's, and cannot make a resizable storage on memory of ours. So this file uses the fields of PyTorch's
+// array's, and cannot give a storage other memory. So this file uses the fields of PyTorch's
 // own object. It finds them in a probe whose values are known, and refuses a release that has them elsewhere.
 #pragma once
 
@@ -23,10 +23,41 @@ struct StorageMemory {
   int64_t device;
   int64_t bytes;
 
+  bool is_allocator_s_own() const { return data == context; }
   // False after `resize_`, `share_memory_`, or sending a GPU's tensor to another process.
   bool is_same(const StorageMemory& other) const {
     return data == other.data && deleter == other.deleter && context == other.context && bytes == other.bytes;
   }
+};
+
+// Memory that no storage has at the moment. It is freed with this object.
+class LooseMemory {
+ public:
+  LooseMemory() = default;
+  // Leaves the storage empty.
+  explicit LooseMemory(StorageMemory& storage) : own_{nullptr, storage.deleter, nullptr, 0, 0} {
+    exchange(storage);
+  }
+  // A storage that gets this keeps its allocator, so PyTorch takes it for the device's memory, and can
+  // resize it.
+  LooseMemory(std::shared_ptr<void> owner, void* data, int64_t bytes)
+      : own_{data, release_owner, new std::shared_ptr<void>(std::move(owner)), 0, bytes} {}
+  LooseMemory(LooseMemory&& other) noexcept { std::swap(own_, other.own_); }
+  LooseMemory& operator=(LooseMemory&& other) noexcept { return std::swap(own_, other.own_), *this; }
+  ~LooseMemory() {
+    if (own_.context) own_.deleter(own_.context);
+  }
+
+  // The storage keeps its device.
+  void exchange(StorageMemory& storage) {
+    own_.device = storage.device;
+    std::swap(own_, storage);
+  }
+  const StorageMemory& fields() const { return own_; }
+  static void release_owner(void* owner) { delete static_cast<std::shared_ptr<void>*>(owner); }
+
+ private:
+  StorageMemory own_{};
 };
 
 class StorageLayout {
@@ -44,9 +75,13 @@ class StorageLayout {
              found.bytes == storage.attr("nbytes")().cast<int64_t>();
     };
     while (offset_ <= kLastOffset && !is_found()) offset_ += sizeof(void*);
+    const auto impl = py::getattr(tensor, names.attr("tensor_handle_name")).cast<Address>();
+    while (tensor_offset_ <= kLastOffset && reinterpret_cast<Address>(impl_of(tensor)) != impl)
+      tensor_offset_ += sizeof(void*);
     const py::object slice = storage[py::slice(0, 1, 1)];
     const auto users = names.attr("storage_use_count")(py::getattr(storage, handle_name_)).cast<size_t>();
-    if (offset_ > kLastOffset || users_of(handle_of(storage)) != users) names.attr("refuse_storage_layout")();
+    if (std::max(offset_, tensor_offset_) > kLastOffset || users_of(handle_of(storage)) != users)
+      names.attr("refuse_storage_layout")();
 
     if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
     storage = py::object();
@@ -64,8 +99,17 @@ class StorageLayout {
 
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
 
+  // PyTorch's own object, on which the next two are quick.
+  void* handle_of(py::handle storage) const {
+    return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
+  }
+  StorageMemory& memory_at(void* handle) const {
+    return *reinterpret_cast<StorageMemory*>(static_cast<char*>(handle) + offset_);
+  }
   // Slices of the storage count as tensors.
-  size_t tensors_on(py::handle storage) const { return users_of(handle_of(storage)) - 1; }
+  static size_t tensors_on(void* handle) { return users_of(handle) - 1; }
+  // The C++ references to a tensor, without that of its Python object.
+  size_t cpp_references(py::handle tensor) const { return users_of(impl_of(tensor)) - 1; }
   // The references to a storage's Python object, without the one that PyTorch keeps while tensors are on it.
   Py_ssize_t python_references(py::handle storage, size_t tensors) const {
     return storage.ref_count() - (tensors > 0 ? references_of_tensors_ : 0);
@@ -75,7 +119,7 @@ class StorageLayout {
   // processes share, or while the program keeps the NumPy array that it was made from.
   bool is_sole_owner(py::handle storage) const {
     const StorageMemory& own = memory_of(storage);
-    if (own.context == own.data || own.deleter == release_block) return true;
+    if (own.is_allocator_s_own() || own.deleter == LooseMemory::release_owner) return true;
     if (own.deleter == lender_deleter_) {
       const Lender& lender = *static_cast<const Lender*>(own.context);
       return std::count(lender_kinds_.begin(), lender_kinds_.end(), lender.kind) &&
@@ -86,15 +130,6 @@ class StorageLayout {
     const StorageMemory& whole = memory_at(own.context);
     if (whole.context == whole.data) return users_of(own.context) <= users_with_one_slice_;
     return is_private_file_(reinterpret_cast<Address>(own.context)).cast<bool>();
-  }
-
-  // Gives an empty storage a block, which it keeps alive. It keeps its device and its allocator, so PyTorch
-  // takes the block for that device's memory, and can resize it.
-  void lend(py::handle empty_storage, const swap::HostBlock& block, swap::Bytes bytes) const {
-    StorageMemory& own = memory_of(empty_storage);
-    const StorageMemory before =
-        std::exchange(own, {block.get(), release_block, new swap::HostBlock(block), own.device, bytes});
-    if (before.context) before.deleter(before.context);
   }
 
  private:
@@ -119,12 +154,8 @@ class StorageLayout {
     return false;
   }
 
-  static void release_block(void* block) { delete static_cast<swap::HostBlock*>(block); }
-  void* handle_of(py::handle storage) const {
-    return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
-  }
-  StorageMemory& memory_at(void* handle) const {
-    return *reinterpret_cast<StorageMemory*>(static_cast<char*>(handle) + offset_);
+  void* impl_of(py::handle tensor) const {
+    return *reinterpret_cast<void**>(reinterpret_cast<char*>(tensor.ptr()) + tensor_offset_);
   }
   // The count follows the pointer to the virtual table. It is polled too often to ask Python for it.
   static size_t users_of(void* handle) {
@@ -133,7 +164,7 @@ class StorageLayout {
   }
 
   py::object handle_name_, is_private_file_;
-  size_t offset_ = 0;
+  size_t offset_ = 0, tensor_offset_ = sizeof(PyObject);
   void (*slice_deleter_)(void*) = nullptr;
   void (*lender_deleter_)(void*) = nullptr;
   std::vector<void*> lender_kinds_;

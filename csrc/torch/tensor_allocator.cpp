@@ -6,6 +6,7 @@
 #include "memory/allocator.h"
 #include "memory/import_slots.h"
 #include "python/ledger.h"
+#include "torch/tensor_allocator.h"
 
 namespace stepkit::torch {
 namespace {
@@ -37,18 +38,21 @@ std::string serve_torch() {
                                    {"posix_memalign", reinterpret_cast<void*>(allocate_tensor)}});
 }
 
-// Makes sure that a storage is in the tensors' count until it dies, though it may be older than the allocator
-// or mapped from a file.
-void count_storage(const py::object& storage, Address data, int64_t bytes) {
-  // Leaked: at exit the interpreter is gone.
-  static auto& foreign =
-      *new python::Ledger([](int64_t change) { Allocator::instance().count_foreign(change); });
-  // A weight that keeps its misalignment starts a little way into its block.
-  const bool is_counted = Allocator::instance().counts_tensor(data - data % 64);
-  is_counted ? foreign.remove(storage) : foreign.enter(storage, bytes, 0);
+// Leaked: at exit the interpreter is gone.
+python::Ledger& foreign_storages() {
+  static auto& all = *new python::Ledger([](int64_t change) { Allocator::instance().count_foreign(change); });
+  return all;
 }
 
 }  // namespace
+
+void count_storage(py::handle storage, Address data, int64_t bytes) {
+  // A weight that keeps its misalignment starts a little way into its block.
+  const bool is_counted = Allocator::instance().counts_tensor(data - data % 64);
+  is_counted ? stop_counting(storage) : foreign_storages().enter(storage, bytes, 0);
+}
+
+void stop_counting(py::handle storage) { foreign_storages().remove(storage); }
 
 void bind_tensor_allocator(py::module_& module) {
   module.def("serve_torch", serve_torch);

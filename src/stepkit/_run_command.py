@@ -21,7 +21,7 @@ def _process_peak() -> str:
 
 
 def _report(budget: "ScriptBudget", folder: Path | None, failed: bool) -> None:
-    if budget.stood_aside:
+    if budget.has_yielded:
         print_problem("the script set a budget of its own, and was left alone from then on")
         return
     if not (largest := budget.finish(failed)):

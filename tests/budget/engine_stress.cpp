@@ -9,13 +9,13 @@
 #include <random>
 #include <thread>
 
+#include "budget/engine/engine.h"
 #include "core/errors.h"
-#include "swap/engine/engine.h"
 
 namespace {
 
 using namespace stepkit;
-using namespace stepkit::swap;
+using namespace stepkit::budget;
 using Memory = std::vector<unsigned char>;
 
 constexpr Bytes kLargest = 12'000;
@@ -98,7 +98,8 @@ class Machine : public Client {
     return true;
   }
   bool is_held(Id buffer, bool) override { return held.count(buffer); }
-  Snapshot look() override { return {0, counts_ ? std::optional(usage_) : std::nullopt}; }
+  Stream stream() override { return 0; }
+  std::optional<Usage> usage() override { return counts_ ? std::optional(usage_) : std::nullopt; }
   void while_waiting(const std::function<void()>& wait) override { wait(); }
 
   void count(Bytes change) {
@@ -228,7 +229,7 @@ class Program {
       if (below(20) == 0) machine_.held.insert(id);
     }
     if (dice() % 16 == 0) {
-      dice() % 2 ? engine_.state().unlock() : engine_.use({}, OpKind::kUpdate);
+      dice() % 2 ? engine_.lock({}, OpKind::kSave) : engine_.use({}, OpKind::kUpdate);
     }
     if (below(3) == 0) touch_all_state();
     if (below(4) == 0) std::this_thread::sleep_for(std::chrono::microseconds(below(200)));

@@ -30,7 +30,7 @@ def storages(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer, raising=False)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(memory, "memory_of", lambda _: 80 * GIB)
-        made = memory.TorchMemory(0)
+        made = memory.TorchMemory(0, "SwapScheduler")
         made.allocate = lambda _: total.update(allocated=total["allocated"] + 512 * counts)
         made.read_capacity()
         return made

@@ -115,7 +115,7 @@ def test_memory_is_really_freed_but_not_while_the_program_holds_it(tier, x):
         loss = chain(dropped + held).sum()
         del dropped
         loss = loss + chain(x).sum()
-        assert [memory() is None for memory in memories] == [True, False]
+        assert [memory().nbytes() for memory in memories] == [0, BYTES]
         loss.backward()
     assert torch.equal(held, x.exp())
 

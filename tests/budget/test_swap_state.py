@@ -438,7 +438,7 @@ def test_ddp_and_fsdp_are_refused_by_name(one_rank):
 def test_graph_capture_is_refused_by_name(tier):
     model = Chain(tier.device)
     scheduler = tier.scheduler("1GiB", model, optimizer := ADAM(model.parameters()))
-    scheduler._registry.memory.is_capturing = lambda: True
+    scheduler._state.memory.is_capturing = lambda: True
     for call in (scheduler.start, optimizer.step):
         with pytest.raises(RuntimeError, match="CUDA graph capture"):
             call()

@@ -59,7 +59,7 @@ def train(model, batches, optimizer, block, memory):
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
         peaks.append(memory.take_peak())
-        reports.append(block.report() if isinstance(block, SwapScheduler) else None)
+        reports.append(block.report() if isinstance(block, (MemoryBudget, SwapScheduler)) else None)
     return peaks, reports
 
 

@@ -252,7 +252,7 @@ def fail_unseen_counted_write(model, monkeypatch):
 
 
 def fail_call(model, monkeypatch):
-    monkeypatch.setattr("stepkit.torch._budget.recipes._filled", lambda template, tensors: ())
+    monkeypatch.setattr(torch, "empty", None)  # with which a replay builds its inputs
 
 
 @pytest.mark.parametrize(
@@ -425,7 +425,7 @@ def test_nothing_is_left_after_a_step(on):
         layers(lambda x, layer: fn.dropout(x)), plain_step, lambda model: on.budget(on.level() + 2**20), 5
     )
     assert run.reports[-1].recomputed_bytes > 0
-    assert (run.block._swapper.resident_bytes(), run.block._swapper.discarded()) == (0, [])
+    assert (run.block._swapper.resident_bytes(), run.block._recomputer.tape.has_recipes()) == (0, False)
     gone = weakref.ref(run.block._swapper)
     del run
     gc.collect()

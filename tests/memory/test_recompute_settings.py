@@ -1,7 +1,6 @@
 """A replay runs under the kernel settings of its call, and leaves every setting as it found it."""
 
 import contextlib
-import itertools
 import operator
 
 import pytest
@@ -10,7 +9,7 @@ from programs import run
 from same_bits import layers
 from torch import nn
 
-from stepkit.torch._budget import recipes, recomputer
+from stepkit.torch._budget import recomputer, replays
 from stepkit.torch._compat import settings
 
 on_both_tiers = pytest.mark.parametrize(
@@ -125,9 +124,8 @@ def test_a_replay_takes_its_call_s_settings_and_gives_them_back(device):
         with change():
             recorded.append(read())
     assert usual not in recorded
-    with recipes.Replayer(torch.device(device)) as replayer:
-        for wanted in itertools.chain(recorded, [usual], recorded):
-            replayer._use_settings(wanted)
+    for wanted in [*recorded, usual]:
+        with replays.ReplayParts(torch.device(device)).change_settings(usual, wanted):
             assert read() == wanted
     assert read() == usual
     for change, expected in zip(CHANGES[device], recorded, strict=True):
@@ -139,23 +137,18 @@ def test_a_replay_takes_its_call_s_settings_and_gives_them_back(device):
 def test_a_gpu_s_convolutions_are_not_replayed_once_cudnn_has_timed_engines(on, monkeypatch):
     if on.tier.name == "cpu":
         monkeypatch.setattr(recomputer, "tuning_watch", lambda is_gpu: settings.tuning_watch(True))
-    replayed, replay = [set() for _ in range(7)], recipes.Replayer.run
-
-    def noting(self, recipe, *arguments):
-        replayed[len(steps) - 1].add(recipe.function.__name__)
-        return replay(self, recipe, *arguments)
 
     def step(model, batch, block, number):
-        steps[:] = range(number + 1)
-        with set_to("cudnn.benchmark", number in (3, 4)), block:
+        with torch.autograd.profiler.profile() as seen, set_to("cudnn.benchmark", number in (3, 4)), block:
             model(batch).backward()
+        replayed.append(sum(event.name == "aten::conv1d" for event in seen.function_events) - 4)
         return []
 
-    steps = []
-    monkeypatch.setattr(recipes.Replayer, "run", noting)
+    replayed = []
     build = layers(lambda x, layer: layer.extra(x.T).T, depth=4, rows=256, extra=lambda: nn.Conv1d(64, 64, 1))
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     (result,) = on.compare(build, step, steps=7)
-    assert "conv1d" in replayed[2]
-    assert "conv1d" not in set.union(*replayed[3:])
+    assert replayed[:7] == [0] * 7  # the plain run
+    assert replayed[7 + 2] > 0
+    assert replayed[7 + 3 :] == [0] * 4
     assert result.recomputed[-1] > 0

@@ -15,8 +15,8 @@ BELOW = {
     "memory": "core",
     "ops": "core cpu cuda memory",
     "timing": "core cuda",
-    "swap": "core cpu cuda memory timing",
-    "python": "core cpu cuda memory ops timing swap",
+    "budget": "core cpu cuda memory timing",
+    "python": "core cpu cuda memory ops timing budget",
     "torch": "memory python",
 }
 

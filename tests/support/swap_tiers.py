@@ -90,14 +90,14 @@ def prepare(name, emulated, monkeypatch):
         if self.watch:
             return
         if not tier.allocator:
-            self.usage = lambda: None
+            self.usage = None
         if tier.emulated:
             self.device = torch.device("cpu")
             self.alignment = 64
             self.stream = lambda: tier.stream
             self.is_capturing = lambda: False
             self.reserved = lambda: 0
-            self.keep_for_current_stream = lambda tensor: None
+            self.keep_for_current_stream = lambda storage: None
             if counter := tier.allocator:
                 self.usage = lambda: (
                     counter.current,

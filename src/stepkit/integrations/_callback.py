@@ -12,7 +12,7 @@ from ..swap import Report
 from ..swap._sizes import Size, parse_size
 from ..torch import EMA, LayerProfiler
 from ..torch._budget import memory_budget
-from ..torch._budget.weights import has_wrapper
+from ..torch._budget.modules import has_wrapper
 from ..torch._gradients.ema import tensors_kept_for
 from ..torch._gradients.ema_state import checked_decay
 from ._averages import NAME, Averages
@@ -28,8 +28,8 @@ class MemoryBudget(memory_budget.MemoryBudget):
 
     def _adopt(self) -> None:
         super()._adopt()
-        assert self._registry
-        self._registry.adopt(tensors_kept_for(self._parameters()), _core.Kind.OPTIMIZER)
+        assert self._state
+        self._state.adopt(tensors_kept_for(self._parameters()), _core.Kind.OPTIMIZER)
 
 
 class CallbackBase:

@@ -21,8 +21,7 @@ _ALIGNMENT = 64
 
 
 class _NumPyBackend:
-    look: Any = None
-    watch = None
+    usage = watch = None
     out_of_memory = MemoryError
     locate = operator.itemgetter(1)  # a Python function's frame, kept by a traceback, would hold the memory
 
@@ -36,6 +35,9 @@ class _NumPyBackend:
         padded = self._numpy.empty(nbytes + _ALIGNMENT, "uint8")
         skip = -(address := padded.ctypes.data) % _ALIGNMENT
         return padded[skip : skip + nbytes], (address + skip, nbytes)
+
+    def stream(self) -> int:
+        return 0
 
     def accept(self, array: Any) -> Any:
         if isinstance(array, self._numpy.ndarray) and hasattr(array, "mask"):
@@ -68,10 +70,10 @@ class _CuPyBackend(_NumPyBackend):
             raw = self._cupy.empty(nbytes, "uint8")
         return raw, (raw.data.ptr, nbytes)
 
-    def look(self) -> tuple[int, None]:
+    def stream(self) -> int:
         stream = self._cupy.cuda.get_current_stream(self._device)
         self._streams[stream.ptr] = stream  # the engine keeps its handle
-        return int(stream.ptr), None
+        return int(stream.ptr)
 
     def accept(self, array: Any) -> Any:
         return array if isinstance(array, self._cupy.ndarray) else super().accept(array)

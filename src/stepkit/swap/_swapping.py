@@ -1,4 +1,4 @@
-"""What a pool and a PyTorch scheduler have in common."""
+"""What a pool and a PyTorch budget have in common."""
 
 import os
 import tempfile
@@ -20,10 +20,13 @@ Directory = str | os.PathLike[str]
 class Backend(Protocol):
     """A framework's memory on one device, as the engine uses it. Memory is held while Python refers to it."""
 
+    def stream(self) -> int:
+        """The current one, on a GPU."""
+
     @property
-    def look(self) -> Callable[[], tuple[int, tuple[int, int, int, int] | None]] | None:
-        """Gives the current stream and, if the budget covers all of the device's memory, its allocated bytes:
-        now, ever, at their peak and at most. None on the CPU, if there is no such count.
+    def usage(self) -> Callable[[], tuple[int, int, int, int]] | None:
+        """Gives the allocated bytes: now, ever, at their peak and at most. With that count the budget covers
+        all of the device's memory, and with None only the buffers.
         """
 
     @property
@@ -33,10 +36,6 @@ class Backend(Protocol):
     @property
     def out_of_memory(self) -> type[Exception]:
         """What `allocate` raises when the device is full."""
-
-    @property
-    def locate(self) -> Callable[[Any], tuple[int, int]]:
-        """Gives the address and size of some memory."""
 
     def allocate(self, nbytes: int) -> Any: ...
 
@@ -70,7 +69,7 @@ class Swapping:
     def _open(
         self, backend: Backend, device: int, explain: Callable[[int, bool], str] | None = None
     ) -> _core.Swapper:
-        """`explain` is for a budget of the whole step. It gives the end of a BudgetError's message."""
+        """`explain` gives the end of a BudgetError's message."""
         self._is_on_cpu = device == CPU
         directory = b"" if device != CPU else self._spill_dir or self._default_spill_dir()
         self._budget, self._prefetch, host_budget = (
@@ -107,7 +106,7 @@ class Swapping:
         if self._closed:
             raise RuntimeError(f"{self._name}: it has been closed; make a new one")
 
-    def _last_step(self, method: str) -> tuple[_core.Swapper, _core.Step]:
+    def _last_step(self, method: str) -> tuple[_core.Swapper, _core.EndedStep]:
         if not self._swapper or not (step := self._swapper.last_step()):
             raise RuntimeError(
                 f"{self._name}.{method}: no step has ended yet; run one in a `with` block first"
@@ -123,7 +122,7 @@ class Swapping:
         """The last step's memory and time. It waits for that step's work."""
         return self._report_of(*self._last_step("report"))
 
-    def _report_of(self, swapper: _core.Swapper, step: _core.Step) -> Report:
+    def _report_of(self, swapper: _core.Swapper, step: _core.EndedStep) -> Report:
         return make_report(
             self._budget,
             self._prefetch,

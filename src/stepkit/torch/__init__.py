@@ -7,8 +7,7 @@
 import torch  # noqa: F401
 
 from . import _pickles
-from ._budget.memory_budget import MemoryBudget
-from ._budget.scheduler import SwapScheduler
+from ._budget.memory_budget import MemoryBudget, SwapScheduler
 from ._gradients.clipping import clip_grad_norm_, clip_grad_value_, grad_norm
 from ._gradients.ema import EMA
 from ._gradients.flat import gather_grads, gather_params, scatter_grads, scatter_params

@@ -1,15 +1,14 @@
-"""PyTorch's memory on one device, and the registry of the storages in it that the engine may move.
+"""PyTorch's memory on one device, and the state in it that the engine may move.
 
 *State* is weights, gradients and optimizer state. Such a tensor is never without its values: off the device
-it points at its host copy, a mapped file or pinned memory that PyTorch takes for the GPU's. So the hooks that
-fetch it decide only how fast it is.
+its storage has its host copy, a mapped file or pinned memory that PyTorch takes for the GPU's. So the hooks
+that fetch it decide only how fast it is.
 """
 
-import functools
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,8 +19,7 @@ from ..._devices import CPU
 from ..._frameworks.torch import inference_mode
 from ..._interrupts import uninterrupted
 from ...swap._sizes import UNLIMITED, memory_of, parse_size
-from .._compat import private
-from .checks import ReplayChecks
+from .._compat import patches, private
 
 _UNCOUNTED = {
     "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
@@ -35,34 +33,31 @@ class _Mark:
 
 
 class TorchMemory:
-    """A `stepkit.swap._swapping.Backend`, which also answers the native registry's questions."""
+    """A `stepkit.swap._swapping.Backend`, which also answers the native records' questions."""
 
     out_of_memory = torch.OutOfMemoryError
 
-    def __init__(self, index: int, caller: str = "SwapScheduler", counts_cpu: bool = False) -> None:
+    def __init__(
+        self, index: int, caller: str, counts_cpu: bool = False, only_measures: bool = False
+    ) -> None:
         """On a GPU all tensors are counted. On the CPU they are if `counts_cpu`, by stepkit's allocator."""
         self.index, self.caller = index, caller
         self.watch = _core.TensorWatch() if index == CPU and counts_cpu else None
         self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
-        self.look = None if index == CPU and not counts_cpu else lambda: (self.stream(), self.usage())
+        self.usage: Callable[[], tuple[int, int, int, int]] | None = (
+            self._usage if index != CPU or counts_cpu else None
+        )
+        self.set_data = private.set_data
         self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)
-        self.only_measures = False  # nothing is moved or refused, as under `stepkit run` with no budget
+        self.only_measures = (
+            only_measures  # nothing is moved or refused, as under `stepkit run` with no budget
+        )
         self._accumulators = _core.Ledger()  # their marks, with the leaf for an account
         self.script_modules: Counter[int] = Counter()  # that own each weight, by the weight's id
 
-    @functools.cached_property
-    def checks(self) -> ReplayChecks:
-        return ReplayChecks(self.device, self.index, self.stream)
-
-    def bytes_of(self, storage: UntypedStorage) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
-
     def allocate(self, nbytes: int) -> UntypedStorage:
         return UntypedStorage(nbytes, device=self.device)  # type: ignore[no-untyped-call]
-
-    def locate(self, storage: UntypedStorage) -> tuple[int, int]:
-        return storage.data_ptr(), storage.nbytes()
 
     def count(self, storage: UntypedStorage) -> None:
         """Makes sure that the count has a storage, which may be older than the allocator."""
@@ -125,8 +120,10 @@ class TorchMemory:
                 "graph would keep the addresses of tensors that move"
             )
 
-    def keep_for_current_stream(self, tensor: Tensor) -> None:
-        tensor.record_stream(torch.cuda.current_stream(self.device))
+    def keep_for_current_stream(self, storage: UntypedStorage) -> None:
+        with private.without_transforms():
+            whole = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+            whole.record_stream(torch.cuda.current_stream(self.device))
 
     def read_capacity(self) -> None:
         """It asks the driver, so it is done once a step."""
@@ -145,16 +142,16 @@ class TorchMemory:
     def _require_counting(self) -> None:
         """The budget is kept by the allocator's running total, which only PyTorch's caching allocator has."""
         if (backend := torch.cuda.get_allocator_backend()) == "native":
-            before = self.usage()[1]
+            before = self._usage()[1]
             self.allocate(1)
-            if self.usage()[1] > before:
+            if self._usage()[1] > before:
                 return
         raise RuntimeError(
             f"{self.caller}: PyTorch's {_UNCOUNTED.get(backend, f'{backend} allocator')} does not count its "
             "memory, so no budget could be kept. Use the default allocator; expandable segments are fine"
         )
 
-    def usage(self) -> tuple[int, int, int, int]:
+    def _usage(self) -> tuple[int, int, int, int]:
         if self.watch:
             return *self.watch.count(), UNLIMITED
         if not (statistics := torch.cuda.memory_stats_as_nested_dict(self.index)):
@@ -168,7 +165,7 @@ def failed_request(error: object) -> int:
     if isinstance(error, torch.OutOfMemoryError) and (
         match := re.search(r"Tried to allocate (\d+(?:\.\d+)? (?:bytes|[KMGT]iB))", str(error))
     ):
-        return parse_size("SwapScheduler", "the request", match[1]).on(CPU)
+        return parse_size("MemoryBudget", "the request", match[1]).on(CPU)
     return 0
 
 
@@ -189,11 +186,10 @@ def _can_be_state(tensor: Any) -> bool:
     return bool(is_ordinary and tensor.ndim > 0 and tensor.numel() > 0)
 
 
-class Registry(_core.StorageRegistry):
-    def __init__(self, swapper: _core.Swapper, memory: TorchMemory, budget: int, is_cautious: bool) -> None:
-        """For `is_cautious`, see Engine in csrc/swap/engine."""
+class State(_core.State):
+    def __init__(self, swapper: _core.Swapper, memory: TorchMemory, budget: int) -> None:
+        patches.load_api()
         super().__init__(swapper, memory, private)
-        self.is_cautious = is_cautious
         self.swapper, self.memory, self.budget = swapper, memory, budget
 
     def take_from_cpu(self, tensors: Iterable[Any], kind: _core.Kind) -> None:

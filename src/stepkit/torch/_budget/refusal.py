@@ -36,11 +36,11 @@ class LargestTensors:
     def __init__(self, least: int) -> None:
         """Tensors under `least` bytes could not explain a refusal, and are not worth the time."""
         self._least = max(least, 1)
-        self.clear()
-
-    def clear(self) -> None:
-        self.notes: list[_Note] = []
         self.weight: _Note | None = None
+        self.forget_activations()
+
+    def forget_activations(self) -> None:
+        self.notes: list[_Note] = []
         self.smallest = self._least
 
     def _is_new(self, storage: UntypedStorage) -> bool:

@@ -16,14 +16,13 @@ from ...swap._planning import BudgetError
 from ...swap._report import Report
 from ...swap._sizes import UNLIMITED, Size
 from ...swap._trace import Trace
-from .._compat import origins, patches, private
+from .._compat import patches, private
 from .._compat.events import Subscription, Update
 from .._search import MAX_SEARCHES, search
-from .memory import TorchMemory
-from .memory_budget import MemoryBudget, StepFigures
+from .accounting import StepFigures
+from .budget import Budget, before_new_budget
+from .modules import has_wrapper
 from .saved import SavedTensorHooks
-from .scheduler import before_new_scheduler
-from .weights import has_wrapper
 
 # A loop that never calls backward must not be one endless step. An RNN's cell is called many times in one.
 _MOST_CALLS = 512
@@ -55,34 +54,32 @@ class _Models(nn.Module):
             yield from model.named_modules(memo, name, remove_duplicate)
 
 
-class ScriptBudget(MemoryBudget):
+class ScriptBudget(Budget):
     """A step begins with a model's call. It ends with an optimizer's update, or when a model is called again
     after backward or under no_grad. Only the thread that makes it is followed.
     """
 
-    _finds_state_itself = True
+    _finds_all_state = True
 
     def __init__(self, budget: Size) -> None:
-        self._known: list[weakref.ref[Any]] = []  # optimizers
-        self._models = _Models()
         self._only_measures = budget == UNLIMITED
-        if self._only_measures:
-            super().__init__(budget, self._models, recompute=False, host_budget=0)
-        else:
-            super().__init__(budget, self._models)
+        super().__init__(budget, host_budget=0 if self._only_measures else None)
+        self._may_recompute = not self._only_measures
+        self._known: list[weakref.ref[Any]] = []  # optimizers
+        self._model = self._models = _Models()
         self._name = "stepkit run"
         self._followed = os.getpid(), threading.get_ident()
         self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
         self._searches = 0
-        self.has_seen_a_model = self.stood_aside = False
-        self._outer_call: int | None = None
+        self.has_seen_a_model = self.has_yielded = False
+        self._subscriber = _core.PythonSubscriber(self)
         # How often each module has been the outermost call in this step.
         self._calls: Counter[int] = Counter()
         self._calls_without_grad: Counter[int] = Counter()
         self._unknown_bytes = 0  # that were in no buffer after the last search
         self._is_running = self._saw_backward = False
-        self._largest: tuple[_core.Swapper, _core.Step, StepFigures] | None = None
-        self._events = Subscription()
+        self._largest: tuple[_core.Swapper, _core.EndedStep, StepFigures] | None = None
+        self._script_events = Subscription()
         self.overrun: BudgetError | None = None  # of a step that has ended; the next step's start raises it
         self._has_excused_overrun = False  # the last step's
         self.most_excused_bytes = 0
@@ -92,49 +89,24 @@ class ScriptBudget(MemoryBudget):
         """The hooks for saved tensors are a stack, and a step may begin or end inside the script's own. So
         ours go on once, at the bottom.
         """
-        SavedTensorHooks(self._pack, self._leaves_saved_tensors)
-        self._events.add_patches(patches.SWAP_TENSORS)
+        self._lasting_hooks = SavedTensorHooks()
+        self._script_events.add_patches(patches.SWAP_TENSORS)
         patches.before_swap.append(self._forget)
-        self._events.add(_core.PythonSubscriber(self), patches.MODULE_CALL, patches.BACKWARD, outermost=True)
-        self._events.add_updates(None, self._before_update, self._after_update)
-        before_new_scheduler.append(self._stand_aside)
+        self._script_events.add(self._subscriber, patches.MODULE_CALL, patches.BACKWARD, outermost=True)
+        self._script_events.add_updates(None, self._before_update, self._after_update)
+        before_new_budget.append(self._yield_to_script)
 
-    def _stand_aside(self) -> None:
+    def _yield_to_script(self) -> None:
         """Two engines cannot move the same tensors."""
-        before_new_scheduler.clear()
-        self._events.cancel()
+        before_new_budget.clear()
+        self._script_events.cancel()
         self.end_step(None)
         self.close()
-        self.stood_aside = True
-
-    def _leaves_saved_tensors(self) -> bool:
-        return not self._is_running or os.getpid() != self._followed[0] or self._is_ignored()
-
-    def _pack(self, tensor: Tensor) -> origins.Packed:
-        assert self._census
-        assert self._packer
-        return self._census.unpack, self._census.pack(self._packer, tensor)
+        self.has_yielded = True
 
     def _forget(self, tensor: Tensor) -> None:
-        if self._registry:
-            self._registry.forget(tensor)
-
-    def _hook_saved_tensors(self) -> None:
-        pass
-
-    def _memory_on(self, index: int) -> TorchMemory:
-        memory = super()._memory_on(index)
-        memory.only_measures = self._only_measures
-        return memory
-
-    def _use_allocator(self) -> None:
-        """The command has chosen one before the script began."""
-
-    def _take_over(self) -> None:
-        pass
-
-    def _place_state(self) -> None:
-        pass
+        if self._state:
+            self._state.forget(tensor)
 
     def _optimizers(self) -> list[Any]:
         return [optimizer for ref in self._known if (optimizer := ref()) is not None]
@@ -144,7 +116,7 @@ class ScriptBudget(MemoryBudget):
         return [p for p in (*super()._parameters(), *trained) if not p.is_meta]
 
     def _is_ignored(self) -> bool:
-        return self._registry.memory.is_ignored() if self._registry else private.is_tracing()
+        return self._state.memory.is_ignored() if self._state else private.is_tracing()
 
     def _is_followed(self) -> bool:
         is_outside = private.graph_task_id() < 0 and not self._is_ignored()
@@ -167,9 +139,9 @@ class ScriptBudget(MemoryBudget):
         inner = {id(part) for each in models for part in each.modules() if part is not each}
         free = (each for each in models if not any(id(p) in wrapped for p in each.parameters()))
         self._models.found = [weakref.ref(each) for each in free if id(each) not in inner]
-        if self._registry and any(map(self._registry.knows, wrapped.values())):
-            self._bring_back(self._registry.swapper)
-            self._move_to(self._registry.memory.index)
+        if self._state and any(map(self._state.knows, wrapped.values())):
+            self._bring_back(self._state.swapper)
+            self._move_to(self._state.memory.index)
         for optimizer in optimizers:
             # That leaves out wrappers, and the copy on which an update is being sliced.
             if private.runs_step_hooks(optimizer) and type(vars(optimizer).get("param_groups")) is list:
@@ -178,7 +150,7 @@ class ScriptBudget(MemoryBudget):
     def _add_optimizer(self, optimizer: Any) -> None:
         if not any(optimizer is known for known in self._optimizers()):
             self._known = list(map(weakref.ref, [*self._optimizers(), optimizer]))
-            if self._registry:
+            if self._state:
                 self._hook_updates(optimizer)
 
     def _has_more_unknown_memory(self) -> bool:
@@ -187,15 +159,12 @@ class ScriptBudget(MemoryBudget):
         return has_grown and self._searches < MAX_SEARCHES
 
     def _count_unknown(self) -> int:
-        registry = self._registry
-        return (
-            registry.memory.usage()[0] - registry.swapper.resident_bytes()
-            if registry and registry.memory.look
-            else 0
-        )
+        state = self._state
+        return state.memory.usage()[0] - state.swapper.resident_bytes() if state and state.memory.usage else 0
 
-    def enter_module(self, number: int, module: nn.Module) -> bool:
-        if self._outer_call is not None or not self._is_followed():
+    def enter_module(self, module: nn.Module) -> bool:
+        """Returns whether this is the call of a model."""
+        if not self._is_followed():
             return False
         is_new = False
         if not self._is_member(module):
@@ -219,38 +188,28 @@ class ScriptBudget(MemoryBudget):
             if searches:
                 self._unknown_bytes = self._count_unknown()
         calls[id(module)] += 1
-        self._outer_call = number
         return True
 
-    def leave_module(self, output: object) -> None:
-        self._outer_call = None
+    def leave_module(self) -> None:
         if self._is_running and self._swapper and not (self._calls or self._swapper.was_refused):
             # What an evaluation has needed so far is the model's, and cannot be excused.
             self._swapper.begin_op()
             if overrun := self._swapper.take_overrun():
                 self.overrun = BudgetError(*overrun)
 
-    def abandon(self, number: int) -> None:
-        if self._outer_call == number:
-            self._outer_call = None
-
-    def begin_backward(self, number: int, outputs: object) -> bool:
+    def begin_backward(self) -> None:
         # A forward pass may take gradients itself, as for a penalty.
-        self._saw_backward |= self._is_running and self._outer_call is None and self._is_followed()
-        return False
-
-    def before_state_dict(self, module: nn.Module) -> None:
-        pass
+        self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._is_followed()
 
     def _before_update(self, update: Update) -> None:
         """PyTorch runs an optimizer's own hooks after this one, so its first update is already sliced."""
         if self._is_followed():
             self._add_optimizer(update.optimizer)
-            if not self._registry:  # its closure will make the first call of the model
+            if not self._state:  # its closure will make the first call of the model
                 self._move_to(self._choose_device())
 
     def _after_update(self, optimizer: object) -> None:
-        if self._is_followed() and self._outer_call is None and len(private.enclosing_steps()) <= 1:
+        if self._is_followed() and not self._subscriber.is_in_call and len(private.enclosing_steps()) <= 1:
             self.end_step(None)
 
     @uninterrupted
@@ -296,8 +255,8 @@ class ScriptBudget(MemoryBudget):
 
     def finish(self, failed: bool) -> tuple[Report, Trace] | None:
         """Ends the last step. Gives the largest, if there was any."""
-        before_new_scheduler.clear()
-        self._events.cancel()
+        before_new_budget.clear()
+        self._script_events.cancel()
         self.end_step(RuntimeError if failed else None)
         if not self._largest:
             return None

@@ -22,7 +22,7 @@ from .._compat.events import Subscription, Update
 from .._gradients.guard import dropping_scale_on_error
 from .._gradients.parameters import address_range
 from .._optimizer.adamw import AdamW, is_fused, state_bits_of
-from .memory import Registry, is_plain
+from .memory import State, is_plain
 
 # These treat each parameter by itself, and read `param_groups` once, in a loop.
 _SLICEABLE = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax ASGD Muon NAdam RAdam RMSprop Rprop"
@@ -110,9 +110,9 @@ class UpdateHooks:
     """They stay between steps, since the update may come after the block, and are removed with `owner`."""
 
     @uninterrupted
-    def __init__(self, registry: Registry, optimizer: Optimizer, owner: object) -> None:
-        self._registry, self._optimizer = registry, optimizer
-        self._sliceable = _is_sliceable(optimizer) and not registry.memory.only_measures
+    def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
+        self._state, self._optimizer = state, optimizer
+        self._sliceable = _is_sliceable(optimizer) and not state.memory.only_measures
         self._made = 0
         self._failure: Exception | None = None
         self._subscription = Subscription()
@@ -135,7 +135,7 @@ class UpdateHooks:
                         yield sharding.local(value)
 
     def adopt(self) -> int:
-        return self._registry.adopt(self._tensors(self._optimizer.state), _core.Kind.OPTIMIZER)
+        return self._state.adopt(self._tensors(self._optimizer.state), _core.Kind.OPTIMIZER)
 
     def take_from_cpu(self) -> None:
         """Loading puts each kind of state where PyTorch wants it."""
@@ -145,14 +145,14 @@ class UpdateHooks:
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
         """PyTorch would put all of a checkpoint's state on the GPU at once."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        memory = self._registry.memory
+        memory = self._state.memory
         if memory.only_measures or any(p.device != memory.device for p in parameters):
             return None
 
         def taken(value: Any) -> Any:
             if not isinstance(value, Tensor) or not memory.is_on_host(value):
                 return value
-            self._registry.take_from_cpu([alias := value.detach()], _core.Kind.OPTIMIZER)
+            self._state.take_from_cpu([alias := value.detach()], _core.Kind.OPTIMIZER)
             return alias
 
         state = {
@@ -166,13 +166,13 @@ class UpdateHooks:
         made, self._made = self._made, 0
         try:
             if self._failure is None:
-                self._registry.swapper.before_update(made, coming, indivisible)
+                self._state.swapper.before_update(made, coming, indivisible)
         except (OSError, MemoryError) as error:
             self._failure = error
 
     def _is_captured(self) -> bool:
         """Whether the update goes into a CUDA graph. That is refused unless nothing can move."""
-        return self._registry.memory.only_measures and self._registry.memory.is_capturing()
+        return self._state.memory.only_measures and self._state.memory.is_capturing()
 
     def _before_step(self, update: Update) -> object:
         if update[0] is not self._optimizer or self._is_captured():
@@ -182,7 +182,7 @@ class UpdateHooks:
 
     def _prepare_step(self, update: Update) -> object:
         optimizer, args, kwargs, compiled = update
-        self._registry.memory.refuse_capture()
+        self._state.memory.refuse_capture()
         self._failure, self._made = None, 0
         self.adopt()
         if compiled or not self._sliceable:
@@ -191,9 +191,9 @@ class UpdateHooks:
             coming = sum(
                 _bytes([p]) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
             )
-            self._registry.swapper.before_update(0, coming if self._registry.is_cautious else 0)
+            self._state.swapper.before_update(0, coming if self._state.memory.usage else 0)
             return None
-        self._registry.swapper.before_update(0, 0)
+        self._state.swapper.before_update(0, 0)
         # The step runs once, with its hooks and closure, on a stand-in whose groups come in slices.
         stand_in = object.__new__(type(optimizer))
         if isinstance(optimizer, AdamW):  # its norm is of the whole groups
@@ -216,8 +216,8 @@ class UpdateHooks:
 
     def _cut(self, group: dict[str, Any]) -> Iterator[_Slice]:
         """Slicing bounds the temporaries, of which a fused update has none, and the mapped pages touched."""
-        maps_pages = self._registry.memory.watch is not None
-        most = self._registry.budget // (_SLICES_IN_BUDGET * (2 if maps_pages else 1))
+        maps_pages = self._state.memory.watch is not None
+        most = self._state.budget // (_SLICES_IN_BUDGET * (2 if maps_pages else 1))
         per_byte = _new_state_per_byte(self._optimizer, group)
         part = _Slice()
         for together in _inseparable([p for p in group["params"] if p.grad is not None]):
@@ -234,8 +234,8 @@ class UpdateHooks:
             yield part
 
     def _make_room_for(self, part: _Slice, group: dict[str, Any]) -> None:
-        """A cautious engine makes room for the temporaries too, before any plan has shown them."""
-        if not self._registry.is_cautious:
+        """Where temporaries count, room is made for them too, before any plan has shown them."""
+        if not self._state.memory.usage:
             return self._make_room(part.new_state)
         # The foreach form makes each temporary for a whole slice, and the loop for one parameter at a time.
         is_foreach = part.parameters[0].is_cuda if group.get("foreach") is None else group["foreach"]
@@ -249,4 +249,4 @@ class UpdateHooks:
             for part in self._cut(group):
                 self._make_room_for(part, group)
                 yield {**group, "params": part.parameters}
-                self._made = self._registry.adopt(self._tensors(part.parameters), _core.Kind.OPTIMIZER)
+                self._made = self._state.adopt(self._tensors(part.parameters), _core.Kind.OPTIMIZER)

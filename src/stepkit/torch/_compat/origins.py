@@ -2,14 +2,15 @@
 
 Without hooks, autograd keeps the very tensor that an operation was given. So backward sees a later
 `tensor.data = ...`, and a custom Function gets the same Python object back. With hooks it keeps only what
-they return. This module notes where each saved tensor came from, and three patches (see `patches`) use that.
+they return. So the hooks (csrc/torch/saved_tensors.cpp) give a saved tensor an `Origin` where that could
+show, and the patches in `patches.ORIGINS` use it.
 """
 
 import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,24 +18,28 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from ... import _core
-from . import private
+from . import private, sharding
 
-# What a pack function returns: an unpack function, and the argument to call it with.
-Packed = tuple[Callable[[Any], Tensor], Any]
+# While a frame with these is running, what is saved is saved by a custom Function.
+CUSTOM_FUNCTION_GLOBALS = vars(torch.autograd.function)
 
-_our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 _this_thread = threading.local()
 
 
-class Origin(weakref.ref[Tensor]):
+class Origin:
     """The tensor that the program gave. A strong reference would keep its memory on the device."""
 
-    __slots__ = ("attributes", "kind", "next_node", "producer", "reassigned")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.kind, self.next_node, node = type(tensor), private.next_node_number(), tensor.grad_fn
+    def __init__(self, tensor: Tensor, next_node: int) -> None:
+        """`next_node` is the number that autograd's next node was to get when the tensor was saved."""
+        self.given, self.kind, self.next_node, node = (
+            weakref.ref(tensor),
+            type(tensor),
+            next_node,
+            tensor.grad_fn,
+        )
         may_be_output = node is not None and (
-            private.node_number(node) == self.next_node - 1 or isinstance(node, BackwardCFunction)
+            private.node_number(node) == next_node - 1 or isinstance(node, BackwardCFunction)
         )
         # The program may yet add attributes. An output's could lead back to the node that saves it, which
         # would then never be freed.
@@ -49,14 +54,24 @@ class Origin(weakref.ref[Tensor]):
         elif self.producer != self.next_node - 1:
             self.reassigned = tensor.detach()  # the tensor itself could lead back to the node that saved it
 
-    def is_output_of_running_node(self) -> bool:
+    def _is_output_of_running_node(self) -> bool:
         """Catches the outputs that `note_new_data` took for inputs, since other nodes were made meanwhile."""
         node = private.running_node()
         return node is not None and private.node_number(node) == self.producer
 
+    def as_restored(self, tensor: Tensor) -> Tensor:
+        caller = sys._getframe().f_back
+        if caller and caller.f_code is _saved_tensors.__code__:
+            caller.f_locals["origins"].append(self)
+        return (
+            tensor
+            if self.reassigned is None or self._is_output_of_running_node()
+            else self.reassigned.detach()
+        )
+
     def as_given(self, restored: Tensor) -> Tensor:
         """The same object if it is alive, and otherwise one with its type and attributes."""
-        if (alive := self()) is not None:
+        if (alive := self.given()) is not None:
             if private.revive:
                 private.revive(alive)
             return alive
@@ -67,28 +82,40 @@ class Origin(weakref.ref[Tensor]):
         return restored
 
 
-def hooks(pack: Callable[[Tensor], Packed]) -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
-    """A pack hook and an unpack hook. Each tensor that is saved with them keeps the unpack hook alive."""
-    unpack = _core.outside_compiler(_unpack)
-    _our_unpack_hooks.add(unpack)
-    return _core.outside_compiler(lambda tensor: (Origin(tensor), *pack(tensor))), unpack
+def refuse_changed(dtype: torch.dtype, shape: Sequence[int], version: int, expected: int) -> None:
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"[{dtype} {list(shape)}] is at version {version}; expected version {expected} instead. Hint: "
+        "torch.autograd.set_detect_anomaly(True) shows the operation that saved it"
+    )
 
 
-def _unpack(packed: tuple[Origin, Callable[[Any], Tensor], Any]) -> Tensor:
-    origin, unpack, argument = packed
-    tensor = unpack(argument)
-    caller = sys._getframe().f_back
-    if caller and caller.f_code is _saved_tensors.__code__:
-        caller.f_locals["origins"].append(origin)
-    if origin.reassigned is None or origin.is_output_of_running_node():
-        return tensor
-    return origin.reassigned.detach()
+def shard_to_save(tensor: Tensor) -> Tensor | None:
+    """Of a DTensor that is no weight, the shard, which can be swapped. None for any other subclass."""
+    if not sharding.is_dtensor(tensor) or any(
+        isinstance(each, torch.nn.Parameter) for each in (tensor, tensor._base)
+    ):
+        return None
+    return shard if type(shard := sharding.shard_of(tensor)) is Tensor else None
+
+
+class SavedDTensor:
+    """A DTensor's layout and version counter, without its shard."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._empty = sharding.with_shard(tensor, sharding.shard_of(tensor).new_empty(0))
+        self._version = private.version_of(tensor)
+
+    def around(self, shard: Tensor) -> Tensor:
+        if (version := private.version_of(self._empty)) != self._version:
+            refuse_changed(self._empty.dtype, self._empty.shape, version, self._version)
+        return sharding.with_shard(self._empty, shard.detach())
 
 
 def _saved_tensors(found: Any, context: Any) -> tuple[Tensor | None, ...]:
-    origins: list[Origin] = []  # `_unpack` fills it
+    origins: list[Origin] = []  # `Origin.as_restored` fills it
     tensors: tuple[Tensor | None, ...] = found.__get__(context)
-    if not origins:  # they were saved under other hooks, or under none
+    if len(origins) != sum(tensor is not None for tensor in tensors):  # they were not saved by our hooks
         return tensors
     pairs = [(tensor, None if tensor is None else origins.pop(0)) for tensor in tensors]
     return tuple(
@@ -103,9 +130,8 @@ def wrap_saved_tensors(found: Any) -> property:
 
 
 def _after_new_data(tensor: Tensor, data: Tensor) -> None:
-    for reference in weakref.getweakrefs(tensor):
-        if isinstance(reference, Origin):
-            reference.note_new_data(tensor)
+    for origin in _core.origins_of(sys.modules[__name__], tensor):
+        origin.note_new_data(tensor)
 
 
 class _DataProperty(property):
@@ -116,9 +142,20 @@ def wrap_data(found: Any) -> property:
     return _DataProperty(found.__get__, _core.followed_by(found.__set__, _after_new_data))
 
 
-def are_suspended() -> bool:
-    """Whether our hooks have stepped aside in this thread, so that autograd itself keeps what it saves."""
-    return "suspended" in vars(_this_thread)
+def wrap_register_hooks(found: Any) -> Any:
+    """A saved tensor takes only one pair of hooks, so ours hand it over to the program's."""
+
+    def register_hooks(
+        self: Any, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
+    ) -> None:
+        if self.unpack_hook not in our_unpack_hooks or _core.is_replaced(self.data):
+            found(self, pack_hook, unpack_hook)
+            return
+        with torch.no_grad():
+            packed = pack_hook(self.unpack_hook(self.data).detach())
+        _core.replace_saved_tensor(self.data, lambda: unpack_hook(packed))
+
+    return register_hooks
 
 
 def wrap_disable_hooks(found: Any) -> Any:
@@ -126,7 +163,7 @@ def wrap_disable_hooks(found: Any) -> Any:
 
     @functools.wraps(found)
     def disable(error_message: str, fail_if_non_empty: bool = True) -> None:
-        while fail_if_non_empty and (top := private.top_hooks(True)) and top[1] in _our_unpack_hooks:
+        while fail_if_non_empty and (top := private.top_hooks(True)) and top[1] in our_unpack_hooks:
             vars(_this_thread).setdefault("suspended", []).append(top)
             private.pop_hooks()
         found(error_message, fail_if_non_empty)

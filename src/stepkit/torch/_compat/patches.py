@@ -30,7 +30,7 @@ _installed: dict[int, _Installed] = {}
 
 
 @functools.cache
-def _load_api() -> None:
+def load_api() -> None:
     _core.load_api(private, _installed)
 
 
@@ -68,7 +68,7 @@ class Patch:
     @uninterrupted
     def acquire(self) -> None:
         with _lock:
-            _load_api()
+            load_api()
             self._owner, found = private.find(self._owner_path), private.find(self.path)
             if not self._is_in_effect(own := vars(self._owner).get(self._name, _INHERITED)):
                 ours = self._wrap(self._event, found if own is _INHERITED else own)
@@ -233,7 +233,16 @@ _HOOK_SWITCHES = (
         None, "_C._autograd._saved_tensors_hooks_enable", lambda _, found: origins.wrap_enable_hooks(found)
     ),
 )
-ORIGINS = (DATA, _SAVED_TENSORS, *(_HOOK_SWITCHES if private.top_hooks else ()))
+_REGISTER_HOOKS = Patch(
+    None, "_C._autograd.SavedTensor.register_hooks", lambda _, found: origins.wrap_register_hooks(found)
+)
+# Older releases do not show which hooks are on, or which a saved tensor has.
+ORIGINS = (
+    DATA,
+    _SAVED_TENSORS,
+    *(_HOOK_SWITCHES if private.top_hooks else ()),
+    *([_REGISTER_HOOKS] if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else []),
+)
 ADDRESS_USERS = (
     Patch(None, "Tensor.__cuda_array_interface__", _holding_storage),
     Patch(None, "cuda.CUDAGraph.capture_begin", _holding_all_storages),

@@ -21,6 +21,9 @@ _OBJECTS = {
     "is_functorch_wrapper": "_C._functorch.is_functorch_wrapped_tensor",
     "is_in_transform": "_C._are_functorch_transforms_active",
     "running_node": "_C._current_autograd_node",
+    "are_hooks_enabled": "_C._autograd._saved_tensors_hooks_is_enabled",
+    "set_grad_enabled": "_C._set_grad_enabled",
+    "push_hooks": "_C._autograd._push_saved_tensors_default_hooks",
     "pop_hooks": "_C._autograd._pop_saved_tensors_default_hooks",
     "next_node_number": "_C._autograd._get_sequence_nr",
     "graph_task_id": "_C._current_graph_task_id",
@@ -29,7 +32,6 @@ _OBJECTS = {
     "queue_callback": "autograd.Variable._execution_engine.queue_callback",
     "tracing_context": "_guards.TracingContext.try_get",
     "has_storage": "_C._has_storage",
-    "negated_view": "_neg_view",
     "is_zero_tensor": "Tensor._is_zerotensor",
     "has_modes": "_C._is_torch_function_mode_enabled",
     "without_modes": "_C.DisableTorchFunction",
@@ -56,7 +58,7 @@ _NAMES = {
     "checkpoint_name": "utils.checkpoint.CheckpointFunction",
     "cast_node_name": "_C._functions.ToCopyBackward0",
 }
-tensor_type, module_type = torch.Tensor, torch.nn.Module
+tensor_type, parameter_type, module_type = torch.Tensor, torch.nn.Parameter, torch.nn.Module
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
 top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
 with torch.inference_mode(False):
@@ -303,13 +305,21 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     return _member(module, "_orig_mod", "compile(module).") if is_wrapper else None
 
 
+def _is_compiled_function(forward: object) -> bool:
+    return hasattr(forward, "_torchdynamo_orig_callable") and not getattr(
+        forward, "_torchdynamo_disable", False
+    )
+
+
+def is_compiled_type(kind: type[torch.nn.Module]) -> bool:
+    is_wrapper = has_loaded_compiler() and issubclass(kind, _compiled_module_type())
+    return is_wrapper or issubclass(kind, torch.jit.ScriptModule) or _is_compiled_function(kind.forward)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule) or compiled_original(module) is not None:
-        return True
-    forward = vars(module).get("forward") or type(module).forward
-    if hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False):
-        return True
-    return vars(module).get(_this.compiled_call_name) is not None
+    own = vars(module)
+    has_compiled_call = own.get(_this.compiled_call_name) is not None
+    return has_compiled_call or _is_compiled_function(own.get("forward")) or is_compiled_type(type(module))
 
 
 def backward_conditions() -> tuple[bool, bool]:

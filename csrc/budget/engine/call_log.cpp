@@ -1,0 +1,125 @@
+#include "budget/engine/call_log.h"
+
+#include <unordered_map>
+#include <utility>
+
+namespace stepkit::budget {
+namespace {
+
+// What the front end takes to set up one replay and to hand its products over.
+constexpr double kReplayOverheadMs = 0.05;
+
+template <class Items>
+auto& item(Items& items, int index) {
+  return items[static_cast<size_t>(index)];
+}
+
+class CallWriter {
+ public:
+  CallWriter(const CallLog& log, const std::vector<Id>& buffers, Trace& trace)
+      : log_(log), trace_(trace), buffer_of_(log.values.size(), -1) {
+    std::unordered_map<Id, int> numbers;
+    for (const Id id : buffers) numbers.emplace(id, static_cast<int>(numbers.size()));
+    index_.values.assign(buffers.size(), -1);
+    for (int v = 0; v < static_cast<int>(log.values.size()); ++v) {
+      const auto found = numbers.find(value(v).buffer);
+      if (found != numbers.end() && item(index_.values, item(buffer_of_, v) = found->second) < 0)
+        item(index_.values, found->second) = v;
+      index_.is_lasting.push_back(value(v).is_lasting);
+    }
+  }
+
+  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*, one for
+  // each of those and one for the rest. An empty buffer that cannot be held ties each to the one before.
+  void add(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
+    const int source = static_cast<int>(index_.keys.size());
+    index_.keys.push_back(call.key);
+    depth_ = std::min(depth_, call.depth);
+    const auto can_be_read = [&](int v) { return value(v).can_be_read; };
+    if (!call.can_replay || !std::all_of(call.reads.begin(), call.reads.end(), can_be_read)) return;
+    std::vector<int> inputs;
+    for (const int v : call.reads) {
+      if (!is_free(v) && !std::count(inputs.begin(), inputs.end(), buffer(v))) inputs.push_back(buffer(v));
+    }
+    Bytes bytes = 0;
+    for (int p = 0; p < call.products; ++p) bytes += value(call.first_product + p).bytes;
+    const int hidden = static_cast<int>(call.moments.size()) - 2;
+    double done_ms = work_ms(call.moments.front()) - kReplayOverheadMs;
+    for (int s = 0, tie = -1; s <= hidden; ++s) {
+      const double now_ms = std::max(done_ms, work_ms(item(call.moments, s + 1)));
+      const auto growth = static_cast<Bytes>(call.growth * static_cast<double>(bytes));
+      Call stage{now_ms - done_ms,       inputs, {},
+                 call.moments.back().op, growth, std::exchange(depth_, INT_MAX)};
+      done_ms = now_ms;
+      for (int v = call.first_product + s; v < call.first_product + (s < hidden ? s + 1 : call.products);
+           ++v) {
+        if (!value(v).can_be_made || is_free(v) || item(index_.values, buffer(v)) != v) continue;
+        stage.writes.push_back(buffer(v));
+        stage.other_bytes = std::max<Bytes>(stage.other_bytes - value(v).bytes, 0);
+      }
+      if (tie >= 0) stage.reads.push_back(tie);
+      if (s < hidden) stage.writes.push_back(tie = add_temporary(0, -1, true));
+      trace_.calls.push_back(std::move(stage));
+      index_.sources.push_back(source);
+    }
+  }
+
+  CallIndex finish() { return std::move(index_); }
+
+ private:
+  const CallLog::LoggedValue& value(int v) const { return item(log_.values, v); }
+  bool is_free(int v) const {
+    return value(v).is_lasting && !value(v).is_overwritten && item(buffer_of_, v) < 0;
+  }
+
+  int buffer(int v) {
+    int& number = item(buffer_of_, v);
+    return number >= 0 ? number : number = add_temporary(value(v).bytes, v, value(v).is_overwritten);
+  }
+
+  int add_temporary(Bytes bytes, int v, bool is_overwritten) {
+    const int number = static_cast<int>(trace_.sizes.size());
+    trace_.sizes.push_back(bytes);
+    index_.values.push_back(v);
+    if (is_overwritten) trace_.overwritten.push_back(number);
+    return number;
+  }
+
+  const CallLog& log_;
+  Trace& trace_;
+  std::vector<int> buffer_of_;  // by value
+  CallIndex index_;
+  int depth_ = INT_MAX;  // the least since the last call that was added
+};
+
+}  // namespace
+
+CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
+                    const std::function<double(const Moment&)>& work_ms, Trace& trace) {
+  CallWriter writer(log, buffers, trace);
+  for (const CallLog::Entry& call : log.calls) writer.add(call, work_ms);
+  return writer.finish();
+}
+
+CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan)
+    : index(std::move(of_trace)),
+      is_replayed(index->keys.size()),
+      is_recomputed(index->is_lasting.size()),
+      discards(index->is_lasting.size()) {
+  std::vector<int> maker(trace.sizes.size()), last_op(trace.sizes.size(), -1);
+  for (size_t c = 0; c < trace.calls.size(); ++c) {
+    for (const int buffer : trace.calls[c].writes) item(maker, buffer) = index->sources[c];
+  }
+  for (size_t op = 0; op < trace.ops.size(); ++op)
+    trace.ops[op].for_each_buffer([&](int buffer) { item(last_op, buffer) = static_cast<int>(op); });
+  for (const Action& action : plan.actions) {
+    const int v = item(index->values, action.buffer);
+    if (action.kind == Action::kRecompute) item(is_replayed, item(maker, action.buffer)) = true;
+    if (v < 0) continue;
+    if (action.kind == Action::kRecompute) item(is_recomputed, v) = true;
+    if (action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))
+      ++item(discards, v);
+  }
+}
+
+}  // namespace stepkit::budget

@@ -1,0 +1,65 @@
+// The calls of one step, as a front end that can replay them writes them down.
+//
+// A *value* is a piece of memory at one version. A call's *products* are the values that it makes: first the
+// *hidden* ones, which it saves for backward and does not return, and then the others.
+#pragma once
+
+#include "budget/engine/client.h"
+
+namespace stepkit::budget {
+
+// A point in a step: within an op, after so many of its pauses.
+struct Moment {
+  timing::Mark mark;  // not set in the follow mode
+  int op = 0, pauses = 0;
+};
+
+struct CallLog {
+  struct LoggedValue {
+    Bytes bytes = 0;
+    Id buffer = -1;           // once it is saved or held
+    bool is_lasting = false;  // the program keeps it anyway
+    bool is_held = false;     // for a replay, so its buffer may outlive its last use
+    bool is_overwritten = false;
+    bool can_be_read = true;   // by a replay
+    bool can_be_made = false;  // by a replay
+  };
+  struct Entry {
+    uint64_t key = 0;  // a hash of this call and all before it, without sizes
+    std::vector<int> reads;
+    int first_product = 0, products = 0;
+    std::vector<Moment> moments;  // its start, the saving of each hidden product, and its end
+    bool can_replay = false;
+    int depth = 0;      // as in Call
+    double growth = 1;  // the most that a replay allocates, for each byte of the products
+  };
+
+  std::vector<LoggedValue> values;
+  std::vector<Entry> calls;
+  uint64_t key = 1;  // of all so far
+};
+
+// From a trace back to the log that it was made from.
+struct CallIndex {
+  std::vector<uint64_t> keys;    // by call of the log
+  std::vector<char> is_lasting;  // by value
+  std::vector<int> values;       // by buffer of the trace, or -1
+  std::vector<int> sources;      // by call of the trace: that of the log
+};
+
+// What a plan asks of the front end while the calls first run.
+struct CallPlan {
+  CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan);
+
+  std::shared_ptr<const CallIndex> index;
+  std::vector<char> is_replayed;    // by call of the log
+  std::vector<char> is_recomputed;  // by value
+  std::vector<int> discards;        // by value: how often, between its uses
+};
+
+// Adds the calls that can be replayed to a trace of the step's buffers, which are given by number. `work_ms`
+// is the time in ops up to a moment.
+CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
+                    const std::function<double(const Moment&)>& work_ms, Trace& trace);
+
+}  // namespace stepkit::budget

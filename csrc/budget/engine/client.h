@@ -1,0 +1,69 @@
+// What the engine asks of a front end, which owns the device memory.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+
+#include "budget/engine/tier.h"
+
+namespace stepkit::budget {
+
+using Id = int64_t;
+
+struct Use {
+  Id buffer;
+  bool writes;
+};
+
+inline bool includes(const std::vector<Use>& uses, Id buffer) {
+  return std::any_of(uses.begin(), uses.end(), [buffer](const Use& use) { return use.buffer == buffer; });
+}
+
+// An allocator's count of all the device's memory.
+struct Usage {
+  Bytes current;
+  Bytes ever_allocated;
+  Bytes peak;
+  Bytes capacity;  // the most that it would hand out
+};
+
+// `free` must not throw; the others may.
+class Client {
+ public:
+  virtual ~Client() = default;
+
+  virtual std::unique_ptr<Tier> open_tier() = 0;
+  // On the current stream. Out of memory, it returns false if `optional`, and otherwise throws.
+  virtual bool allocate(Id buffer, Bytes bytes, bool optional) = 0;
+  virtual void free(Id buffer) = 0;
+  // The program can move or resize memory while it refers to it, so this is asked before each copy.
+  virtual std::pair<Address, Bytes> locate(Id buffer) = 0;
+  // Whether the program refers to the buffer's memory; for state, in any way but through the tensors that
+  // move with it. Unless `exactly`, it may miss a holder of state, if that makes it quicker.
+  virtual bool is_held(Id buffer, bool exactly) = 0;
+  // Calls `copy`, and points state's storage at a host block, or with null at its device memory. None of
+  // the program's code runs between the two. If the state is held it does neither, and returns false.
+  virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) = 0;
+  // The current stream.
+  virtual Stream stream() = 0;
+  // With a count, the budget covers all of the device's memory; without, only the buffers. Within one call of
+  // the engine, the answer may be reused until memory is allocated or freed.
+  virtual std::optional<Usage> usage() = 0;
+  // The highest that the count has been since the last call, if the allocator can tell.
+  virtual std::optional<Bytes> take_peak() { return std::nullopt; }
+  // Asks the allocator to keep no spare memory beyond this many bytes in all, until further notice.
+  virtual void limit_spare(std::optional<Bytes>) {}
+  // Of the counted memory that is in no buffer, what is known to be of each kind.
+  virtual ByKind unmanaged_bytes() { return {}; }
+  // Sentences for a BudgetError: where the program is, or was in the op that has ended, and what would help.
+  virtual std::string explain(Bytes /*needed*/, bool /*op_has_ended*/) { return {}; }
+  // How much more the host can spare. It is asked only before the tier grows.
+  virtual Bytes host_room() { return kUnlimited; }
+  // Whether the front end could recompute a resident buffer. If so, it is discarded next.
+  virtual bool prepare_discard(Id) { return false; }
+  // Runs something that may block for long, and calls none of the above.
+  virtual void while_waiting(const std::function<void()>& wait) = 0;
+};
+
+}  // namespace stepkit::budget

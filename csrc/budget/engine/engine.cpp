@@ -1,0 +1,453 @@
+#include "budget/engine/engine.h"
+
+#include "core/errors.h"
+
+namespace stepkit::budget {
+
+void Engine::add(Id buffer, Bytes bytes, Origin origin) {
+  if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
+  const Stream stream = client_.stream();
+  if (recording_ && !recording_->first_new_id) recording_->first_new_id = buffer;
+  if (borrowed_.erase(buffer)) held_polls_.remove(buffer);
+  if (origin == Origin::kBlank) return admit(buffer, bytes, kOther, stream, false);
+  if (origin == Origin::kResident) return admit(buffer, bytes, kSaved, stream, true);
+  borrowed_[buffer] = {bytes, stream};
+  (origin == Origin::kHeld ? held_polls_ : borrowed_polls_).add(buffer, bytes);
+}
+
+void Engine::admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident) {
+  store_.add(buffer, bytes, kind, alloc_stream, resident);
+  if (!recording_) return;
+  recording_->add_buffer(buffer, bytes);
+  recording_->saved_so_far += bytes;
+}
+
+void Engine::add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host) {
+  store_.use_current_stream();
+  if (recording_ && !recording_->first_new_id) recording_->first_new_id = buffer;
+  if (!store_.add_state(buffer, bytes, kind, misalignment, on_host)) {
+    throw BudgetError(
+        concat("a model from the CPU has to fit in the host's copies whole at first, but ", host_shortage()),
+        limits_.budget + 1);
+  }
+  if (recording_) recording_->add_buffer(buffer, bytes);
+}
+
+void Engine::remove(Id id) {
+  if (borrowed_.erase(id)) borrowed_polls_.remove(id), held_polls_.remove(id);
+  Buffer* buffer = store_.find(id);
+  if (!buffer) return;
+  if (recording_) recording_->remove_buffer(id);
+  uses_.in_use.remove(id);
+  store_.remove(*buffer);
+}
+
+std::optional<Stream> Engine::alloc_stream_of(Id id) {
+  const Buffer* buffer = store_.find(id);
+  return buffer ? std::optional(buffer->alloc_stream) : std::nullopt;
+}
+
+// Leaves out the buffers that are outside the budget, and the state that has to stay on the host.
+std::vector<Use> Engine::fetchable(const std::vector<Use>& uses) {
+  std::vector<Use> own;
+  std::copy_if(uses.begin(), uses.end(), std::back_inserter(own), [&](const Use& use) {
+    Buffer* buffer = store_.find(use.buffer);
+    if (buffer && buffer->discarded) throw std::logic_error("a discarded buffer is used before its replay");
+    return buffer && (!buffer->is_state || state_.may_fetch(*buffer));
+  });
+  return own;
+}
+
+void Engine::use(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
+  store_.use_current_stream();
+  store_.remap_after_fork();
+  const bool updates = kind == OpKind::kUpdate;
+  strict_ = !updates && (in_step() || kind == OpKind::kUse);
+  if (updates) state_.unlock();
+  std::vector<Use> own = fetchable(uses);
+  if (!own.empty() || in_step() || updates) run_op(own, kind, coming);
+  if (!closed_) admit_borrowed(uses, std::move(own), kind);
+  if (updates && store_.host().tier()) store_.host().tier()->expect_direct_use();
+}
+
+void Engine::prepare_for_holders(const std::vector<Use>& uses) {
+  store_.use_current_stream();
+  if (is_following() && repeat_request(uses.size())) return;
+  record_request(uses.size());
+  state_.prepare_for_holders(uses);
+}
+
+void Engine::lock(const std::vector<Use>& uses, OpKind kind) {
+  uses_.locked.clear();
+  if (!uses.empty()) use(uses, kind);
+  for (const Use& used : uses) uses_.locked.insert(used.buffer);
+}
+
+void Engine::note_new_state(Bytes bytes) {
+  if (!recording_ || !recording_->op_is_open || !recording_->complete) return;
+  Recording::Entry& entry = recording_->entries.back();
+  if (meter_.usage()) {
+    entry.new_state = bytes;
+  } else {
+    entry.other_bytes = std::max(entry.other_bytes, bytes);
+  }
+}
+
+void Engine::note_divisible(double share) {
+  if (recording_ && recording_->op_is_open && recording_->complete)
+    recording_->entries.back().indivisible = share;
+}
+
+// Takes in the borrowed buffers that the program no longer refers to. Each gets an op of its own, because
+// many can come at once, as autocast's copies of the weights do.
+void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind) {
+  const std::vector<Id> freed =
+      borrowed_polls_.poll([&](Id id) { return !client_.is_held(id, true) && !includes(uses, id); });
+  for (auto next = freed.begin(); next != freed.end(); ++next) {
+    const Borrowed found = borrowed_.extract(*next).mapped();
+    admit(*next, found.bytes, kSaved, found.alloc_stream, true);
+    own.push_back({*next, true});
+    try {
+      run_op(own, kind);
+    } catch (...) {
+      while (++next != freed.end()) borrowed_polls_.add(*next, borrowed_.at(*next).bytes);
+      throw;
+    }
+    own.pop_back();
+  }
+}
+
+void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
+  const cuda::Queue queue = store_.queue();
+  const bool is_recorded = recording_ && recording_->complete;
+  Recording::Entry entry;
+  entry.kind = kind;
+  end_pause();
+  if (is_recorded) {
+    entry.signature = recording_->signature_of(uses);
+    entry.pattern = recording_->pattern_of(uses, kind);
+    entry.calls_key = recording_->calls ? recording_->calls->key : 0;
+    entry.saved_so_far = recording_->saved_so_far;
+  }
+  const auto details = [&] {
+    const uint64_t own = mix_hash(entry.signature, 4 * coming + static_cast<Bytes>(kind));
+    return mix_hash(own, call_plan() ? static_cast<int64_t>(entry.calls_key) : 0);
+  };
+  if (is_following() && (admit_held(), repeat_request(details(), uses))) {
+    const Recording::Figures& known = recording_->reference->entries.at(recording_->entries.size());
+    return recording_->entries.push_back({known});
+  }
+  if (is_recorded) entry.called.set(queue);
+  close_op();
+  admit_held();
+  record_request(details());
+  uses_.end_finished();
+  uses_.begin(uses);
+  if (strict_ && !closed_) require_fit(uses);
+
+  const size_t op = is_recorded ? recording_->entries.size() : 0;
+  if (is_recorded && op == 0) recording_->baseline = meter_.other();
+  // Until its first buffer a step looks like any other, and planning for the wrong one would wait for the
+  // GPU.
+  if (is_recorded && !recording_->ids.empty()) follow_plan(entry);
+  store_.take_waited();
+  const Bytes resident_before = store_.resident_bytes();
+  const bool looks_ahead = kind != OpKind::kUpdate;
+  for (const Use& use : uses) mover_.follower.drop(Action::kDiscard, use.buffer);
+  if (pauses_ == 0) mover_.discard_planned();
+  if (looks_ahead) mover_.start_planned_copies();
+  make_resident(uses, [&] { return headroom(op, entry); });
+  if (!closed_) {
+    const bool maps_pages = kind == OpKind::kUpdate && policy_.is_on_cpu && meter_.usage();
+    const Bytes absent = store_.state().empty() ? 0 : store_.alive_bytes() - store_.resident_bytes();
+    const Bytes mapped = maps_pages ? room_for_mapped_pages(limits_.budget, absent) : 0;
+    const Bytes reserve = std::max(coming + margin(), headroom(op, entry)) + mapped;
+    if (looks_ahead) mover_.prefetch_planned(reserve);
+    require_room(0, uses);
+    mover_.make_room(reserve);
+    if (!mover_.follower.plan()) mover_.move_without_plan(kind, reserve);
+    limit_spare(limits_.budget - (store_.state().empty() ? 0 : margin()) - mapped);
+    if (!in_step()) limit_spare(std::nullopt);
+    const CachedPlan* const plan = mover_.follower.plan().get();
+    if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);
+  }
+  await(uses);
+
+  entry.copies = store_.take_copies();
+  const bool trimmed = store_.trim_heap(limits_.budget);
+  const bool waited = store_.take_waited() || trimmed;
+  if (!is_recorded) return;
+  if (waited || !entry.copies.empty() || store_.resident_bytes() != resident_before) meter_.read();
+  if (waited) entry.resumed.emplace().set(queue);
+  record(std::move(entry));
+  if (recording_->complete && mover_.follower.is_new()) start_following();
+}
+
+void Engine::follow_plan(Recording::Entry& next) {
+  PlanFollower& follower = mover_.follower;
+  std::vector<Recording::Entry>& entries = recording_->entries;
+  follower.follow(plans_.match(follower.plan(), *recording_, next), static_cast<int>(entries.size()),
+                  *recording_, store_.state());
+  if (!follower.is_new()) return;
+  // Planning is no part of any op or stall.
+  if (!entries.empty()) {
+    Recording::Pause& planning = entries.back().pauses.emplace_back();
+    planning.began = std::move(next.called);
+    planning.ended.set(store_.queue());
+  }
+  next.called.set(store_.queue());
+}
+
+// State is not prefetched, so it has not had room made for it beside the `reserve`.
+void Engine::make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve) {
+  for (const Use& use : uses) {
+    Buffer& buffer = store_.at(use.buffer);
+    mover_.follower.drop(use.buffer);
+    if (buffer.resident) continue;
+    if (buffer.is_state) mover_.make_room(buffer.bytes + reserve());
+    require_room(buffer.bytes, uses);
+    mover_.fetch_now(buffer, !closed_);
+  }
+}
+
+// State is still on the host if another thread took hold of it just before its fetch.
+void Engine::await(const std::vector<Use>& uses) {
+  for (const Use& use : uses) {
+    if (Buffer& buffer = store_.at(use.buffer); buffer.resident) store_.await(buffer);
+  }
+}
+
+Bytes Engine::margin() const {
+  const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan();
+  if (!meter_.usage()) return 0;
+  return plan ? plan->margin : mover_.pressured ? policy_.margin(meter_.ceiling()) : 0;
+}
+
+void Engine::limit_spare(std::optional<Bytes> bytes) {
+  if (std::exchange(spare_limit_, bytes) != bytes) client_.limit_spare(bytes);
+}
+
+// What the program will allocate before it calls again.
+Bytes Engine::headroom(size_t op, const Recording::Entry& next) const {
+  if (!meter_.usage()) return 0;
+  if (ran_out_) return limits_.budget;
+  if (const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan()) {
+    const Bytes growth = std::max(plan->growth[op], plans_.growth_at(op, next, recording_->baseline));
+    return growth + margin();
+  }
+  // An update says what it will make. With nothing to go by, an op may take half of what can be freed.
+  if (next.kind == OpKind::kUpdate || !in_step()) return 0;
+  const std::optional<Bytes> expected = plans_.expected_growth(op, next);
+  return expected ? *expected + margin() : std::max(most_growth_, (meter_.ceiling() - meter_.other()) / 2);
+}
+
+void Engine::require_fit(const std::vector<Use>& uses) {
+  const auto needed = [this] { return store_.in_use_bytes() + meter_.other(); };
+  if (needed() > limits_.budget) uses_.end_all_finished_but(uses);
+  if (needed() <= limits_.budget) return;
+  Bytes held = store_.in_use_bytes();
+  for (const Use& use : uses) held -= store_.at(use.buffer).bytes;
+  std::string cause = meter_.other()
+                          ? concat("at once, of which ", size_text(meter_.other()), " cannot be swapped")
+                          : "in use at once";
+  if (held > needed() / 2) {
+    cause += concat("; the program still holds ", size_text(held),
+                    " of it, perhaps as kept outputs, a key-value cache",
+                    store_.state().empty() ? "" : ", views of the weights such as a state_dict has,",
+                    " or one large compiled graph");
+  }
+  refuse(refusal(needed(), cause));
+}
+
+void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
+  const auto fits_budget = [&] {
+    return mover_.make_room(bytes) || meter_.level() + bytes <= limits_.budget;
+  };
+  if (closed_ || fits_budget() || !strict_) return;
+  uses_.end_all_finished_but(uses);
+  if (fits_budget()) return;
+  require_fit(uses);
+  const HostMemory& host = store_.host();
+  const Bytes most_on_host = host.budget() < kUnlimited ? host.budget() : host.capacity();
+  refuse(refusal(std::max(limits_.budget + 1, meter_.level() + store_.absent_bytes() - most_on_host),
+                 "while " + host_shortage()));
+}
+
+// A GPU's allocator does not say how high memory went between two calls, unless that set a new peak. But it
+// went no higher than its peak, nor than if nothing had been freed.
+std::optional<Engine::Reading> Engine::read_peak() {
+  const std::optional<Usage> before = meter_.usage(), &now = meter_.usage();
+  meter_.read();
+  if (!now || !before) return std::nullopt;
+  const Bytes unfreed = before->current + now->ever_allocated - before->ever_allocated;
+  const std::optional<Bytes>& known = meter_.peak_since_last_read();
+  const Bytes at_ends = std::max(before->current, now->current);
+  const Bytes most = std::max(known.value_or(std::min(unfreed, now->peak)), at_ends);
+  const Bytes surely = known || now->peak > before->peak ? most : at_ends;
+  meter_.note_level(surely);
+  return Reading{most, surely, before->current};
+}
+
+void Engine::note_op_peak() {
+  const std::optional<Reading> level = read_peak();
+  if (!level || !recording_ || !recording_->op_is_open) return;
+  Recording::Entry& entry = recording_->entries.back();
+  const Bytes in_buffers = entry.resident + level_from_pauses_;
+  entry.other_bytes = std::max(entry.other_bytes, level->most - in_buffers);
+  sure_other_ = std::max(sure_other_, level->surely - in_buffers);
+  entry.uncertainty = entry.other_bytes - sure_other_;
+}
+
+void Engine::close_op() {
+  note_op_peak();
+  if (!recording_ || !std::exchange(recording_->op_is_open, false) || !meter_.usage()) return;
+  Recording::Entry& entry = recording_->entries.back();
+  const ByKind at_end = client_.unmanaged_bytes();
+  for (size_t kind = 0; kind < at_end.size(); ++kind)
+    entry.other_by_kind[kind] = std::max(entry.other_by_kind[kind], at_end[kind]);
+  most_growth_ = std::max(most_growth_, entry.growth());
+
+  // A new kind of step may pass the budget because it moved too little in time. That is an error only if
+  // moving everything would not have been enough, and since the memory has been had, the step may finish.
+  const CachedPlan* const plan = mover_.follower.plan().get();
+  const bool repeats = plan && !plan->is_scaled() && entry.uncertainty == 0;
+  const Bytes needed = repeats ? entry.other_bytes + entry.in_use : entry.least_needed();
+  if (needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
+  overrun_ = refusal(
+      needed, concat("at once, of which ", size_text(needed - entry.in_use), " cannot be swapped"), true);
+  if (repeats && strict_) refuse(*overrun_);
+}
+
+void Engine::record(Recording::Entry entry) {
+  for (const PollList::Item& item : uses_.in_use.largest()) {
+    if (const Buffer& buffer = store_.at(item.id); !buffer.only_held)
+      (buffer.being_written ? entry.writes : entry.reads).push_back(recording_->numbers.at(item.id));
+  }
+  entry.resident = store_.resident_bytes();
+  entry.resident_by_kind = store_.resident_by_kind();
+  entry.other_by_kind = client_.unmanaged_bytes();
+  entry.alive = store_.alive_bytes();
+  entry.in_use = store_.in_use_bytes();
+  entry.other_bytes = entry.other_at_start = sure_other_ = meter_.other();
+  level_from_pauses_ = 0;
+  recording_->has_uncounted_growth |= !meter_.usage() && entry.kind == OpKind::kRestore;
+  recording_->entries.push_back(std::move(entry));
+  recording_->op_is_open = true;
+  if (recording_->entries.size() == Recording::kMostOps) {
+    recording_->finish(store_.queue());
+    recording_->complete = false;
+    mover_.follower.clear();
+  }
+}
+
+void Engine::begin_step() {
+  if (const std::optional<BudgetError> overrun = take_overrun()) throw *overrun;
+  was_refused_ = false;
+  meter_.begin_step();
+  plans_.set_budget(meter_.ceiling());
+  plans_.begin_step();
+  store_.idle().clear_head();
+  state_.begin_step();
+  recording_ = std::make_shared<Recording>();
+  for (const Id id : store_.ids()) {
+    if (!store_.at(id).only_held) recording_->add_buffer(id, store_.at(id).bytes);
+  }
+  recording_->inherited = static_cast<int>(recording_->ids.size());
+  mover_.pressured = false;
+  most_growth_ = 0;
+  request_signature_ = 0;
+}
+
+void Engine::end_step(Ending ending, Bytes request) {
+  const bool succeeded = ending == Ending::kSuccess;
+  // After running out, a step evicts all it can. Its failure then says nothing about the ceiling.
+  const bool shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
+  ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
+  std::exception_ptr failure;
+  try {
+    strict_ = false;
+    store_.use_current_stream();
+    stop_following(true);
+    end_request();
+    end_pause();
+    // The optimizer may have stepped by now, and an error must mean that it has not.
+    close_op();
+    if (!succeeded) overrun_.reset();
+    if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
+    uses_.locked.clear();
+    if (succeeded) admit_borrowed({}, {}, OpKind::kSave);
+    uses_.end_finished();
+    if (const size_t ops = recording_->entries.size();
+        succeeded && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
+      mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_.state());
+      mover_.start_planned_copies();
+      mover_.prefetch_planned(0);
+    }
+    if (succeeded && !store_.state().empty()) {
+      if (recording_->complete) recording_->begin_leaving(store_.queue());
+      state_.place_for_next_step(*recording_);
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  state_.end_step();
+  limit_spare(std::nullopt);
+  for (auto& copy : store_.take_copies()) {
+    if (recording_->complete && !recording_->entries.empty())
+      recording_->entries.back().copies.push_back(std::move(copy));
+  }
+  following_.reset();
+  store_.take_moves();
+  const std::shared_ptr<CachedPlan> plan = mover_.follower.plan();
+  mover_.follower.clear();
+  const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
+  ended->numbers = {};
+  if (ended->complete) ended->finish(store_.queue());
+  ended->complete &= succeeded && !failure;
+  last_ = {ended, plans_.insert(ended)};
+  // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
+  if (std::exchange(departed_from_, nullptr) == last_.plan) {
+    last_.plan->reference = nullptr;
+  } else if (plan == last_.plan && !ended->requests.empty() && !plan->refusal && !overrun_ &&
+             (!meter_.usage() || meter_.reached() <= meter_.ceiling())) {
+    plan->reference = ended;
+  }
+  min_budget_so_far_ = std::max(min_budget_so_far_, ended->peaks().min_budget);
+  if (store_.host().tier()) store_.host().tier()->expect_direct_use();
+  if (failure) std::rethrow_exception(failure);
+}
+
+Summary Engine::summarise(const EndedStep& step) {
+  plans_.prepare(*step.plan);
+  client_.while_waiting([&] { step.recording->measure(); });
+  return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_};
+}
+
+Bytes Engine::close() {
+  store_.use_current_stream();
+  const Bytes left_on_host = store_.close();
+  closed_ = true;
+  return left_on_host;
+}
+
+BudgetError Engine::refusal(Bytes needed, const std::string& cause, bool op_has_ended) const {
+  return {concat("at least ", size_text(needed), " is needed ", cause, " (budget: ",
+                 size_text(limits_.budget), "). Raise the budget; the rest of the step may need more",
+                 client_.explain(needed, op_has_ended)),
+          needed};
+}
+
+void Engine::refuse(BudgetError error) {
+  was_refused_ = true;
+  overrun_.reset();
+  throw error;
+}
+
+std::string Engine::host_shortage() const {
+  const HostMemory& host = store_.host();
+  if (host.budget() < kUnlimited) return concat("host_budget holds only ", size_text(host.budget()));
+  return concat("the host is close to its memory limit with ", size_text(host.capacity()),
+                " pinned, and no host_budget allows more");
+}
+
+}  // namespace stepkit::budget

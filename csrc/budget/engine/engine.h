@@ -1,0 +1,180 @@
+// Keeps a front end's buffers within a budget. Plans only make it faster: on-demand eviction and fetching
+// keep the budget and the contents right whatever the program does. One thread at a time may call it.
+#pragma once
+
+#include "budget/engine/state_policy.h"
+
+namespace stepkit::budget {
+
+struct EndedStep {
+  std::shared_ptr<Recording> recording;
+  std::shared_ptr<CachedPlan> plan;  // for its kind of step
+};
+
+struct Summary {
+  std::shared_ptr<const Forecast> forecast;
+  Link link;
+  Bytes host_bytes;
+  Bytes min_budget_so_far;
+};
+
+class Engine {
+ public:
+  enum class Origin {
+    kBlank,     // has no memory until its first use
+    kResident,  // has memory now
+    kBorrowed,  // has memory, but stays outside the budget while the program refers to it
+    kHeld,  // the same, but only replays want it. It is in no op, unless it is added again as another kind
+  };
+
+  enum class Ending { kSuccess, kFailure, kOutOfMemory };
+
+  Engine(Client& client, Device device, Limits limits, Bytes host_budget, Policy policy = {})
+      : client_(client), limits_(limits), policy_(policy), store_(client, device, host_budget) {}
+
+  void add(Id buffer, Bytes bytes, Origin origin);
+  void remove(Id buffer);
+  // Makes the buffers resident and ready in the current stream. They stay so while the program refers to
+  // them. Room is made for `coming` bytes more.
+  void use(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
+  // The same, and keeps them resident until the next call of this, or an update.
+  void lock(const std::vector<Use>& uses, OpKind kind);
+  const std::set<Id>& locked() const { return uses_.locked; }
+
+  // State is resident, unless its contents are `on_host`.
+  void add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
+  // See StatePolicy.
+  void prepare_for_holders(const std::vector<Use>& uses);
+  // Says that the current op has made this much optimizer state, which later steps will not make again.
+  void note_new_state(Bytes bytes);
+  // Says that under a smaller budget the current op would be cut up, down to this share of its growth.
+  void note_divisible(double share);
+
+  // A step is recorded, and follows the plan of an earlier one that began the same way.
+  void begin_step();
+  // `request` is the size of the allocation that ran out of memory, where that is known.
+  void end_step(Ending ending, Bytes request = 0);
+  // Whether this step has been refused, after which the program may have started over.
+  bool was_refused() const { return was_refused_; }
+  // A step that needed more than the budget, and was not stopped, leaves an error for the next step's start
+  // to throw. This takes it instead.
+  std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
+  bool in_step() const { return recording_ != nullptr; }
+  // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.
+  bool is_following() const { return following_.has_value(); }
+  Bytes resident_bytes() const { return store_.resident_bytes(); }
+  // Its recording is null until a step has ended.
+  const EndedStep& last_step() const { return last_; }
+  // Measures and plans the step, if that has not been done.
+  Summary summarise(const EndedStep& step);
+
+  // For a front end that recomputes; see replays.cpp.
+  // Once the step has saved a buffer: the log to write its calls into, or null if they are not wanted.
+  std::shared_ptr<CallLog> begin_calls();
+  bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
+  // Nothing once the step has grown too long to record.
+  std::optional<Moment> now() const;
+  // Null unless the step follows a plan that recomputes.
+  const CallPlan* call_plan() const;
+  // Replays run between these two, and are no part of the op. A burst that is `before_op` is for the next
+  // op, and does that op's discards first. While the step is being recorded, `resume` returns the most that
+  // the last replay allocated.
+  void pause(bool before_op);
+  Bytes resume();
+  // Like `use`, for the inputs of a replay. It will allocate `coming` bytes, and the rest of its burst at
+  // most `later`. Returns whether there is room.
+  bool prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes later);
+  // The front end has given a discarded buffer its contents again.
+  void refill(Id buffer);
+  PlanCache& plans() { return plans_; }
+
+  // Brings everything back for good. Returns the bytes of state that stay on the host.
+  Bytes close();
+  std::optional<Stream> alloc_stream_of(Id buffer);
+
+ private:
+  struct Borrowed {
+    Bytes bytes;
+    Stream alloc_stream;
+  };
+
+  struct Following {
+    size_t requests;  // that have been served
+    Bytes tolerance;  // by how much the level may exceed the reference's
+    Bytes most_excess = 0;
+  };
+
+  // `details` is a hash of a request's arguments.
+  uint64_t signature_of_request(uint64_t details) const;
+  void record_request(uint64_t details);
+  void end_request();
+  void start_following();
+  // Returns false, and stops following, if the step has departed from its reference.
+  bool repeat_request(uint64_t details, const std::vector<Use>& uses = {});
+  bool repeat_move(const Recording::PlacedMove& move);
+  bool confirm_level(Bytes expected);
+  void stop_following(bool at_end = false);
+
+  std::vector<Use> fetchable(const std::vector<Use>& uses);
+  void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
+  void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
+  void run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
+  // Notes or throws an error if the op has proved that its step cannot keep the budget.
+  void close_op();
+  // The highest level since the meter was last read: at most, and surely. It reads the meter.
+  struct Reading {
+    Bytes most, surely, before;
+  };
+  std::optional<Reading> read_peak();
+  void note_op_peak();
+  void follow_plan(Recording::Entry& next);
+  void make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve);
+  void await(const std::vector<Use>& uses);
+  void record(Recording::Entry entry);
+  void admit_held();
+  void begin_replay();
+  Bytes end_replay();
+  void end_pause();
+  Bytes headroom(size_t op, const Recording::Entry& next) const;
+  Bytes margin() const;
+  void limit_spare(std::optional<Bytes> bytes);
+  void require_fit(const std::vector<Use>& uses);
+  void require_room(Bytes bytes, const std::vector<Use>& uses);
+  BudgetError refusal(Bytes needed, const std::string& cause, bool op_has_ended = false) const;
+  [[noreturn]] void refuse(BudgetError error);
+  std::string host_shortage() const;
+
+  Client& client_;
+  Limits limits_;
+  Policy policy_;
+  Store store_;
+  UseTracker uses_{client_, store_};
+  Meter meter_{client_, store_, limits_.budget};
+  Mover mover_{client_, store_, uses_, meter_, limits_.prefetch};
+  StatePolicy state_{client_, store_, uses_, meter_, mover_};
+  PlanCache plans_{client_, limits_, policy_};
+
+  std::unordered_map<Id, Borrowed> borrowed_;
+  PollList borrowed_polls_, held_polls_;
+  int pauses_ = 0;                          // that have begun and not ended
+  bool is_before_op_ = false;               // the pause is
+  std::optional<Recording::Pause> replay_;  // the one that is being timed
+  Bytes level_at_pause_ = 0;
+  Bytes level_from_pauses_ = 0;  // by how much they have raised the level during this op
+  Bytes sure_other_ = 0;         // the least that this op's other bytes can be
+  bool closed_ = false;
+  bool strict_ = false;   // an unmet budget is an error
+  bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
+  bool was_refused_ = false;
+  std::optional<BudgetError> overrun_;  // see take_overrun
+  Bytes most_growth_ = 0;               // of any op in the latest step
+  Bytes min_budget_so_far_ = 0;
+  std::optional<Bytes> spare_limit_;
+  std::shared_ptr<Recording> recording_;
+  uint64_t request_signature_ = 0;
+  std::optional<Following> following_;
+  std::shared_ptr<CachedPlan> departed_from_;  // in this step
+  EndedStep last_;
+};
+
+}  // namespace stepkit::budget

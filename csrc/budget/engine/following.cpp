@@ -1,0 +1,122 @@
+// The follow mode. A step that is like an earlier one, its *reference*, repeats that step's moves request by
+// request. It decides nothing, polls only the buffers that it moves, and times nothing. At the first request
+// that differs it goes back to recording, and takes what it has not recorded from the reference.
+#include "budget/engine/engine.h"
+
+namespace stepkit::budget {
+namespace {
+
+// Asking a GPU's allocator for its count takes as long as launching several kernels.
+constexpr size_t kGpuReadingsInStep = 4;
+
+}  // namespace
+
+uint64_t Engine::signature_of_request(uint64_t details) const {
+  return mix_hash(mix_hash(request_signature_ + 1, static_cast<int64_t>(details)), store_.resident_bytes());
+}
+
+void Engine::record_request(uint64_t details) {
+  end_request();
+  if (!recording_ || !recording_->complete) return;
+  request_signature_ = signature_of_request(details);
+  recording_->requests.push_back({request_signature_, client_.usage().value_or(Usage{}).current});
+}
+
+void Engine::end_request() {
+  std::vector<Move> moves = store_.take_moves();
+  if (!recording_ || recording_->requests.empty() || is_following()) return;
+  Recording::Request& request = recording_->requests.back();
+  for (const Move& move : moves) request.moves.push_back({move.kind, recording_->place_of(move.buffer)});
+  request.spare_limit = spare_limit_;
+}
+
+void Engine::start_following() {
+  const CachedPlan* const plan = mover_.follower.plan().get();
+  const size_t done = recording_->requests.size();
+  if (!plan || !plan->can_be_repeated() || (recording_->calls && !plan->calls) || pauses_ > 0) return;
+  if (ran_out_ || overrun_ || meter_.reached() > meter_.ceiling()) return;
+  const std::vector<Recording::Request>& known = plan->reference->requests;
+  if (done > known.size() || known[done - 1].signature != request_signature_) return;
+  client_.while_waiting([&] { plan->reference->measure(); });
+  following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2};
+  recording_->begin_following(plan->reference);
+}
+
+// Whether the device's memory is as it was in the reference, and has stayed within the budget.
+bool Engine::confirm_level(Bytes expected) {
+  const std::optional<Reading> level = read_peak();
+  if (!level) return true;
+  const Bytes excess = meter_.usage()->current - expected;
+  if (excess > following_->tolerance || -excess > drift_of(limits_.budget)) return false;
+  following_->most_excess = std::max(following_->most_excess, excess);
+  return level->surely <= meter_.ceiling();
+}
+
+bool Engine::repeat_move(const Recording::PlacedMove& move) {
+  Buffer* const buffer = store_.find(recording_->id_at(move.place));
+  if (!buffer || buffer->discarded) return false;
+  if (move.kind == Move::kFetch) {
+    const bool may_fetch = !buffer->resident && (!buffer->is_state || state_.may_fetch(*buffer));
+    return may_fetch && store_.fetch(*buffer, true);
+  }
+  if (!buffer->resident || !uses_.end_if_finished(*buffer)) return false;
+  if (move.kind == Move::kCopyOut) return store_.copy_out(*buffer);
+  if (move.kind == Move::kDiscard) return store_.discard(*buffer);
+  mover_.pressured = true;
+  mover_.evict(*buffer);
+  return !buffer->resident;
+}
+
+bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
+  const std::vector<Recording::Request>& known = recording_->reference->requests;
+  const size_t place = following_->requests;
+  const uint64_t signature = signature_of_request(details);
+  const auto is_served = [&] {
+    if (place == known.size() || known[place].signature != signature) return false;
+    const Recording::Request& request = known[place];
+    const bool reads = policy_.is_on_cpu || place % (1 + known.size() / kGpuReadingsInStep) == 0;
+    if (reads && !confirm_level(request.level)) return false;
+    const Bytes moved_before = recording_->moved_bytes;
+    const bool has_moved = std::all_of(request.moves.begin(), request.moves.end(),
+                                       [this](const auto& move) { return repeat_move(move); });
+    store_.take_moves();
+    recording_->count_untimed(store_.take_copies());
+    if (recording_->moved_bytes != moved_before) store_.trim_heap(limits_.budget);
+    limit_spare(request.spare_limit);
+    return has_moved && std::all_of(uses.begin(), uses.end(),
+                                    [this](const Use& use) { return store_.at(use.buffer).resident; });
+  };
+  if (!is_served()) return stop_following(), false;
+  ++following_->requests;
+  request_signature_ = signature;
+  for (const Use& use : uses) store_.begin_use(store_.at(use.buffer), use.writes);
+  await(uses);
+  return true;
+}
+
+void Engine::stop_following(bool at_end) {
+  if (!following_) return;
+  read_peak();
+  const Following followed = *std::exchange(following_, std::nullopt);
+  const Recording& reference = *recording_->reference;
+  const bool has_overrun = meter_.usage() && meter_.reached() > meter_.ceiling();
+  const bool is_whole = at_end && followed.requests == reference.requests.size() && !has_overrun;
+  const bool knows_peak = is_whole && meter_.peak_since_last_read();
+  recording_->end_following(store_.queue(), is_whole ? 0 : followed.requests,
+                            knows_peak ? meter_.reached() - reference.peaks().peak : followed.most_excess);
+  if (!is_whole) departed_from_ = mover_.follower.plan();
+  if (recording_->calls) recording_->earlier = mover_.follower.plan()->recording;
+
+  // The current op is recorded from here on.
+  Recording::Entry& op = recording_->entries.back();
+  level_from_pauses_ = store_.resident_bytes() - op.resident;
+  sure_other_ = op.other_bytes - op.uncertainty;
+  if (has_overrun) op.other_bytes = std::max(op.other_bytes, meter_.reached() - store_.resident_bytes());
+  if (has_overrun && pauses_ == 0 && meter_.peak_since_last_read()) sure_other_ = op.other_bytes;
+  for (const Recording::Entry& each : recording_->entries)
+    most_growth_ = std::max(most_growth_, each.growth());
+  uses_.poll_all();
+  if (pauses_ > 0) level_at_pause_ = meter_.level(), begin_replay();
+}
+
+}  // namespace stepkit::budget

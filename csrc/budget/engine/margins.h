@@ -1,0 +1,35 @@
+// Every amount of memory that a budget leaves unused, each with its reason.
+#pragma once
+
+#include "budget/trace.h"
+
+namespace stepkit::budget {
+
+// How much more memory the same step may take the next time. A GPU's allocator, for one, reuses blocks that
+// are up to 1 MiB too large. Steps whose memory differs by less than this are of one kind.
+inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
+
+// What a step that does not fit leaves free, where all tensors are counted. Besides the drift, it covers the
+// memory that libraries take from elsewhere. It is small where recomputing has to make all of the room.
+inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
+  return drift_of(budget + budget / 2) / (is_on_cpu && !may_swap ? 8 : 1);
+}
+
+// A plan leaves more than the engine does, because one that underestimates would force unplanned swaps.
+inline Bytes plan_margin_of(Bytes margin) { return margin + margin / 8; }
+
+// On the CPU, an update computes on the host copies of state. Their pages are resident until they are
+// dropped.
+inline Bytes room_for_mapped_pages(Bytes budget, Bytes absent) {
+  return std::min({absent, budget / 3, Bytes{96} << 20});
+}
+
+// In a step with no plan, this much is copied ahead of its eviction, and twice as much ahead of its use.
+inline Bytes lookahead_of(Bytes budget) { return budget / 8; }
+
+// Trimming malloc's heap costs page faults later, so the heap may first grow by this much.
+inline Bytes heap_tolerance_of(Bytes budget, Bytes on_host) {
+  return std::max<Bytes>(std::min(on_host / 16, budget / 2), 4 << 20);
+}
+
+}  // namespace stepkit::budget

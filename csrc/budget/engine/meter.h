@@ -1,0 +1,68 @@
+#pragma once
+
+#include "budget/engine/plan_cache.h"
+#include "budget/engine/store.h"
+
+namespace stepkit::budget {
+
+// How full the device is, and how full the engine lets it get. That ceiling is the budget, or less where
+// other processes and fragmentation leave less. Only the budget is ever a reason to refuse a step.
+class Meter {
+ public:
+  Meter(Client& client, const Store& store, Bytes budget)
+      : client_(client), store_(store), budget_(budget), offered_(budget), learned_(budget) {}
+
+  // Takes the allocator's count, if there is one.
+  void read() {
+    usage_ = client_.usage();
+    peak_since_last_read_ = client_.take_peak();
+    if (usage_) note_level(usage_->current);
+    other_ = usage_ ? std::max<Bytes>(usage_->current - store_.resident_bytes(), 0) : 0;
+  }
+  const std::optional<Usage>& usage() const { return usage_; }
+  const std::optional<Bytes>& peak_since_last_read() const { return peak_since_last_read_; }
+  // The memory that is in no buffer, as of the last reading.
+  Bytes other() const { return other_; }
+  Bytes level() const { return store_.resident_bytes() + other_; }
+  Bytes ceiling() const { return std::min(offered_, learned_); }
+  // The most that the device has certainly given in this step.
+  Bytes reached() const { return reached_; }
+  bool has_room(Bytes bytes) const { return level() + bytes <= ceiling(); }
+
+  // What the allocator says it could hand out wavers, and each change of the ceiling costs new plans.
+  void begin_step() {
+    reached_ = 0;
+    const std::optional<Usage> now = client_.usage();
+    if (!now) return;
+    const Bytes usable = now->capacity >= budget_ ? budget_ : now->capacity - drift_of(now->capacity);
+    if (now->capacity < offered_ || usable == budget_ || usable > offered_ + offered_ / 16) offered_ = usable;
+  }
+
+  // The device has certainly given this much.
+  void note_level(Bytes bytes) {
+    most_reached_ = std::max(most_reached_, reached_ = std::max(reached_, bytes));
+  }
+
+  // Lowers the ceiling, unless one huge `request` may be at fault: one that passed the ceiling, or that
+  // failed far below it. The ceiling is lowered anyway if a planned step failed at the highest level so far.
+  void note_out_of_memory(Bytes request, bool had_plan) {
+    if (!usage_ || (request > 0 && usage_->current + request > ceiling())) return;
+    const bool is_near = reached_ >= ceiling() - ceiling() / 4;
+    if (reached_ <= ceiling() && (is_near || (had_plan && reached_ == most_reached_)))
+      learned_ = std::min(reached_, ceiling() - ceiling() / 32);
+  }
+
+ private:
+  Client& client_;
+  const Store& store_;
+  std::optional<Usage> usage_;
+  std::optional<Bytes> peak_since_last_read_;
+  Bytes other_ = 0;
+  Bytes budget_;
+  Bytes offered_;      // by the allocator
+  Bytes learned_;      // from running out
+  Bytes reached_ = 0;  // in this step
+  Bytes most_reached_ = 0;
+};
+
+}  // namespace stepkit::budget

@@ -1,0 +1,98 @@
+// The kinds of step seen so far, and their plans.
+#pragma once
+
+#include "budget/engine/margins.h"
+#include "budget/engine/recording.h"
+#include "budget/planner/planner.h"
+
+namespace stepkit::budget {
+
+struct Policy {
+  bool may_recompute = false;
+  bool may_swap = true;  // in a plan
+  bool is_on_cpu = false;
+
+  Bytes margin(Bytes budget) const { return margin_of(budget, is_on_cpu, may_swap); }
+};
+
+inline bool is_power_of_two(int64_t number) { return (number & (number - 1)) == 0; }
+
+// One kind of step: a recording of it, and the plan made from that.
+struct CachedPlan {
+  std::shared_ptr<Recording> recording;
+  std::shared_ptr<const Forecast> forecast{};  // made when first wanted, with the next five
+  std::vector<std::pair<int, int>> uses{};     // each buffer's first and last op, or -1
+  std::optional<CallPlan> calls{};             // if it recomputes
+  std::optional<BudgetError> refusal{};        // if it has to swap, and may not
+  Link link{};
+  Bytes margin = 0;                        // that the engine leaves free
+  std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning finds no plan without swapping
+  std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
+  bool fits = false;
+  int64_t runs = 1;
+  std::vector<Bytes> growth{};        // the most that each op allocated, in any run after the first
+  std::vector<Bytes> growth_ahead{};  // the largest from each op on, without the last op and the updates
+  // A *scaled* plan is for sizes that have not been seen, and its recording is of others. This is what it
+  // expects to have been saved by each op.
+  std::vector<Bytes> expected_saved{};
+
+  size_t ops() const { return recording->entries.size(); }
+  // The first runs are slowed by warming up, so the 2nd, 4th, 8th and so on are timed and planned from
+  // afresh.
+  bool can_be_repeated() const { return reference && !is_power_of_two(runs + 1); }
+  bool is_scaled() const { return !expected_saved.empty(); }
+};
+
+// The time that a step would take under each of some budgets, which rise from its minimum; infinite for one
+// that cannot be kept. The trace's ops were slowed by copies that took `own_copy_ms`.
+std::vector<double> predict_ms(const Trace& trace, const std::vector<Bytes>& budgets, Limits limits,
+                               Link link, double own_copy_ms);
+
+class PlanCache {
+ public:
+  PlanCache(Client& client, Limits limits, Policy policy)
+      : client_(client), limits_(limits), policy_(policy) {}
+
+  // The plan for a step whose next op is this. `current` stays while it matches.
+  std::shared_ptr<CachedPlan> match(const std::shared_ptr<CachedPlan>& current, const Recording& step,
+                                    const Recording::Entry& next);
+  // Whether a step that has come so far, with this plan or none, should write down its calls.
+  bool wants_calls(const CachedPlan* current, const Recording& step) const;
+  // Takes a finished step. Returns the entry that it repeated, or a new one.
+  std::shared_ptr<CachedPlan> insert(const std::shared_ptr<Recording>& recording);
+  // Makes the forecast, unless there is one.
+  void prepare(CachedPlan& cached);
+  // Plans for another budget are dropped.
+  void set_budget(Bytes budget);
+  void clear() { plans_.clear(); }
+  // Whether the latest kind of step has a reference to follow.
+  bool expects_repeat() const { return !plans_.empty() && plans_.front()->can_be_repeated(); }
+  // For tests: takes the place of the measured speeds.
+  void assume_link(double gb_per_s) { assumed_gb_per_s_ = gb_per_s; }
+  void begin_step() { scaled_in_step_ = 0; }
+  // The most that an op has grown by, in any kind of step that began this way.
+  Bytes growth_at(size_t op, const Recording::Entry& next, Bytes baseline) const;
+  // For a step with no plan: the most that an op from `next` on will grow by, going by steps of the same
+  // pattern and by how much more this one has saved. Nothing if there was no such step.
+  std::optional<Bytes> expected_growth(size_t op, const Recording::Entry& next) const;
+
+ private:
+  bool starts_near(const CachedPlan& cached, Bytes baseline) const;
+  std::vector<const CachedPlan*> of_same_pattern(size_t op, const Recording::Entry& next,
+                                                 const Recording& step) const;
+  std::shared_ptr<CachedPlan> scale(const std::shared_ptr<CachedPlan>& current, const Recording& step,
+                                    const Recording::Entry& next);
+  void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured);
+  Link update_link(const Traffic& traffic);
+
+  Client& client_;
+  Limits limits_;
+  Policy policy_;
+  std::vector<std::shared_ptr<CachedPlan>> plans_;  // the latest first
+  Traffic traffic_;
+  std::optional<double> assumed_gb_per_s_;
+  int scaled_in_step_ = 0;
+  int64_t new_patterns_ = 0;  // steps in a row that were like no earlier one
+};
+
+}  // namespace stepkit::budget

@@ -1,0 +1,271 @@
+#include "budget/engine/recording.h"
+
+#include <unordered_set>
+
+namespace stepkit::budget {
+namespace {
+
+// Marks in different streams need not be in order.
+double ms_between(const timing::Mark& from, const timing::Mark& to) {
+  from.wait();
+  return std::max(0.0, to.ms_since(from));
+}
+
+ByKind by_kind(const Recording::Entry& entry) {
+  ByKind all = entry.resident_by_kind;
+  Bytes rest = entry.other_bytes;
+  for (size_t kind = 0; kind < all.size(); ++kind) {
+    const Bytes bytes = std::min(entry.other_by_kind[kind], rest);
+    all[kind] += bytes;
+    rest -= bytes;
+  }
+  return all;
+}
+
+const timing::Mark& start_of(const Recording::Entry& entry) {
+  return entry.resumed ? *entry.resumed : entry.called;
+}
+
+// The op's own time up to a mark that comes after so many of its pauses.
+double own_ms(const Recording::Entry& entry, const timing::Mark& until, size_t pauses) {
+  double ms = ms_between(start_of(entry), until);
+  for (size_t i = 0; i < pauses; ++i) ms -= ms_between(entry.pauses[i].began, entry.pauses[i].ended);
+  return std::max(ms, 0.0);
+}
+
+// An op's pauses are shown after it. Returns when the last ends.
+double measure_pauses(const Recording::Entry& entry, double start_ms, Measured& result) {
+  Timeline& timeline = result.timeline;
+  for (const Recording::Pause& pause : entry.pauses) {
+    const double stall = pause.resumed ? ms_between(pause.began, *pause.resumed) : 0;
+    Timeline::Work work = pause.work;
+    work.start_ms = start_ms + stall;
+    work.end_ms = start_ms =
+        work.start_ms + ms_between(pause.resumed ? *pause.resumed : pause.began, pause.ended);
+    timeline.stall_ms += stall;
+    (pause.is_replay ? timeline.recompute_ms : result.planning_ms) += work.end_ms - work.start_ms;
+    if (pause.is_replay) timeline.replays.push_back(work);
+  }
+  return start_ms;
+}
+
+}  // namespace
+
+void Recording::add_buffer(Id id, Bytes bytes) {
+  if (!complete) return;
+  numbers[id] = static_cast<int>(ids.size());
+  ids.push_back(id);
+  lives_.push_back({bytes});
+}
+
+void Recording::remove_buffer(Id id) {
+  if (const auto found = numbers.extract(id))
+    lives_[static_cast<size_t>(found.mapped())].ended_before = entries.size();
+}
+
+Recording::Place Recording::place_of(Id id) const {
+  const auto end = ids.begin() + inherited, found = std::lower_bound(ids.begin(), end, id);
+  if (found != end && *found == id) return {true, found - ids.begin()};
+  return {false, id - first_new_id.value_or(0)};
+}
+
+Id Recording::id_at(Place place) const {
+  if (!place.is_inherited) return place.count + first_new_id.value_or(0);
+  return place.count < inherited ? ids[static_cast<size_t>(place.count)] : -1;
+}
+
+void Recording::begin_following(std::shared_ptr<Recording> earlier_run) {
+  reference = std::move(earlier_run);
+  if (!began_) began_ = std::move(entries[0].called);
+  entries.reserve(reference->entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    count_untimed(entries[i].copies);
+    entries[i] = {static_cast<const Figures&>(reference->entries[i])};
+  }
+  has_uncounted_growth = reference->has_uncounted_growth;
+  op_is_open = false;
+}
+
+void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes excess) {
+  const auto first = reference->requests.begin();
+  requests.assign(first, first + static_cast<ptrdiff_t>(kept_requests));
+  followed_ops_ = entries.size();
+  followed_excess_ = excess;
+  for (Entry& entry : entries) {
+    for (Bytes* level : {&entry.other_bytes, &entry.other_at_start, &entry.replay_peak})
+      *level = std::max<Bytes>(*level + excess, 0);
+  }
+  entries.back().called.set(queue);
+  op_is_open = true;
+}
+
+void Recording::count_untimed(const std::vector<std::shared_ptr<Copy>>& copies) {
+  for (const std::shared_ptr<Copy>& copy : copies) moved_bytes += copy->outward ? copy->bytes : 0;
+}
+
+// It leaves out what the program merely still refers to, which can vary with garbage collection.
+uint64_t Recording::signature_of(const std::vector<Use>& uses) const {
+  const auto mix = [](uint64_t hash, int64_t value) { return mix_hash(hash + 1, value); };
+  uint64_t hash = mix(entries.empty() ? 0 : entries.back().signature, static_cast<int64_t>(uses.size()));
+  for (const Use& use : uses) {
+    const int number = numbers.at(use.buffer);
+    hash = mix(hash, number < inherited ? -1 - number : number - inherited);
+    hash = mix(hash, 2 * lives_[static_cast<size_t>(number)].bytes + use.writes);
+  }
+  return hash;
+}
+
+uint64_t Recording::pattern_of(const std::vector<Use>& uses, OpKind kind) const {
+  const uint64_t before = entries.empty() ? 0 : entries.back().pattern;
+  return mix_hash(before + 1, 4 * static_cast<int64_t>(uses.size()) + static_cast<int64_t>(kind));
+}
+
+Peaks Recording::peaks() const {
+  Peaks most;
+  for (const Entry& entry : entries) {
+    most.peak = std::max({most.peak, entry.resident + entry.other_bytes, entry.replay_peak});
+    most.unswapped = std::max(most.unswapped, entry.alive + entry.other_bytes);
+    most.min_budget = std::max(most.min_budget, entry.least_needed());
+  }
+  return most;
+}
+
+// Only the whole of the followed ops was timed. That time is shared out as the reference's was.
+void Recording::measure_followed(Measured& result) const {
+  const Measured& known = reference->measure();
+  const std::vector<Timeline::Work>& ops = known.timeline.ops;
+  const double until_ms = followed_ops_ < ops.size() ? ops[followed_ops_].start_ms : ops.back().end_ms;
+  Timeline& timeline = result.timeline;
+  timeline.total_ms = ms_between(*began_, entries[followed_ops_ - 1].called);
+  const double scale = until_ms > known.planning_ms ? timeline.total_ms / (until_ms - known.planning_ms) : 0;
+  const auto moved = [&](auto span) {
+    for (double* ms : {&span.start_ms, &span.end_ms}) *ms = scale * std::max(*ms - known.planning_ms, 0.0);
+    return span;
+  };
+  for (size_t i = 0; i < followed_ops_; ++i) {
+    Op& op = result.trace.ops.emplace_back(known.trace.ops[i]);
+    op.ms *= scale;
+    op.other_bytes = entries[i].other_bytes, op.other_at_start = entries[i].other_at_start;
+    timeline.ops.push_back(moved(ops[i]));
+    timeline.ops[i].bytes = entries[i].resident + op.other_bytes;
+    timeline.ops[i].unswapped_bytes = entries[i].alive + op.other_bytes;
+  }
+  for (const Timeline::Work& replay : known.timeline.replays) {
+    if (replay.start_ms >= until_ms) break;
+    Timeline::Work& own = timeline.replays.emplace_back(moved(replay));
+    own.bytes += followed_excess_;
+    timeline.recompute_ms += own.end_ms - own.start_ms;
+  }
+  for (const Timeline::Transfer& copy : known.timeline.copies) {
+    if (copy.start_ms < until_ms) timeline.copies.push_back(moved(copy));
+  }
+  if (until_ms > 0) timeline.stall_ms = scale * known.timeline.stall_ms * until_ms / known.timeline.total_ms;
+}
+
+void Recording::measure_calls(Measured& result) {
+  Trace& trace = result.trace;
+  const Measured* const before = earlier ? &earlier->measure() : nullptr;
+  if (calls) {
+    std::vector<double> start_ms{0};
+    for (const Op& op : trace.ops) start_ms.push_back(start_ms.back() + op.ms);
+    const auto work_ms = [&](const Moment& moment) {
+      const auto op = static_cast<size_t>(moment.op);
+      if (op < followed_ops_) return start_ms[op];
+      return start_ms[op] + own_ms(entries[op], moment.mark, static_cast<size_t>(moment.pauses));
+    };
+    result.calls = std::make_shared<CallIndex>(add_calls(*calls, ids, work_ms, trace));
+    const CallIndex* const known = before ? before->calls.get() : nullptr;
+    for (size_t c = 0; known && c < std::min(trace.calls.size(), known->sources.size()); ++c) {
+      const auto source = static_cast<size_t>(known->sources[c]);
+      if (result.calls->sources[c] != known->sources[c] || result.calls->keys[source] != known->keys[source])
+        break;
+      Call& own = trace.calls[c];
+      const double earlier_ms = before->trace.calls[c].ms;
+      own.ms = static_cast<size_t>(own.op) < followed_ops_ ? earlier_ms : std::min(own.ms, earlier_ms);
+    }
+  } else if (before && earlier->lives_.size() == lives_.size()) {
+    const std::vector<Bytes>& sizes = before->trace.sizes;
+    trace.sizes.insert(trace.sizes.end(), sizes.begin() + static_cast<ptrdiff_t>(lives_.size()), sizes.end());
+    trace.calls = before->trace.calls;
+    trace.overwritten = before->trace.overwritten;
+    result.calls = before->calls;
+  }
+}
+
+const Measured& Recording::measure() {
+  if (measured_) return *measured_;
+  Measured result{};
+  Timeline& timeline = result.timeline;
+  timeline.moved_bytes = moved_bytes, timeline.recomputed_bytes = recomputed_bytes;
+  if (followed_ops_ > 0) measure_followed(result);
+  Bytes sure_peak = followed_ops_ > 0 && reference->measure().timeline.peak_is_exact ? peaks().peak : 0;
+  std::vector<size_t> used_until(lives_.size());
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const Entry& entry = entries[i];
+    for (const std::shared_ptr<Copy>& copy : entry.copies) {
+      if (!copy->wait()) continue;
+      const double start = timeline.total_ms + ms_between(entry.called, copy->started);
+      const double ms = ms_between(copy->started, copy->ended);
+      timeline.copies.push_back({copy->outward, start, start + ms, copy->bytes});
+      timeline.moved_bytes += copy->outward ? copy->bytes : 0;
+      result.traffic.bytes[copy->outward] += static_cast<double>(copy->bytes);
+      result.traffic.ms[copy->outward] += ms;
+    }
+    if (i + 1 >= followed_ops_) {
+      const double stall = entry.resumed ? ms_between(entry.called, *entry.resumed) : 0;
+      const timing::Mark& end = i + 1 < entries.size() ? entries[i + 1].called
+                                : leaving_             ? *leaving_
+                                                       : ended_;
+      const double start = timeline.total_ms + stall, ms = own_ms(entry, end, entry.pauses.size());
+      if (i >= followed_ops_) {
+        result.trace.ops.push_back({0, entry.reads, entry.writes, entry.other_bytes, entry.other_at_start});
+        timeline.ops.push_back({start, start, entry.resident + entry.other_bytes,
+                                entry.alive + entry.other_bytes, by_kind(entry)});
+      }
+      result.trace.ops[i].ms += ms;
+      timeline.ops[i].end_ms += ms;
+      timeline.stall_ms += stall;
+      timeline.total_ms = measure_pauses(entry, start + ms, result);
+    }
+    const Op& op = result.trace.ops[i];
+    const bool leads_to_save = i + 1 < entries.size() && entries[i + 1].kind == OpKind::kSave;
+    result.forward_ms += leads_to_save ? op.ms : 0;
+
+    op.for_each_buffer([&](int buffer) { used_until[static_cast<size_t>(buffer)] = i + 1; });
+    sure_peak = std::max(sure_peak, timeline.ops[i].bytes - entry.uncertainty);
+    for (const Pause& pause : entry.pauses)
+      sure_peak = std::max(sure_peak, pause.work.bytes - pause.uncertainty);
+  }
+  const Peaks most = peaks();
+  timeline.peak_bytes = most.peak;
+  timeline.unswapped_peak_bytes = most.unswapped;
+  timeline.min_budget = most.min_budget;
+  const double leaving_ms = leaving_ ? ms_between(*leaving_, ended_) : 0;
+  timeline.total_ms += leaving_ms;
+  timeline.stall_ms += leaving_ms;
+  timeline.peak_is_exact = sure_peak == timeline.peak_bytes;
+  std::unordered_set<Id> held;
+  for (size_t v = 0; calls && v < calls->values.size(); ++v) {
+    if (calls->values[v].is_held) held.insert(calls->values[v].buffer);
+  }
+  // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
+  for (size_t i = 0; i < lives_.size(); ++i) {
+    result.trace.sizes.push_back(lives_[i].bytes);
+    const size_t end = lives_[i].ended_before;
+    const bool lingers = end > used_until[i] && (end == SIZE_MAX || !held.count(ids[i]));
+    if (static_cast<int>(i) < inherited || lingers) result.trace.persistent.push_back(static_cast<int>(i));
+  }
+  measure_calls(result);
+  calls = nullptr, earlier = nullptr, reference = nullptr;
+  began_.reset();
+  // The events go back to their pool.
+  for (Entry& entry : entries) {
+    entry.called = {};
+    entry.resumed.reset();
+    entry.copies.clear();
+    for (Pause& pause : entry.pauses) pause.began = {}, pause.ended = {}, pause.resumed.reset();
+  }
+  return measured_.emplace(std::move(result));
+}
+
+}  // namespace stepkit::budget

@@ -1,0 +1,163 @@
+// What one step did.
+#pragma once
+
+#include <unordered_map>
+
+#include "budget/engine/call_log.h"
+#include "budget/engine/store.h"
+
+namespace stepkit::budget {
+
+// Why the engine was called. Autograd restores in the reverse order of saving.
+// An update is never refused, since it must not stop halfway.
+enum class OpKind { kSave, kRestore, kUse, kUpdate };
+
+// Bytes and milliseconds copied so far, each way.
+struct Traffic {
+  double bytes[2] = {0, 0};
+  double ms[2] = {0, 0};
+};
+
+struct Peaks {
+  Bytes peak = 0, unswapped = 0, min_budget = 0;
+};
+
+struct Measured {
+  Trace trace;
+  Timeline timeline;
+  Traffic traffic;
+  double forward_ms;
+  double planning_ms;
+  std::shared_ptr<const CallIndex> calls;  // null if the trace has none
+};
+
+// An op lasts from one call of the engine to the next. Buffers are numbered as in the trace: first those that
+// the step inherits, then the others as they came.
+class Recording {
+ public:
+  // Past this the step is still run, but no more is written down.
+  static constexpr size_t kMostOps = 250'000;
+
+  // A stretch within an op that is no part of it: planning, or one replay. So a trace shows what the step
+  // would have done by itself, whichever plan it followed.
+  struct Pause {
+    bool is_replay = false;
+    timing::Mark began{}, ended{};
+    std::optional<timing::Mark> resumed{};  // if it waited for copies first
+    Timeline::Work work{};                  // without the times
+    Bytes uncertainty = 0;
+  };
+
+  // What an op did with memory. A step that follows a reference copies these.
+  struct Figures {
+    OpKind kind = OpKind::kUse;
+    uint64_t signature = 0;
+    uint64_t pattern = 0;
+    uint64_t calls_key = 0;  // 0 unless calls were being written down
+    Bytes saved_so_far = 0;
+    ByKind resident_by_kind{};
+    ByKind other_by_kind{};                     // what is known of other_bytes, at the op's start or end
+    Bytes other_bytes = 0, other_at_start = 0;  // as in Op
+    Bytes replay_peak = 0;
+    Bytes resident = 0;
+    Bytes alive = 0;
+    Bytes in_use = 0;
+    Bytes uncertainty = 0;   // by how much other_bytes may be too high
+    double indivisible = 1;  // the share of its growth that the op would have under any budget
+    Bytes new_state = 0;     // the part of its growth that is optimizer state, which is made only once
+
+    bool has_calls_of(const Figures& other) const {
+      return calls_key == other.calls_key || !calls_key || !other.calls_key;
+    }
+    Bytes growth() const { return other_bytes - other_at_start; }
+    Bytes least_needed() const {
+      const auto sure_growth = static_cast<double>(std::max<Bytes>(growth() - uncertainty - new_state, 0));
+      return in_use + other_at_start + static_cast<Bytes>(sure_growth * indivisible);
+    }
+  };
+
+  struct Entry : Figures {
+    std::vector<int> reads{}, writes{};
+    timing::Mark called{};
+    std::optional<timing::Mark> resumed{};  // if the call waited
+    std::vector<std::shared_ptr<Copy>> copies{};
+    std::vector<Pause> pauses{};
+  };
+
+  // Names a buffer in a way that holds in every step of a kind: by its number if the step inherits it, and
+  // otherwise by how many were made before it.
+  struct Place {
+    bool is_inherited;
+    Id count;
+  };
+  struct PlacedMove {
+    Move::Kind kind;
+    Place place;
+  };
+  // A call of the engine that may move buffers: an op, a replay or the like.
+  struct Request {
+    uint64_t signature;  // a hash of it and all before it
+    Bytes level;         // of the device's memory before it, if that is counted
+    std::vector<PlacedMove> moves{};
+    std::optional<Bytes> spare_limit{};
+  };
+
+  void add_buffer(Id id, Bytes bytes);
+  void remove_buffer(Id id);
+  bool is_inherited(Id id) const { return numbers.count(id) && numbers.at(id) < inherited; }
+  Place place_of(Id id) const;
+  Id id_at(Place place) const;
+  // A hash of the next op and all before it.
+  uint64_t signature_of(const std::vector<Use>& uses) const;
+  // The same without the buffers and their sizes, so that batches of different lengths share it.
+  uint64_t pattern_of(const std::vector<Use>& uses, OpKind kind) const;
+  // Between these two the step's ops are those of `earlier_run`, as are all before them. Afterwards the step
+  // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
+  void begin_following(std::shared_ptr<Recording> earlier_run);
+  void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
+  void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
+  // From here to the end the step only waits for copies.
+  void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
+  void finish(cuda::Queue queue) { ended_.set(queue); }
+  Peaks peaks() const;
+  bool has_calls() const { return calls || earlier || (measured_ && measured_->calls); }
+  // Waits for the step's work and copies.
+  const Measured& measure();
+
+  std::vector<Entry> entries;
+  std::vector<Request> requests;
+  std::vector<Id> ids;                  // the buffers, by number
+  std::unordered_map<Id, int> numbers;  // while the step runs: of those that are alive
+  // These three are given up once it has been measured. An `earlier` run of the same step lends its calls,
+  // or if this run has its own, the times that were shorter.
+  std::shared_ptr<CallLog> calls;
+  std::shared_ptr<Recording> earlier, reference;
+  std::optional<Id> first_new_id;
+  bool op_is_open = false;
+  int inherited = 0;   // buffers that the step inherits
+  Bytes baseline = 0;  // other bytes at the start
+  Bytes saved_so_far = 0, recomputed_bytes = 0;
+  Bytes moved_bytes = 0;  // by the copies that are not timed
+  bool complete = true;
+  // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
+  // peak.
+  bool has_uncounted_growth = false;
+
+ private:
+  struct Life {
+    Bytes bytes;
+    size_t ended_before = SIZE_MAX;
+  };
+
+  void measure_followed(Measured& result) const;
+  void measure_calls(Measured& result);
+
+  std::vector<Life> lives_;
+  size_t followed_ops_ = 0;
+  Bytes followed_excess_ = 0;
+  std::optional<timing::Mark> began_, leaving_;
+  timing::Mark ended_;
+  std::optional<Measured> measured_;
+};
+
+}  // namespace stepkit::budget

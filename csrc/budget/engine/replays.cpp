@@ -1,0 +1,138 @@
+// The engine's part in recomputation. It discards what the plan says, and makes room for replays. The front
+// end runs them: see csrc/torch/replayer.h.
+#include "budget/engine/engine.h"
+
+namespace stepkit::budget {
+namespace {
+
+// The details of the requests that have no arguments.
+constexpr uint64_t kPause = ~uint64_t{0}, kResume = kPause - 2;
+
+}  // namespace
+
+std::shared_ptr<CallLog> Engine::begin_calls() {
+  if (!recording_->complete || recording_->entries.empty() ||
+      !plans_.wants_calls(mover_.follower.plan().get(), *recording_))
+    return nullptr;
+  if (!call_plan()) stop_following();  // the calls are for another plan, which needs their times
+  return recording_->calls = std::make_shared<CallLog>();
+}
+
+std::optional<Moment> Engine::now() const {
+  if (!recording_ || !recording_->complete || recording_->entries.empty()) return std::nullopt;
+  const std::vector<Recording::Entry>& entries = recording_->entries;
+  Moment moment{{}, static_cast<int>(entries.size()) - 1, static_cast<int>(entries.back().pauses.size())};
+  if (!is_following()) moment.mark.set(store_.queue());
+  return moment;
+}
+
+const CallPlan* Engine::call_plan() const {
+  const CachedPlan* const plan = mover_.follower.plan().get();
+  return plan && plan->calls ? &*plan->calls : nullptr;
+}
+
+// Held buffers come under the budget once the program has let go of them. The meter has just been read.
+void Engine::admit_held() {
+  const std::vector<Id> freed = held_polls_.poll([&](Id id) { return !client_.is_held(id, true); });
+  for (const Id id : freed) {
+    const Borrowed found = borrowed_.extract(id).mapped();
+    store_.add_held(id, found.bytes, found.alloc_stream);
+  }
+  if (!freed.empty() && !is_following()) meter_.read();
+}
+
+void Engine::pause(bool before_op) {
+  store_.use_current_stream();
+  store_.remap_after_fork();
+  if (pauses_ == 0 && is_following() && (admit_held(), repeat_request(kPause - before_op))) {
+    is_before_op_ = before_op;
+  } else if (pauses_ == 0) {
+    note_op_peak();
+    level_at_pause_ = meter_.level();
+    admit_held();
+    record_request(kPause - before_op);
+    uses_.end_finished();
+    PlanFollower& follower = mover_.follower;
+    if ((is_before_op_ = before_op && follower.plan())) {
+      follower.follow(follower.plan(), static_cast<int>(recording_->entries.size()), *recording_,
+                      store_.state());
+      mover_.discard_planned();
+      mover_.start_planned_copies();
+    }
+    meter_.read();
+    begin_replay();
+  }
+  ++pauses_;
+}
+
+void Engine::begin_replay() {
+  replay_.emplace().is_replay = true;
+  if (in_step()) replay_->began.set(store_.queue());
+}
+
+// Returns the most that it allocated.
+Bytes Engine::end_replay() {
+  const std::optional<Reading> level = read_peak();
+  Recording::Pause replay = std::move(*replay_);
+  replay_.reset();
+  if (recording_ && recording_->complete && !recording_->entries.empty()) {
+    replay.ended.set(store_.queue());
+    replay.work.bytes = level ? level->most : store_.resident_bytes();
+    replay.work.unswapped_bytes = store_.alive_bytes() + recording_->entries.back().other_at_start;
+    replay.uncertainty = level ? level->most - level->surely : 0;
+    Recording::Entry& entry = recording_->entries.back();
+    entry.replay_peak = std::max(entry.replay_peak, replay.work.bytes);
+    entry.pauses.push_back(std::move(replay));
+  }
+  return level ? level->most - level->before : 0;
+}
+
+// An op from another thread ends the timing of a pause, though its replays go on.
+void Engine::end_pause() {
+  if (replay_) end_replay(), level_from_pauses_ += meter_.level() - level_at_pause_;
+}
+
+Bytes Engine::resume() {
+  if (pauses_ == 1 && !(is_following() && repeat_request(kResume))) record_request(kResume);
+  if (--pauses_ > 0 || !replay_) return 0;
+  const Bytes growth = end_replay();
+  level_from_pauses_ += meter_.level() - level_at_pause_;
+  return growth;
+}
+
+bool Engine::prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes later) {
+  store_.use_current_stream();
+  const std::vector<Use> own = fetchable(uses);
+  const uint64_t details = mix_hash(own.size(), coming);
+  if (is_following() && repeat_request(details, own)) return true;
+  const bool is_timed = replay_.has_value();
+  is_timed ? static_cast<void>(end_replay()) : note_op_peak();
+  if (is_timed) begin_replay();
+  record_request(details);
+  uses_.end_finished();
+  uses_.begin(own);
+  // Only an op is ever refused: the next one will be, if the step cannot fit.
+  strict_ = false;
+  store_.take_waited();
+  const Bytes resident_before = store_.resident_bytes();
+  make_resident(own, [&] { return coming + margin(); });
+  const bool has_room = closed_ || mover_.make_room(coming + margin());
+  if (is_before_op_ && !closed_) mover_.prefetch_planned(coming + later + margin());
+  await(own);
+  if (store_.resident_bytes() != resident_before) meter_.read();
+  if (!is_timed) return has_room;
+  if (store_.take_waited() && in_step()) replay_->resumed.emplace().set(store_.queue());
+  replay_->work.by_kind = store_.resident_by_kind();
+  const ByKind unmanaged = client_.unmanaged_bytes();
+  for (size_t kind = 0; kind < unmanaged.size(); ++kind) replay_->work.by_kind[kind] += unmanaged[kind];
+  return has_room;
+}
+
+void Engine::refill(Id id) {
+  store_.use_current_stream();
+  Buffer& buffer = store_.at(id);
+  store_.refill(buffer);
+  if (recording_) recording_->recomputed_bytes += buffer.bytes;
+}
+
+}  // namespace stepkit::budget

@@ -1,0 +1,90 @@
+#include "budget/planner/dataflow.h"
+
+#include <climits>
+#include <utility>
+
+namespace stepkit::budget {
+namespace {
+
+// Uses that are this close are taken to be of one backward pass.
+constexpr int kOpsWithinAPass = 8;
+
+}  // namespace
+
+Dataflow::Dataflow(const Trace& whole, Bytes budget) : trace(whole), values(whole.sizes.size()) {
+  for (int v = 0; v < values.count(); ++v) values[v].size = trace.sizes[static_cast<size_t>(v)];
+  for (const int v : trace.persistent) values[v].persistent = true;
+  for (const int v : trace.overwritten) values[v].overwritten = true;
+  for (int k = 0; k < ops(); ++k) {
+    total_ms += op(k).ms;
+    op(k).for_each_buffer([&](int v) {
+      if (values[v].first_op < 0) values[v].first_op = k;
+      values[v].last_op = k;
+    });
+  }
+  for (int c = 0; c < calls(); ++c) {
+    bool has_inputs = true;
+    for (const int v : call(c).reads) {
+      values[v].last_reader = c;
+      has_inputs &= !values[v].overwritten || values[v].can_recompute;
+    }
+    can_replay.push_back(has_inputs);
+    for (const int v : call(c).writes) {
+      values[v].maker = c;
+      values[v].can_recompute = has_inputs && !values[v].persistent;
+    }
+  }
+  find_levels();
+  find_gaps(budget);
+  for (Node& value : values) value.can_recompute &= value.is_temporary() || value.has_gap;
+}
+
+Recomputed Dataflow::nothing() const {
+  Recomputed choice;
+  for (const Node& value : values) choice.push_back(value.overwritten);
+  return choice;
+}
+
+void Dataflow::find_levels() {
+  Table<Bytes> born(trace.ops.size()), freed(trace.ops.size());
+  Bytes alive = 0;
+  for (const Node& value : values) {
+    if (value.persistent) {
+      alive += value.size;
+    } else if (value.last_op >= 0) {
+      born[value.first_op] += value.size, freed[value.last_op] += value.size;
+    }
+  }
+  for (int k = 0; k < ops(); ++k) {
+    level_before.push_back(alive + op(k).other_at_start);
+    level.push_back((alive += born[k]) + op(k).other_bytes);
+    alive -= freed[k];
+  }
+}
+
+// A buffer is worth discarding only while some op is over the budget: between forward and backward, and then
+// between backward passes over a retained graph. A pass has moved on once it uses an older buffer.
+void Dataflow::find_gaps(Bytes budget) {
+  Table<int> over_before{0}, oldest(trace.ops.size(), INT_MAX), previous(values.size(), -1);
+  for (const Bytes bytes : level) over_before.push_back(over_before.back() + (bytes > budget));
+  for (int k = 0; k < ops(); ++k) {
+    op(k).for_each_buffer([&](int v) {
+      Node& value = values[v];
+      if (!value.persistent) oldest[k] = std::min(oldest[k], value.first_op);
+      const int used = std::exchange(previous[v], k);
+      if (used < 0 || !value.can_recompute || value.size == 0) return;
+      const int after = std::max(used, call(std::max(value.maker, value.last_reader)).op);
+      if (after + 1 >= k || over_before[k] == over_before[after + 1]) return;
+      const auto is_older = [&](int first_op) { return first_op < value.first_op; };
+      if (value.has_gap && (k - after <= kOpsWithinAPass ||
+                            std::none_of(oldest.begin() + after + 1, oldest.begin() + k, is_older)))
+        return;
+      value.has_gap = true;
+      discards.push_back({after, v});
+      returns.push_back({k, v});
+    });
+  }
+  std::stable_sort(discards.begin(), discards.end(), [](Event a, Event b) { return a.op < b.op; });
+}
+
+}  // namespace stepkit::budget

@@ -1,0 +1,50 @@
+// A trace restated for recomputation: which call makes each buffer, and when the buffer could be absent.
+#pragma once
+
+#include "budget/planner/problem.h"
+
+namespace stepkit::budget {
+
+// For each buffer, whether it is recomputed. If not, it is held for as long as a replay needs it.
+using Recomputed = Table<char>;
+
+struct Dataflow {
+  // What is known of one buffer.
+  struct Node {
+    Bytes size = 0;
+    int maker = -1, last_reader = -1;  // calls
+    int first_op = -1, last_op = -1;
+    bool persistent = false, overwritten = false;
+    bool has_gap = false;  // in which to discard it
+    bool can_recompute = false;
+
+    bool is_temporary() const { return last_op < 0 && !persistent; }
+  };
+  // A buffer is discarded after an op, or wanted back for it.
+  struct Event {
+    int op, buffer;
+  };
+
+  Dataflow(const Trace& whole, Bytes budget);
+
+  const Call& call(int index) const { return trace.calls[static_cast<size_t>(index)]; }
+  const Op& op(int index) const { return trace.ops[static_cast<size_t>(index)]; }
+  int calls() const { return static_cast<int>(trace.calls.size()); }
+  int ops() const { return static_cast<int>(trace.ops.size()); }
+  // Recomputes only what cannot be held, should a replay need it.
+  Recomputed nothing() const;
+
+  const Trace& trace;
+  Table<Node> values;
+  Table<char> can_replay;
+  std::vector<Event> discards, returns;  // in order
+  // By op, with nothing moved or discarded: the memory in use during it, and just before it.
+  Table<Bytes> level, level_before;
+  double total_ms = 0;
+
+ private:
+  void find_levels();
+  void find_gaps(Bytes budget);
+};
+
+}  // namespace stepkit::budget

@@ -1,0 +1,193 @@
+#include "budget/planner/expansion.h"
+
+#include <numeric>
+#include <utility>
+
+namespace stepkit::budget {
+namespace {
+
+constexpr int kMostReplaysOfEachCall = 6;
+
+}  // namespace
+
+bool Expansion::expand(const Recomputed& choice) {
+  choice_ = &choice;
+  steps_.clear(), stays_.clear(), discards_.clear(), step_of_op_.clear();
+  is_discarded_.assign(flow_.values.size(), false);
+  first_read_.assign(flow_.values.size(), -1);
+  last_read_.assign(flow_.values.size(), -1);
+  needed_until_.assign(flow_.trace.calls.size(), -1);
+  discarded_bytes_ = 0, replay_ms_ = 0;
+  auto discard = flow_.discards.begin(), wanted = flow_.returns.begin();
+  for (int k = 0; k < flow_.ops(); ++k) {
+    for (; wanted != flow_.returns.end() && wanted->op == k; ++wanted) {
+      if (is_discarded_[wanted->buffer]) burst(wanted->buffer, k);
+      if (steps_.count() - k > kMostReplaysOfEachCall * flow_.calls()) return false;
+    }
+    step_of_op_.push_back(steps_.count());
+    steps_.push_back({k, -1, flow_.op(k).ms, flow_.level[k] - discarded_bytes_, 0});
+    for (; discard != flow_.discards.end() && discard->op == k; ++discard) {
+      if (!choice[discard->buffer]) continue;
+      is_discarded_[discard->buffer] = true;
+      discarded_bytes_ += flow_.values[discard->buffer].size;
+      discards_.push_back({step_of_op_.back(), discard->buffer});
+    }
+  }
+  hold_inputs();
+  return true;
+}
+
+bool Expansion::is_absent(int buffer, int op) const {
+  return is_discarded_[buffer] || ((*choice_)[buffer] && flow_.values[buffer].last_op < op);
+}
+
+void Expansion::burst(int buffer, int op) {
+  constexpr int kInThisBurst = -2;
+  const auto include = [&](int call) {
+    if (std::exchange(needed_until_[call], kInThisBurst) != kInThisBurst) burst_.push_back(call);
+  };
+  burst_.clear();
+  include(flow_.values[buffer].maker);
+  for (int i = 0; i < burst_.count(); ++i) {
+    for (const int input : flow_.call(burst_[i]).reads) {
+      if (is_absent(input, op)) include(flow_.values[input].maker);
+    }
+  }
+  std::sort(burst_.begin(), burst_.end());
+  const int first = steps_.count();
+  for (int i = 0; i < burst_.count(); ++i) {
+    needed_until_[burst_[i]] = first + burst_.count() - 1;
+    for (const int input : flow_.call(burst_[i]).reads) {
+      if (first_read_[input] < 0) first_read_[input] = first + i;
+      last_read_[input] = first + i;
+    }
+  }
+
+  changes_.assign(burst_.size(), 0);
+  Bytes temporaries = 0;
+  for (int i = 0; i < burst_.count(); ++i) {
+    const Call& call = flow_.call(burst_[i]);
+    Bytes own = temporaries + call.other_bytes, swappable_inputs = 0;
+    for (const int input : call.reads)
+      swappable_inputs += is_absent(input, op) ? 0 : flow_.values[input].size;
+    const Bytes before = flow_.level_before[op] - discarded_bytes_;
+    for (const int output : call.writes) {
+      const Bytes size = flow_.values[output].size;
+      own += size;
+      if (std::exchange(is_discarded_[output], false)) {
+        discarded_bytes_ -= size;
+        stays_.push_back({Stay::kRefilled, output, first + i, first + i});
+      } else if (is_absent(output, op) && last_read_[output] >= first) {
+        temporaries += size;
+        changes_[last_read_[output] - first] += size;
+        stays_.push_back({Stay::kTemporary, output, first + i, last_read_[output]});
+      }
+    }
+    steps_.push_back(
+        {op, burst_[i], call.ms, before + own, flow_.op(op).other_at_start + own + swappable_inputs});
+    temporaries -= changes_[i];
+    replay_ms_ += call.ms;
+  }
+}
+
+void Expansion::hold_inputs() {
+  Table<int> until(flow_.values.size(), -1);
+  for (int c = flow_.calls() - 1; c >= 0; --c) {
+    if (needed_until_[c] < 0) continue;
+    for (const int input : flow_.call(c).reads) {
+      int& end = (*choice_)[input] ? needed_until_[flow_.values[input].maker] : until[input];
+      end = std::max(end, needed_until_[c]);
+    }
+  }
+  changes_.assign(steps_.size() + 1, 0);
+  for (int v = 0; v < until.count(); ++v) {
+    const Dataflow::Node& value = flow_.values[v];
+    if (until[v] < 0 || value.persistent) continue;
+    const int held_in = !value.is_temporary()
+                            ? value.last_op
+                            : std::min(flow_.call(value.last_reader).op, steps_[first_read_[v]].op - 1);
+    const int from = step_of_op_[held_in];
+    if (from >= until[v]) continue;
+    stays_.push_back({Stay::kHeld, v, from, until[v], std::max(from, last_read_[v])});
+    changes_[from + !value.is_temporary()] += value.size;
+    changes_[until[v] + 1] -= value.size;
+  }
+  Bytes held = 0;
+  for (int s = 0; s < steps_.count(); ++s) steps_[s].level += held += changes_[s];
+}
+
+// Each step becomes an op, and a buffer gets a new number each time that it is refilled. What cannot be
+// swapped goes into the other bytes: a burst's temporaries, and held buffers after their last use.
+Trace Expansion::as_trace(Table<int>& originals) const {
+  Trace trace{flow_.trace.sizes, std::vector<Op>(steps_.size()), flow_.trace.persistent};
+  const auto op_at = [&](int step) -> Op& { return trace.ops[static_cast<size_t>(step)]; };
+  originals.resize(flow_.values.size());
+  std::iota(originals.begin(), originals.end(), 0);
+  Table<int> current = originals;
+  Table<Bytes> changes(steps_.size() + 1);
+  for (const Stay& stay : stays_) {
+    const Dataflow::Node& value = flow_.values[stay.buffer];
+    if (stay.kind == Stay::kHeld && value.is_temporary()) op_at(stay.from).writes.push_back(stay.buffer);
+    if (stay.kind == Stay::kRefilled) continue;
+    changes[(stay.kind == Stay::kHeld ? stay.last_read : stay.from) + 1] += value.size;
+    changes[stay.to + 1] -= value.size;
+  }
+  auto stay = stays_.begin();
+  auto discard = discards_.begin();
+  Bytes unswappable = 0;
+  for (int s = 0; s < steps_.count(); ++s) {
+    const Step& step = steps_[s];
+    const Op& original = flow_.op(step.op);
+    Op& op = op_at(s);
+    op.ms = step.ms;
+    op.other_bytes = unswappable += changes[s];
+    if (step.call < 0) {
+      op.other_bytes += original.other_bytes;
+      for (const int v : original.reads) op.reads.push_back(current[v]);
+      for (const int v : original.writes) op.writes.push_back(current[v]);
+      for (; discard != discards_.end() && discard->after == s; ++discard)
+        op.reads.push_back(current[discard->buffer]);
+      continue;
+    }
+    const Call& call = flow_.call(step.call);
+    op.other_bytes += original.other_at_start + call.other_bytes;
+    for (const int v : call.reads) {
+      const Dataflow::Node& value = flow_.values[v];
+      const bool is_temporary = (*choice_)[v] && value.last_op < step.op;
+      if (!is_temporary && (value.persistent || value.first_op < step.op)) op.reads.push_back(current[v]);
+    }
+    for (const int v : call.writes) op.other_bytes += flow_.values[v].size;
+    for (; stay != stays_.end() && stay->kind != Stay::kHeld && stay->from == s; ++stay) {
+      if (stay->kind != Stay::kRefilled) continue;
+      op.other_bytes -= trace.sizes.emplace_back(flow_.values[stay->buffer].size);
+      op.writes.push_back(current[stay->buffer] = originals.count());
+      originals.push_back(stay->buffer);
+    }
+  }
+  return trace;
+}
+
+Plan Expansion::plan(Limits limits, Link link) const {
+  Table<int> originals;
+  Plan plan = plan_swaps(as_trace(originals), limits, link).plan;
+  std::vector<Action>& actions = plan.actions;
+  for (Action& action : actions) action.buffer = originals[action.buffer];
+  for (const Discard& discard : discards_)
+    actions.push_back({Action::kDiscard, discard.buffer, discard.after + 1});
+  for (const Stay& stay : stays_) {
+    actions.push_back(
+        {stay.kind == Stay::kHeld ? Action::kHold : Action::kRecompute, stay.buffer, stay.from});
+    if (stay.kind != Stay::kRefilled) actions.push_back({Action::kDiscard, stay.buffer, stay.to + 1});
+  }
+  // Before each step memory is freed first, and taken last. So far `before_op` is a step.
+  const auto order = [](const Action& action) {
+    const int rank = action.kind == Action::kDiscard ? 0 : action.kind < Action::kDiscard ? 1 : 2;
+    return std::pair(action.before_op, rank);
+  };
+  std::stable_sort(actions.begin(), actions.end(), [&](auto& a, auto& b) { return order(a) < order(b); });
+  for (Action& action : actions)
+    action.before_op = action.before_op < steps_.count() ? steps_[action.before_op].op : flow_.ops();
+  return plan;
+}
+
+}  // namespace stepkit::budget

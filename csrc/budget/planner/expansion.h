@@ -1,0 +1,66 @@
+// What a step does once it is known which buffers are recomputed.
+//
+// When an op wants a discarded buffer, a *burst* of replays comes before it: the buffer's call, and those of
+// all inputs that are absent too, in their first order. Every discarded buffer that they make is kept. A
+// temporary is freed after the burst's last use of it. What the replays start from is held until the last
+// burst that depends on it has ended. The front end does the same (csrc/torch/replayer.cpp).
+#pragma once
+
+#include "budget/planner/dataflow.h"
+#include "budget/planner/planner.h"
+
+namespace stepkit::budget {
+
+class Expansion {
+ public:
+  // An op, or a replay before it.
+  struct Step {
+    int op, call;  // -1 for an op
+    double ms;
+    Bytes level;        // with nothing swapped
+    Bytes unswappable;  // of a replay's level
+  };
+
+  explicit Expansion(const Dataflow& flow) : flow_(flow) {}
+
+  // Returns false if that would replay several times as many calls as there are.
+  bool expand(const Recomputed& choice);
+  const Table<Step>& steps() const { return steps_; }
+  double replay_ms() const { return replay_ms_; }
+  // Plans the swapping that is still needed, and gives the actions for the original trace.
+  Plan plan(Limits limits, Link link) const;
+
+ private:
+  // A buffer's stay in memory that the original trace does not have, from one step to another.
+  struct Stay {
+    enum Kind { kRefilled, kTemporary, kHeld } kind;
+    int buffer, from, to;
+    int last_read = -1;
+  };
+  struct Discard {
+    int after, buffer;
+  };
+
+  bool is_absent(int buffer, int op) const;
+  void burst(int buffer, int op);
+  void hold_inputs();
+  Trace as_trace(Table<int>& originals) const;
+
+  const Dataflow& flow_;
+  const Recomputed* choice_ = nullptr;
+  Table<Step> steps_;
+  Table<Stay> stays_;
+  std::vector<Discard> discards_;
+  Table<int> step_of_op_;
+  Table<char> is_discarded_;
+  Bytes discarded_bytes_ = 0;
+  double replay_ms_ = 0;
+  // By call: the end of the last burst that replays it or depends on it, or -1.
+  Table<int> needed_until_;
+  // By buffer: the first and last replays that read it, or -1.
+  Table<int> first_read_, last_read_;
+  Table<int> burst_;
+  Table<Bytes> changes_;
+};
+
+}  // namespace stepkit::budget

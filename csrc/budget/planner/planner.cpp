@@ -1,0 +1,279 @@
+// Chooses what to recompute. Minimum cuts propose choices, and a quick estimate of their time, bursts and
+// swapping included, improves them. The best few then get their swapping planned, and are simulated.
+#include "budget/planner/planner.h"
+
+#include <cmath>
+#include <optional>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "budget/planner/cuts.h"
+#include "budget/planner/expansion.h"
+#include "budget/simulator.h"
+#include "core/errors.h"
+
+namespace stepkit::budget {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+// Among plans of nearly the same time, the one that copies least wins.
+constexpr double kLeastDrag = 0.01;
+// The effort of each part of the search, in calls and ops visited. A trace of up to kTiny is searched with
+// the real planner of swaps too.
+constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kFlipWork = 100'000, kTiny = 64;
+constexpr int kMostWindows = 24;
+// At this many times the ladder's highest price, a block holds the least that it can.
+constexpr double kCheckpointPrice = 1e6;
+
+double drag_ms(const Timeline& timeline, Link link) {
+  return std::max(link.drag * timeline.copying_ms() - timeline.stall_ms, 0.0);
+}
+
+// The estimate is hopeful about the link. So the best choice is also kept for a link that is this many times
+// slower, and for none.
+constexpr double kSlowdowns[] = {1, 3, kNever};
+constexpr size_t kEstimates = std::size(kSlowdowns);
+
+struct Candidate {
+  Recomputed choice;
+  double cost = kNever;
+};
+
+class RecomputeSearch {
+ public:
+  RecomputeSearch(const Trace& trace, Limits limits, Link link)
+      : flow_(trace, limits.budget), limits_(limits), link_(link), size_(flow_.calls() + flow_.ops() + 1) {}
+
+  Forecast run() {
+    estimate(flow_.nothing());
+    if (!flow_.returns.empty()) search(0);
+    // At the very limit much depends on where the segments meet, so others are tried before refusing.
+    for (const double shift : {0.5, 0.25, 0.75}) {
+      const bool is_stuck = !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1;
+      if (is_stuck && !flow_.returns.empty()) search(shift);
+    }
+    if (limits_.may_swap) {
+      plan(flow_.nothing());
+      for (const Candidate& candidate : best_) plan(candidate.choice);
+      if (size_ <= kTiny * limits_.effort) polish();
+    } else if (least_peak_ <= limits_.budget) {
+      plan(goal().choice);
+    } else {
+      throw BudgetError(concat("without swapping, the least that was found for this step is ",
+                               size_text(least_peak_), " (budget: ", size_text(limits_.budget),
+                               "). Allow swapping, or raise the budget to ", least_peak_, " bytes"),
+                        least_peak_);
+    }
+    return std::move(*planned_);
+  }
+
+ private:
+  int attempts_for(int work) const { return static_cast<int>(limits_.effort * work / size_); }
+  size_t goal_index() const { return limits_.may_swap ? 0 : kEstimates - 1; }
+  const Candidate& goal() const { return best_[goal_index()]; }
+
+  // A choice that cannot fit costs more than any that can, and less the nearer it comes.
+  double estimate(const Recomputed& choice) {
+    if (!expansion_.expand(choice)) return kNever;
+    const double total_ms = flow_.total_ms + expansion_.replay_ms();
+    const double out_ms = link_.out_ms(1), in_ms = link_.in_ms(1);
+    double now = 0, sum = 0, stalls[kEstimates - 1] = {};
+    Bytes peak = 0, unswappable = 0;
+    for (const Expansion::Step& step : expansion_.steps()) {
+      peak = std::max(peak, step.level);
+      unswappable = std::max(unswappable, step.unswappable);
+      // The excess has to leave before the step, and to come back after it.
+      if (const auto excess = static_cast<double>(step.level - limits_.budget); excess > 0) {
+        sum += excess;
+        for (size_t i = 0; i + 1 < kEstimates; ++i) {
+          const double late_out = kSlowdowns[i] * excess * out_ms - now;
+          const double late_in = kSlowdowns[i] * excess * in_ms - (total_ms - now - step.ms);
+          stalls[i] = std::max(stalls[i], std::max(late_out, 0.0) + std::max(late_in, 0.0));
+        }
+      }
+      now += step.ms;
+    }
+    least_peak_ = std::min(least_peak_, peak);
+    const auto penalty = [&](Bytes level, double more) {
+      const auto over = static_cast<double>(level - limits_.budget);
+      return over <= 0 ? 0 : 1e120 * (1 + (over + more) / static_cast<double>(limits_.budget + 1));
+    };
+    const double copying_ms =
+        static_cast<double>(std::max<Bytes>(peak - limits_.budget, 0)) * (out_ms + in_ms);
+    double costs[kEstimates];
+    for (size_t i = 0; i < kEstimates; ++i) {
+      costs[i] = expansion_.replay_ms();
+      if (i + 1 == kEstimates) {
+        costs[i] += penalty(peak, sum / size_);
+      } else {
+        costs[i] += std::max(stalls[i], kSlowdowns[i] * std::max(link_.drag, kLeastDrag) * copying_ms);
+        costs[i] += penalty(unswappable, 0);
+      }
+      if (costs[i] < best_[i].cost) best_[i] = {choice, costs[i]};
+    }
+    return costs[goal_index()];
+  }
+
+  // `shift`, from 0 to 1, gives numbers of segments that lie between the usual ones.
+  void search(double shift) {
+    // The prices at which the first call and the last become worth replaying.
+    double lowest = kNever, highest = 0;
+    for (const Call& call : flow_.trace.calls) {
+      Bytes bytes = 0;
+      for (const int output : call.writes) bytes += flow_.values[output].size;
+      if (bytes == 0 || call.ms <= 0) continue;
+      lowest = std::min(lowest, call.ms / static_cast<double>(bytes));
+      highest = std::max(highest, call.ms / static_cast<double>(bytes));
+    }
+    if (highest == 0) lowest = highest = 1;
+    highest = 4 * std::min(highest, 4096 * lowest);
+    const bool is_large = attempts_for(kCutWork) < 16;
+    const int prices = is_large ? 6 : 12;
+    const double most_parts = std::min(8 * std::sqrt(flow_.calls()), 1.0 * flow_.calls());
+    const int tries = std::clamp(attempts_for(kCutWork) / prices, 2, 8);
+    std::vector<Table<int>> divisions = shift == 0 ? blocks_of(flow_) : std::vector<Table<int>>{};
+    for (const Table<int>& blocks : divisions)
+      estimate(cheapest_at(flow_, blocks, kCheckpointPrice * highest));
+    if (const auto finest = static_cast<size_t>(tries); divisions.size() > finest)
+      divisions.erase(divisions.begin(), divisions.end() - tries);
+    divisions.push_back(segments_of(flow_, 1));
+    for (int i = 1; i <= tries; ++i)
+      divisions.push_back(segments_of(flow_, std::pow(most_parts, (i + 1 - shift) / (tries + 2))));
+
+    std::set<Table<int>> tried;
+    windows_ = segments_of(flow_, kMostWindows / 2.0);
+    for (const Table<int>& segments : divisions) {
+      if (!tried.insert(segments).second) continue;
+      std::vector<Candidate> ladder{{flow_.nothing()}};
+      for (int i = 1; i <= prices; ++i) {
+        Recomputed choice =
+            cheapest_at(flow_, segments, lowest * std::pow(highest / lowest, 1.0 * i / prices));
+        if (choice != ladder.back().choice) ladder.push_back({std::move(choice)});
+      }
+      mix(ladder, segments.count() > 2 ? segments : windows_, attempts_for(kMixWork) / (tries + 1));
+    }
+    flip();
+  }
+
+  // Equal layers tie at every price, and late ones gain least, since they are wanted back first. So, starting
+  // from the best rung of the ladder, each window of calls may move to a rung of its own.
+  void mix(std::vector<Candidate>& ladder, const Table<int>& segments, int attempts) {
+    for (Candidate& rung : ladder) rung.cost = estimate(rung.choice);
+    const auto start = std::min_element(
+        ladder.begin(), ladder.end(), [](const Candidate& a, const Candidate& b) { return a.cost < b.cost; });
+    const int width = 1 + (segments.count() - 2) / std::min(kMostWindows, std::max(attempts / 3, 1));
+    const int windows = (segments.count() - 2) / width + 1;
+    Candidate current = *start;
+    Table<ptrdiff_t> rungs(static_cast<size_t>(windows), start - ladder.begin());
+    const auto copy_window = [&](int window, const Recomputed& from, Recomputed& to) {
+      bool differs = false;
+      const int end = segments[std::min((window + 1) * width, segments.count() - 1)];
+      for (int c = segments[window * width]; c < end; ++c) {
+        for (const int v : flow_.call(c).writes) differs |= std::exchange(to[v], from[v]) != from[v];
+      }
+      return differs;
+    };
+    // Moves a window by `distance` rungs that differ there, if that helps.
+    const auto move = [&](int window, int direction, int distance) {
+      Recomputed choice = current.choice;
+      ptrdiff_t rung = rungs[window];
+      for (; distance > 0;
+           distance -= copy_window(window, ladder[static_cast<size_t>(rung)].choice, choice)) {
+        rung += direction;
+        if (rung < 0 || rung == static_cast<ptrdiff_t>(ladder.size())) return false;
+      }
+      if (--attempts < 0) return false;
+      const double cost = estimate(choice);
+      if (!(cost < current.cost)) return false;
+      current = {std::move(choice), cost};
+      rungs[window] = rung;
+      return true;
+    };
+    for (int distance = 1; distance <= 3;) {
+      bool improved = false;
+      for (int window = windows - 1; window >= 0; --window) improved |= move(window, -1, distance);
+      if (!improved) {
+        for (int window = 0; window < windows; ++window) improved |= move(window, 1, distance);
+      }
+      distance = improved ? 1 : distance + 1;
+    }
+  }
+
+  std::vector<int> open_values() const {
+    std::vector<int> open;
+    for (int v = 0; v < flow_.values.count(); ++v) {
+      if (flow_.values[v].can_recompute && !flow_.values[v].overwritten) open.push_back(v);
+    }
+    return open;
+  }
+
+  // Random changes to a few buffers that are near each other.
+  void flip() {
+    const std::vector<int> open = open_values();
+    std::mt19937 random;
+    Candidate current = goal();
+    for (int attempts = std::min(attempts_for(kFlipWork), 3000); attempts > 0; --attempts) {
+      Recomputed choice = current.choice;
+      const size_t near = random() % open.size();
+      for (auto changes = 1 + random() % 4; changes > 0; --changes)
+        choice[open[(near + random() % 12) % open.size()]] ^= 1;
+      if (const double cost = estimate(choice); cost <= current.cost) current = {std::move(choice), cost};
+    }
+  }
+
+  void polish() {
+    const std::vector<int> open = open_values();
+    for (Recomputed start; start != planned_choice_;) {
+      start = planned_choice_;
+      for (size_t i = 0; i < open.size(); ++i) {
+        for (size_t j = i; j < std::min(open.size(), i + 4); ++j) {
+          Recomputed choice = planned_choice_;
+          choice[open[i]] ^= 1;
+          if (j > i) choice[open[j]] ^= 1;
+          plan(choice);
+        }
+      }
+    }
+  }
+
+  void plan(const Recomputed& choice) {
+    if (!planned_choices_.insert(choice).second || !expansion_.expand(choice)) return;
+    if (planned_ && flow_.total_ms + expansion_.replay_ms() >= planned_cost_) return;
+    try {
+      Forecast made{expansion_.plan(limits_, link_), {}, flow_.total_ms};
+      made.timeline = simulate(flow_.trace, made.plan, limits_, link_);
+      made.lower_bound_ms = std::min(made.lower_bound_ms, made.timeline.total_ms);
+      made.drag_ms = drag_ms(made.timeline, link_);
+      const double cost = made.predicted_ms() + kLeastDrag * made.timeline.copying_ms();
+      if (planned_ && cost >= planned_cost_) return;
+      planned_ = std::move(made), planned_cost_ = cost, planned_choice_ = choice;
+    } catch (const BudgetError&) {
+      if (!planned_) throw;  // otherwise it is a burst that does not fit
+    }
+  }
+
+  const Dataflow flow_;
+  Expansion expansion_{flow_};
+  Limits limits_;
+  Link link_;
+  int size_;
+  Table<int> windows_;
+  Candidate best_[kEstimates];
+  Bytes least_peak_ = kUnlimited;
+  std::set<Recomputed> planned_choices_;
+  std::optional<Forecast> planned_;
+  Recomputed planned_choice_;
+  double planned_cost_ = kNever;
+};
+
+}  // namespace
+
+Forecast make_plan(const Trace& trace, Limits limits, Link link) {
+  if (!trace.calls.empty() || !limits.may_swap) return RecomputeSearch(trace, limits, link).run();
+  Forecast made = plan_swaps(trace, limits, link);
+  made.drag_ms = drag_ms(made.timeline, link);
+  return made;
+}
+
+}  // namespace stepkit::budget

@@ -1,0 +1,134 @@
+// What a step does with its buffers, and a plan for moving and recomputing them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace stepkit::budget {
+
+using Bytes = int64_t;
+// More than any trace holds, yet a few of these can be added without overflow.
+inline constexpr Bytes kUnlimited = Bytes{1} << 60;
+
+struct Op {
+  double ms = 0;
+  std::vector<int> reads;
+  std::vector<int> writes;
+  Bytes other_bytes = 0;
+  Bytes other_at_start = 0;  // what a replay just before the op finds of them
+
+  template <class Visit>
+  void for_each_buffer(Visit visit) const {
+    std::for_each(writes.begin(), writes.end(), std::for_each(reads.begin(), reads.end(), visit));
+  }
+};
+
+// A part of an op that can be run again later, a *replay*, to make its `writes` anew from its `reads`.
+struct Call {
+  double ms = 0;
+  std::vector<int> reads;
+  std::vector<int> writes;
+  int op = 0;
+  Bytes other_bytes = 0;  // that it needs while it runs, besides its buffers
+  // The fewest modules that were running at any time since the call before. It is low between blocks.
+  int depth = INT_MAX;
+};
+
+// A buffer lives from its first op to its last. A persistent one always lives, and the trace repeats.
+// One that only calls use is a *temporary*: it is among the ops' other bytes, unless a plan holds it.
+struct Trace {
+  std::vector<Bytes> sizes;
+  std::vector<Op> ops;
+  std::vector<int> persistent;
+  std::vector<Call> calls{};
+  std::vector<int> overwritten{};  // temporaries that cannot be held
+};
+
+struct Link {
+  double out_gb_per_s;
+  double in_gb_per_s;
+  // The share of a copy's time that it takes from the ops. On the CPU they run on the same cores.
+  double drag = 0;
+
+  double out_ms(Bytes bytes) const { return static_cast<double>(bytes) / out_gb_per_s / 1e6; }
+  double in_ms(Bytes bytes) const { return static_cast<double>(bytes) / in_gb_per_s / 1e6; }
+};
+
+struct Limits {
+  Bytes budget;
+  Bytes prefetch = kUnlimited;
+  bool may_swap = true;
+  double effort = 1;  // the share of its usual work that the search may do
+};
+
+// kHold keeps a buffer that the program is done with, and kDiscard frees one without a copy. kRecompute
+// replays the call that made a buffer; several in a row for one call are one replay.
+struct Action {
+  enum Kind { kCopyOut, kRelease, kCopyIn, kDiscard, kHold, kRecompute };
+  Kind kind;
+  int buffer;
+  int before_op;
+};
+
+struct Plan {
+  std::vector<Action> actions;
+  std::vector<int> resident_at_start;
+};
+
+// What memory is for.
+enum Kind { kWeights, kGradients, kOptimizer, kSaved, kOther };
+// The bytes of each kind but the last, which is the rest.
+using ByKind = std::array<Bytes, kOther>;
+
+// A step over time, simulated or measured. The gaps between ops and replays are stalls.
+struct Timeline {
+  struct Work {
+    double start_ms;
+    double end_ms;
+    Bytes bytes;
+    Bytes unswapped_bytes;
+    ByKind by_kind{};
+  };
+  struct Transfer {
+    bool outward;
+    double start_ms;
+    double end_ms;
+    Bytes bytes;
+  };
+  std::vector<Work> ops;
+  std::vector<Work> replays;
+  std::vector<Transfer> copies;
+  double total_ms = 0;
+  double stall_ms = 0;
+  Bytes peak_bytes = 0;
+  bool peak_is_exact = true;  // if false, peak_bytes is an upper bound
+  Bytes unswapped_peak_bytes = 0;
+  Bytes min_budget = 0;
+  Bytes moved_bytes = 0;
+  Bytes recomputed_bytes = 0;  // of buffers that ops use
+  double recompute_ms = 0;
+
+  double copying_ms() const {
+    double ms = 0;
+    for (const Transfer& copy : copies) ms += copy.end_ms - copy.start_ms;
+    return ms;
+  }
+};
+
+struct BudgetError : std::runtime_error {
+  BudgetError(const std::string& message, Bytes at_least) : runtime_error(message), min_budget(at_least) {}
+  Bytes min_budget;
+};
+
+// Throws a ValueError that names the first fault. The planner and the simulator take only checked traces.
+void check(const Trace& trace);
+
+// Such as "3.2 GiB".
+std::string size_text(Bytes bytes);
+
+}  // namespace stepkit::budget

@@ -1,0 +1,50 @@
+// Runs recipes again, and so recomputes the storages that were discarded.
+#pragma once
+
+#include <mutex>
+
+#include "torch/recipes.h"
+
+namespace stepkit::torch {
+
+class Replayer {
+ public:
+  // Is given each tensor that the call saves, with its position among them.
+  using OnSave = std::function<void(int position, py::handle tensor)>;
+
+  // `parts` is a stepkit.torch._budget.replays.ReplayParts.
+  Replayer(std::shared_ptr<Storages> storages, const py::object& parts);
+
+  // Makes a discarded storage again, in a *burst* of replays as foreseen in budget/planner/expansion.h. It is
+  // `before_op` if backward is waiting for the storage, as the plan expects.
+  void recompute(const HandleRef& handle, bool before_op);
+  // Replays one call on other storages. Returns its results, after its first argument if it writes to that.
+  py::list try_out(const Recipe& recipe, const std::vector<py::object>& inputs, const OnSave& on_save);
+  // Raises if a GPU has found a replay to differ. Until then, within a backward pass, nothing waits for it.
+  void finish_checks();
+  // The settings that choose PyTorch's kernels. The tuple is the same object for as long as they are equal.
+  py::object read_settings();
+
+  bool is_in_backward = false;
+  std::vector<uint64_t> suspects;  // the keys of the calls that have had a part in a fault
+
+ private:
+  class Scope;
+  class Burst;
+
+  py::object filled(py::handle pattern, const std::vector<py::object>& tensors) const;
+  // Null if it has stopped at `last_save`.
+  py::object run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
+                 const OnSave& on_save, int last_save);
+  [[noreturn]] void fail(const std::string& cause, const py::error_already_set* reason = nullptr) const;
+
+  const std::shared_ptr<Storages> storages_;
+  const py::object parts_, error_type_, input_type_, statistic_type_, is_unusual_, is_grad_enabled_,
+      set_grad_enabled_, is_cache_enabled_, set_cache_enabled_, push_hooks_, pop_hooks_, empty_;
+  const py::tuple setting_getters_;
+  py::object settings_;
+  std::recursive_mutex mutex_;
+  std::vector<uint64_t> unchecked_;  // the keys of the calls that `finish_checks` will vouch for
+};
+
+}  // namespace stepkit::torch

@@ -1,0 +1,149 @@
+// The hooks that autograd calls with each tensor that it saves, and what they give it to keep.
+#include "torch/step.h"
+
+namespace stepkit::torch {
+namespace {
+
+// `origins` is stepkit.torch._compat.origins, which makes autograd behave as it does with no hooks.
+struct Hooks {
+  explicit Hooks(py::object module)
+      : origins(std::move(module)),
+        function_globals(origins.attr("CUSTOM_FUNCTION_GLOBALS")),
+        shard_to_save(origins.attr("shard_to_save")) {}
+
+  const py::object origins, function_globals, shard_to_save;
+  std::shared_ptr<Step> step;  // null while nothing is to be moved
+};
+
+class SavedTensor {
+ public:
+  SavedTensor(const Hooks& hooks, py::handle tensor) : next_node_(invoke(api().next_node_number)) {
+    const bool is_wanted = hooks.step && hooks.step->wants_saves();
+    const py::object shard = is_wanted && !is_plain_tensor(tensor) ? hooks.shard_to_save(tensor) : py::none();
+    view_.emplace(shard.is_none() ? tensor : py::handle(shard));
+    if (!shard.is_none()) dtensor_ = hooks.origins.attr("SavedDTensor")(tensor);
+    if (is_wanted) {
+      step_ = hooks.step;
+      if (dtensor_ || is_plain_tensor(tensor))
+        step_->save(*view_, dtensor_ ? py::handle(shard) : tensor, tensor);
+      layer_ = step_->note_saved(tensor, *view_);
+    }
+    if (PyEval_GetGlobals() == hooks.function_globals.ptr()) origin(hooks.origins, tensor);
+    if (view_->is_the_given_tensor()) return;
+    // Python gives the same weak reference each time, so that stands for the tensor for as long as it is
+    // kept.
+    given_ = checked(PyWeakref_NewRef(tensor.ptr(), nullptr));
+    PyObject_GC_UnTrack(given_.ptr());  // it has no callback, so it is in no cycle
+    next_alike_ = std::exchange(by_given()[given_.ptr()], this);
+    if (next_alike_) next_alike_->previous_alike_ = this;
+  }
+  SavedTensor(const SavedTensor&) = delete;
+  ~SavedTensor() {
+    if (next_alike_) next_alike_->previous_alike_ = previous_alike_;
+    if (previous_alike_) {
+      previous_alike_->next_alike_ = next_alike_;
+    } else if (given_) {
+      next_alike_ ? void(by_given()[given_.ptr()] = next_alike_) : void(by_given().erase(given_.ptr()));
+    }
+  }
+
+  static SavedTensor& in(py::handle capsule) {
+    void* const saved = PyCapsule_GetPointer(capsule.ptr(), kName);
+    if (!saved) throw py::error_already_set();
+    return *static_cast<SavedTensor*>(saved);
+  }
+  static PyObject* pack(const Hooks& hooks, py::handle tensor) {
+    return PyCapsule_New(new SavedTensor(hooks, tensor), kName, [](PyObject* self) { delete &in(self); });
+  }
+
+  py::object unpack(const Hooks& hooks) const {
+    if (replacement_) return replacement_();
+    // Hooks switch off autograd's own check for changes.
+    if (view_->has_changed()) refuse(hooks);
+    py::object tensor = step_ ? step_->restore(*view_, layer_) : view_->lend();
+    if (dtensor_) tensor = dtensor_.attr("around")(tensor);
+    return origin_ ? origin_.attr("as_restored")(tensor) : tensor;
+  }
+
+  // From now on `unpack()` gives the tensor.
+  void replace(py::object unpack) { replacement_ = std::move(unpack), view_.reset(); }
+  bool is_replaced() const { return !view_; }
+
+  // The origin of each saved tensor that was made of this one.
+  static py::list origins_of(const py::object& origins, py::handle tensor) {
+    py::list found;
+    const auto first = by_given().find(checked(PyWeakref_NewRef(tensor.ptr(), nullptr)).ptr());
+    if (first == by_given().end()) return found;
+    // The collector, which making an origin may start, could free the others.
+    const int was_collecting = PyGC_Disable();
+    const std::shared_ptr<void> enable(nullptr, [&](void*) { was_collecting&& PyGC_Enable(); });
+    for (SavedTensor* each = first->second; each; each = each->next_alike_)
+      found.append(each->origin(origins, tensor));
+    return found;
+  }
+
+ private:
+  static constexpr const char* kName = "stepkit's saved tensor";
+
+  // The latest saved tensor of each weak reference. It is leaked, since graphs are freed until the process
+  // ends.
+  static std::unordered_map<PyObject*, SavedTensor*>& by_given() {
+    static auto& all = *new std::unordered_map<PyObject*, SavedTensor*>;
+    return all;
+  }
+
+  const py::object& origin(const py::object& origins, py::handle tensor) {
+    return origin_ ? origin_ : origin_ = origins.attr("Origin")(tensor, next_node_);
+  }
+
+  void refuse(const Hooks& hooks) const {
+    const py::handle tensor = view_->tensor();
+    const bool has_shape = tensor.attr("is_nested").ptr() == Py_False;
+    hooks.origins.attr("refuse_changed")(tensor.attr("dtype"),
+                                         has_shape ? tensor.attr("shape") : py::object(py::tuple()),
+                                         version_of(tensor), view_->version());
+  }
+
+  std::shared_ptr<Step> step_;
+  std::optional<KeptView> view_;
+  Address layer_ = 0;
+  py::object next_node_;  // the number that autograd's next node was to get
+  py::object given_;      // a weak reference, since a strong one would keep its memory on the device
+  py::object origin_, dtensor_, replacement_;
+  SavedTensor *previous_alike_ = nullptr, *next_alike_ = nullptr;
+};
+
+// Each tensor that is saved with the two functions keeps them alive.
+py::tuple functions_of(const std::shared_ptr<Hooks>& hooks) {
+  const auto hook = [](auto body) {
+    return callable([body](const Arguments& arguments) {
+      const OutsideCompiler untraced;
+      const OutsideModes unrecorded;
+      return body(arguments.first());
+    });
+  };
+  return py::make_tuple(
+      hook([hooks](py::handle tensor) { return SavedTensor::pack(*hooks, tensor); }),
+      hook([hooks](py::handle packed) { return SavedTensor::in(packed).unpack(*hooks).release().ptr(); }));
+}
+
+}  // namespace
+
+void bind_saved_tensors(py::module_& module) {
+  py::class_<Hooks, std::shared_ptr<Hooks>>(module, "SavedTensorHooks", py::module_local())
+      .def(py::init<py::object>(), "origins"_a)
+      .def("functions", functions_of)
+      .def(
+          "give_to",
+          [](Hooks& self, std::optional<std::shared_ptr<Step>> step) { self.step = step.value_or(nullptr); },
+          "step"_a);
+  module.def(
+      "is_replaced", [](py::handle packed) { return SavedTensor::in(packed).is_replaced(); }, "packed"_a);
+  module.def("origins_of", SavedTensor::origins_of, "origins"_a, "tensor"_a);
+  module.def(
+      "replace_saved_tensor",
+      [](py::handle packed, py::object unpack) { SavedTensor::in(packed).replace(std::move(unpack)); },
+      "packed"_a, "unpack"_a);
+}
+
+}  // namespace stepkit::torch

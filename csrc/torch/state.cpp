@@ -1,0 +1,174 @@
+#include "torch/state.h"
+
+#include "torch/graph.h"
+
+namespace stepkit::torch {
+namespace {
+
+constexpr auto state_of = StateStorage::of;
+
+Bytes bytes_of(py::handle tensor) { return to_int(py::getattr(tensor, attribute().nbytes)); }
+
+}  // namespace
+
+py::object State::tensor(PyObject* identity) const {
+  const HandleRef handle = storages_->find(identity);
+  const py::object found = state_of(handle) ? state_of(handle)->tensor(identity) : py::object();
+  return found ? found : py::none();
+}
+
+Bytes State::adopt(const py::iterable& tensors, budget::Kind kind) {
+  Bytes added = 0;
+  for (const py::handle each : tensors) {
+    const bool is_new = !knows(each);
+    if (refresh(each, kind) && is_new) added += bytes_of(each);
+  }
+  return added;
+}
+
+void State::adopt_gradients(const py::iterable& parameters) {
+  for (const py::handle each : parameters) {
+    const py::object gradient = py::getattr(each, attribute().grad);
+    if (const HandleRef handle = gradient.is_none() ? nullptr : refresh(gradient, budget::kGradients))
+      state_of(handle)->add(gradient, each);
+  }
+}
+
+// Python only prepares the new views, so that Ctrl-C cannot leave some of the tensors moved.
+void State::adopt_from_cpu(const py::list& tensors, budget::Kind kind) {
+  const py::object on_cpu = storage_of(tensors[0]);
+  const HandleRef handle =
+      add_storage(swapper_->allocate_memory(0), kind, &storages_->layout.memory_of(on_cpu));
+  const py::list views = storages_->memory.attr("views_like")(tensors, state_of(handle)->object);
+  const py::object set_data = storages_->memory.attr("set_data");
+  for (size_t i = 0; i < tensors.size(); ++i)
+    set_data(tensors[i], views[i]), register_alias(tensors[i], handle);
+}
+
+void State::forget(py::handle tensor) {
+  for (const HandleRef& handle : swapper_->handles()) {
+    if (state_of(handle)) state_of(handle)->forget_parameter(tensor);
+  }
+  if (const HandleRef handle = storages_->find(tensor); state_of(handle)) state_of(handle)->remove(tensor);
+}
+
+void State::release() {
+  for (const HandleRef& handle : swapper_->handles()) {
+    if (state_of(handle)) state_of(handle)->release();
+  }
+}
+
+void State::lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward) {
+  std::vector<HandleRef> handles;
+  std::vector<budget::Use> uses;
+  for (const py::handle each : tensors) {
+    if (!knows(each)) continue;
+    const Bytes bytes = bytes_of(each);
+    if ((!uses.empty() && bytes > room) || !handles.emplace_back(refresh(each))) continue;
+    room -= bytes;
+    uses.push_back({handles.back()->slot.id, writes});
+  }
+  if (uses.empty() && swapper_->engine().locked().empty()) return;
+  Swapper::Exclusive(*swapper_)->lock(uses, in_backward ? budget::OpKind::kRestore : budget::OpKind::kSave);
+}
+
+void State::prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors) {
+  struct Tolerance {
+    ~Tolerance() {
+      for (const HandleRef& handle : handles) state_of(handle)->harmless_tensors = 0;
+    }
+    std::vector<HandleRef> handles;
+  } tolerance;
+  std::vector<budget::Use> uses;
+  for (const py::handle each : tensors) {
+    const HandleRef handle = knows(each) ? refresh(each) : nullptr;
+    if (!handle) continue;
+    state_of(tolerance.handles.emplace_back(handle))->harmless_tensors = harmless_tensors;
+    uses.push_back({handle->slot.id, false});
+  }
+  Swapper::Exclusive(*swapper_)->prepare_for_holders(uses);
+}
+
+bool State::is_held(py::handle tensor) const {
+  const HandleRef handle = storages_->find(tensor);
+  return state_of(handle) && state_of(handle)->is_held(true);
+}
+
+py::list State::all_storages() const {
+  py::list storages;
+  for (const HandleRef& handle : swapper_->handles()) {
+    if (state_of(handle)) storages.append(state_of(handle)->object);
+  }
+  return storages;
+}
+
+// With `on_host`, the storage is empty and gets a copy of that memory.
+HandleRef State::add_storage(const py::object& storage, budget::Kind kind, const StorageMemory* on_host) {
+  const StorageMemory fields = on_host ? *on_host : storages_->layout.memory_of(storage);
+  const auto address = reinterpret_cast<Address>(fields.data);
+  if (!on_host) storages_->count(storage, fields);
+  auto record = std::make_unique<StateStorage>(*storages_, storage, kind);
+  // A file's tensors, as safetensors maps them, need not be aligned.
+  if (!on_host)
+    record->misalignment = static_cast<Bytes>(address % storages_->memory.attr("alignment").cast<Address>());
+  record->is_new_and_empty = on_host != nullptr;
+  HandleRef handle;
+  const Swapper::Exclusive engine(*swapper_);
+  handle = storages_->add(std::move(record));
+  engine->add_state(handle->slot.id, fields.bytes, kind, handle->slot.misalignment, on_host ? address : 0);
+  return handle;
+}
+
+void State::register_alias(py::handle tensor, const HandleRef& handle) {
+  if (const HandleRef old = storages_->find(tensor); old && old != handle) state_of(old)->remove(tensor);
+  state_of(handle)->add(tensor);
+  state_of(handle)->keep = handle;
+  storages_->index[tensor.ptr()] = state_of(handle);
+}
+
+// A storage that has been resized needs a new buffer. One that has been given to other processes keeps its
+// buffer, which is held from then on, on the device or off it.
+bool State::is_outdated(const StateStorage& record) const {
+  return record.has_other_memory() && storages_->layout.is_sole_owner(record.object);
+}
+
+// Returns the tensor's buffer, adopting it if it is new or has other data than it had. Null if it cannot
+// move.
+HandleRef State::refresh(py::handle tensor, budget::Kind kind) {
+  if (const HandleRef known = storages_->find(tensor); StateStorage* record = state_of(known)) {
+    kind = record->kind;
+    if (storage_of(tensor).is(record->object) && !is_outdated(*record)) return record->add(tensor), known;
+    record->remove(tensor);
+  }
+  if (!storages_->memory.attr("can_adopt")(tensor).cast<bool>()) return nullptr;
+  const py::object storage = storage_of(tensor);
+  HandleRef handle = storages_->find(storage);
+  if (handle && !state_of(handle)) return nullptr;  // it is a saved activation too
+  if (!handle || is_outdated(*state_of(handle))) {
+    if (!storages_->layout.is_sole_owner(storage)) return nullptr;
+    handle = add_storage(storage, kind);
+  }
+  register_alias(tensor, handle);
+  return handle;
+}
+
+void bind_state(py::module_& module) {
+  py::class_<State, std::shared_ptr<State>>(module, "State", py::module_local())
+      .def(py::init<std::shared_ptr<Swapper>, py::object, py::object>(), "swapper"_a, "memory"_a, "names"_a)
+      .def("knows", &State::knows, "tensor"_a)
+      .def("adopt", &State::adopt, "tensors"_a, "kind"_a)
+      .def("adopt_from_cpu", &State::adopt_from_cpu, "tensors"_a, "kind"_a)
+      .def("adopt_gradients", &State::adopt_gradients, "parameters"_a)
+      .def("forget", &State::forget, "tensor"_a)
+      .def("is_held", &State::is_held, "tensor"_a)
+      .def("lock", &State::lock, "tensors"_a, "room"_a, "writes"_a, "in_backward"_a)
+      .def("prepare_for_holders", &State::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
+      .def("all_storages", &State::all_storages)
+      .def("release", &State::release);
+  // The nodes that add to a leaf's gradient in a backward pass from these outputs, perhaps with repeats.
+  module.def(
+      "accumulators_below", [](const py::object& outputs) { return Graph(outputs).accumulators; },
+      "outputs"_a);
+}
+
+}  // namespace stepkit::torch

@@ -1,0 +1,50 @@
+// Gives weights, gradients and optimizer state to the engine, and tells it when they are about to be used.
+#pragma once
+
+#include "torch/state_storage.h"
+
+namespace stepkit::torch {
+
+// Its methods take any objects where they take tensors, and pass over those that the engine does not have.
+class State {
+ public:
+  State(std::shared_ptr<Swapper> swapper, const py::object& memory, const py::object& names)
+      : swapper_(std::move(swapper)), storages_(std::make_shared<Storages>(*swapper_, memory, names)) {}
+  State(const State&) = delete;
+  ~State() { release(); }
+
+  const std::shared_ptr<Storages>& storages() const { return storages_; }
+  // It also takes a storage.
+  bool knows(py::handle tensor) const { return StateStorage::of(storages_->find(tensor)); }
+  // The one with this id; None if it has died.
+  py::object tensor(PyObject* identity) const;
+
+  // Makes them state. Returns the bytes of those that are new.
+  Bytes adopt(const py::iterable& tensors, budget::Kind kind);
+  void adopt_gradients(const py::iterable& parameters);
+  // Makes the CPU's tensors on one storage the device's, pointing at a host copy.
+  void adopt_from_cpu(const py::list& tensors, budget::Kind kind);
+  // Drops every weak reference to the tensor. It stays where it is until it is adopted again.
+  void forget(py::handle tensor);
+  void release();
+
+  // Fetches the tensors and keeps them on the device, in place of those locked before. Past the first, those
+  // that do not fit in `room` are left where they are. Whether a use `writes` matters only to the plan.
+  void lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward);
+  // See StatePolicy. So many `harmless_tensors` on each storage do not count as holders.
+  void prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors);
+  // Whether anything but its own tensors can reach the memory of this state.
+  bool is_held(py::handle tensor) const;
+  py::list all_storages() const;
+
+ private:
+  HandleRef add_storage(const py::object& storage, budget::Kind kind, const StorageMemory* on_host = nullptr);
+  void register_alias(py::handle tensor, const HandleRef& handle);
+  bool is_outdated(const StateStorage& record) const;
+  HandleRef refresh(py::handle tensor, budget::Kind kind = budget::kOther);
+
+  std::shared_ptr<Swapper> swapper_;
+  std::shared_ptr<Storages> storages_;
+};
+
+}  // namespace stepkit::torch

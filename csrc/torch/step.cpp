@@ -1,0 +1,302 @@
+#include "torch/step.h"
+
+namespace stepkit::torch {
+
+using Origin = budget::Engine::Origin;
+
+Step::Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, const py::object& parts)
+    : swapper_(state->storages()->swapper.shared_from_this()),
+      storages_(state->storages()),
+      state_(state),
+      tape_(std::move(tape)),
+      parts_(parts),
+      is_ignored_(storages_->memory.attr("is_ignored")),
+      is_capturing_(swapper_->device == kCpu ? py::object() : storages_->memory.attr("is_capturing")),
+      are_hooks_enabled_(parts.attr("are_hooks_enabled")),
+      parameters_name_(parts.attr("parameters_name")),
+      children_name_(parts.attr("children_name")),
+      budget_(parts.attr("budget").cast<Bytes>()) {}
+
+void Step::begin(py::object accounting, py::object weights, py::object recomputer) {
+  layer_names_ = accounting.attr("names");
+  accounting_ = std::move(accounting);
+  weights_ = weights.is_none() ? py::object() : std::move(weights);
+  recomputer_ = recomputer.is_none() ? py::object() : std::move(recomputer);
+  thread_ = std::this_thread::get_id(), forks_ = timing::count_forks();
+  phase_ = "before forward";
+  left_ = restored_ = 0;
+  awaits_first_save_ = tape_ != nullptr;
+  is_ordinary_type_.clear();
+  for (auto at = layers_.begin(); at != layers_.end();) {
+    const Layer& each = at->second;
+    const bool is_unused = std::exchange(each.saved->peak, 0) == 0 && each.borrowed_weights.empty();
+    at = is_unused ? layers_.erase(at) : std::next(at);
+  }
+}
+
+void Step::end() {
+  accounting_ = weights_ = recomputer_ = layer_names_ = py::object();
+  calls_.clear(), passes_.clear();
+  phase_ = "outside a step";
+}
+
+bool Step::is_own_thread() const {
+  return thread_ == std::this_thread::get_id() && forks_ == timing::count_forks();
+}
+
+// A step that follows a reference is not being traced, or will depart from it at its next save.
+bool Step::is_here() const {
+  if (!wants_saves() || (!swapper_->engine().is_following() && holds(is_ignored_))) return false;
+  return is_own_thread() || (!passes_.empty() && to_int(invoke(api().graph_task_id)) >= 0);
+}
+
+// Inputs, buffers and autocast's cached weights are the program's, until it lets go of them.
+bool Step::is_activation(py::handle base) const {
+  if (is_true(base, attribute().is_leaf)) return false;
+  return to_int(call_method(base, attribute().element_size)) != 2 ||
+         !parts_.attr("is_cast_weight")(base).cast<bool>();
+}
+
+void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
+  const py::object storage = storage_of(tensor);
+  if (!storage) return;
+  HandleRef handle = storages_->find(storage);
+  if (const StateStorage* state = StateStorage::of(handle)) {
+    saw_own_device = true;
+    if (weights_ && !calls_.empty() && !swapper_->engine().locked().count(state->id)) {
+      std::vector<PyObject*>& known = layers_[layer()].borrowed_weights[calls_.back().children];
+      if (!std::count(known.begin(), known.end(), state->any_identity()))
+        known.push_back(state->any_identity());
+    }
+    return view.attach(std::move(handle));
+  }
+  const bool is_new = !handle || Storage::of(handle).is_only_held;
+  Origin origin = Origin::kResident;
+  if (is_new) {
+    const StorageMemory& memory = storages_->layout.memory_of(storage);
+    saw_own_device |= storages_->is_on_device(memory);
+    if (!saw_own_device) other_device = tensor.attr("device");
+    if (!storages_->can_be_freed(memory)) return;
+    const bool is_following = swapper_->engine().is_following();
+    if (!is_following && !swapper_->unmanaged.has(storage)) {
+      storages_->count(storage, memory);
+      if (memory.bytes >= smallest_noted) accounting_.attr("note_saved")(tensor, layer());
+    }
+    const py::object viewed = py::getattr(in_graph, api().base_name);
+    const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
+    if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;
+    if (!is_activation(base)) origin = Origin::kBorrowed;
+  }
+  if (view.is_the_given_tensor() || (is_capturing_ && holds(is_capturing_))) return;
+
+  const Swapper::Exclusive engine(*swapper_);
+  // Another thread may have saved the storage meanwhile.
+  const bool has_record = handle || (handle = storages_->find(storage));
+  if (!has_record) handle = storages_->add(std::make_unique<Storage>(*storages_, storage));
+  Storage& record = Storage::of(handle);
+  if (std::exchange(record.is_only_held, false) || !has_record) {
+    engine->add(record.id, record.memory().bytes, origin);
+    record.note_saved_by(layers_[layer()].saved);
+  }
+  view.attach(handle);
+  engine->use({{record.id, true}}, budget::OpKind::kSave);
+}
+
+// The tape starts at the step's first saved buffer, and again at the first save after an update.
+Address Step::note_saved(py::handle tensor, const KeptView& view) {
+  if (recomputer_ && (tape_->is_on() || awaits_first_save_) && is_in_forward()) {
+    if (tape_->is_on()) tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
+    if ((tape_->is_on() ? !tape_->is_logging : swapper_->engine().has_saved()) && !holds(is_ignored_)) {
+      awaits_first_save_ = false;
+      recomputer_.attr("start_logging")();
+    }
+  }
+  return layer();
+}
+
+py::object Step::restore(const KeptView& view, Address saved_by) {
+  const HandleRef& handle = view.handle();
+  if (!handle) return restored_ = saved_by, view.lend();
+  restoring_ = saved_by;
+  Storage& record = Storage::of(handle);
+  py::object tensor;
+  bool is_in_other_stream = false;
+  try {
+    while (!tensor) {
+      if (record.checksum) tape_->replayer.recompute(handle, true);
+      const Swapper::Exclusive engine(*swapper_);
+      if (record.checksum) continue;
+      engine->use({{record.id, !record.is_state()}}, budget::OpKind::kRestore);
+      is_in_other_stream = swapper_->is_in_other_stream(record.id);
+      tensor = view.lend();
+    }
+  } catch (...) {
+    restoring_.reset();
+    throw;
+  }
+  restored_ = saved_by, restoring_.reset();
+  if (is_in_other_stream) storages_->memory.attr("keep_for_current_stream")(record.object);
+  if (recomputer_ && tape_->is_trying) recomputer_.attr("check_restored")(record.id, record.object);
+  return tensor;
+}
+
+bool Step::is_ordinary_type(py::handle module) {
+  const auto known = is_ordinary_type_.find(Py_TYPE(module.ptr()));
+  if (known != is_ordinary_type_.end()) return known->second;
+  const bool answer = parts_.attr("is_ordinary_type")(py::type::handle_of(module)).cast<bool>();
+  return is_ordinary_type_[Py_TYPE(module.ptr())] = answer;
+}
+
+// An ordinary module reads only its own weights, and the tape may see its calls. Python judges the others.
+bool Step::is_ordinary(py::handle module) {
+  static const py::handle forward = interned("forward").release();
+  const py::object members = checked(PyObject_GenericGetDict(module.ptr(), nullptr));
+  return is_ordinary_type(module) && !PyDict_GetItem(members.ptr(), forward.ptr()) &&
+         !PyDict_GetItem(members.ptr(), api().compiled_call_name.ptr());
+}
+
+bool Step::hides_calls() const {
+  return std::any_of(calls_.begin(), calls_.end(), [this](const ModuleCall& call) {
+    return !call.is_ordinary && parts_.attr("must_run_unseen")(call.module).cast<bool>();
+  });
+}
+
+// Up to half of the budget is fetched. While our hooks are off, autograd would hold what it saves until
+// backward, so then the weights are evicted instead.
+void Step::lock_weights(py::list weights) {
+  const std::shared_ptr<State> state = state_.lock();
+  if (!calls_.empty() && layers_.count(layer())) {
+    const auto& borrowed = layers_.at(layer()).borrowed_weights;
+    if (const auto known = borrowed.find(calls_.back().children); known != borrowed.end()) {
+      for (PyObject* const identity : std::vector(known->second)) weights.append(state->tensor(identity));
+    }
+  }
+  if (!weights.empty() && !holds(are_hooks_enabled_))
+    weights_.attr("prepare_for_holders")(std::exchange(weights, py::list()));
+  state->lock(weights, budget_ / 2, false, !passes_.empty());
+}
+
+void Step::enter(py::handle module, size_t number) {
+  const OutsideCompiler untraced;
+  const OutsideModes unrecorded;
+  if (!PyDict_Contains(layer_names_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr()))
+    accounting_.attr("see_module")(module);
+  if (passes_.empty()) phase_ = "in forward";
+  left_ = 0;
+  bool reads_own_weights = is_ordinary(module);
+  calls_.push_back({number, module, reads_own_weights});
+  if (tape_) tape_->note_depth(calls_.size());
+  if (recomputer_ && tape_->is_on() && !reads_own_weights) recomputer_.attr("update_mode")();
+  if (!weights_) return;
+  if (calls_.size() == 1) storages_->memory.attr("refuse_capture")();
+  if (reads_own_weights) {
+    for (const py::handle child : checked(PyMapping_Values(module.attr(children_name_).ptr())))
+      reads_own_weights &= child.is_none() || is_ordinary_type(child);
+  }
+  lock_weights(reads_own_weights ? checked(PyMapping_Values(module.attr(parameters_name_).ptr()))
+                                 : weights_.attr("read_directly")(module));
+}
+
+// `output` is null if the call has failed.
+void Step::leave(size_t number, const py::object& output) {
+  const auto found =
+      std::find_if(calls_.rbegin(), calls_.rend(), [&](auto& call) { return call.number == number; });
+  std::optional<ModuleCall> call;
+  if (found != calls_.rend()) call = *found, calls_.erase(std::next(found).base());
+  if (tape_) tape_->note_depth(calls_.size());
+  if (call) left_ = reinterpret_cast<Address>(call->module.ptr());
+  const bool updates_mode = recomputer_ && tape_->is_on() && !(call && call->is_ordinary);
+  const bool notes_output = accounting_ && call && output && !swapper_->engine().is_following();
+  if (!updates_mode && !notes_output && !weights_) return;
+  const OutsideCompiler untraced;
+  const OutsideModes unrecorded;
+  if (updates_mode) recomputer_.attr("update_mode")();
+  if (notes_output) accounting_.attr("note_output")(output, call->module);
+  if (call && !calls_.empty()) ++calls_.back().children;
+  if (weights_ && (output || calls_.empty())) lock_weights(py::list());
+}
+
+py::object Step::module_call(py::handle module, const Arguments&, const Proceed& proceed) {
+  if (!is_here()) return proceed();
+  const size_t number = ++count_;
+  return around([&] { enter(module, number); }, proceed,
+                [&](const py::object& output) { leave(number, output); });
+}
+
+py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
+  if (!is_here()) return proceed();
+  const size_t number = ++count_;
+  const auto begin_pass = [&] {
+    const OutsideCompiler untraced;
+    const OutsideModes unrecorded;
+    passes_.push_back(number);
+    phase_ = "in backward";
+    if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
+      tape_->replayer.is_in_backward = true;
+      if (tape_->is_trying) recomputer_.attr("poll_trial")();
+    }
+    // Without a model the accounting finds the gradients. The reference of a followed step has found them.
+    if (weights_ || !swapper_->engine().is_following())
+      (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
+  };
+  return around(begin_pass, proceed, [&](const py::object&) {
+    passes_.erase(std::remove(passes_.begin(), passes_.end(), number), passes_.end());
+    if (!passes_.empty() || !accounting_) return;
+    const OutsideCompiler untraced;
+    const OutsideModes unrecorded;
+    phase_ = "after backward";
+    (weights_ ? weights_ : accounting_).attr("end_backward")();
+    if (!recomputer_ || !std::exchange(tape_->replayer.is_in_backward, false)) return;
+    if (tape_->is_trying) recomputer_.attr("check_all_values")();
+    tape_->end_round();
+    tape_->replayer.finish_checks();
+  });
+}
+
+void Step::state_dict(py::handle module) {
+  const OutsideModes unrecorded;
+  if (weights_ && is_here())
+    weights_.attr("prepare_for_holders")(module.attr(parameters_name_).attr("values")());
+}
+
+// In backward an op begins with its layer's unpacking; in forward it ends with its layer's save.
+std::tuple<const char*, Address, Address> Step::place(bool op_has_ended) const {
+  if (!passes_.empty() && calls_.empty())
+    return {phase_, op_has_ended ? restored_ : restoring_.value_or(restored_), 0};
+  return {phase_, layer(), std::string_view(phase_) == "in forward" ? left_ : 0};
+}
+
+py::dict Step::saved_by_layer() const {
+  py::dict peaks;
+  for (const auto& [id, each] : layers_)
+    each.saved->peak > 0 ? void(peaks[py::int_(id)] = each.saved->peak) : void();
+  return peaks;
+}
+
+size_t Step::foreign_tensors_on(py::handle storage) const {
+  const HandleRef handle = storages_->find(storage);
+  return handle ? Storage::of(handle).foreign_tensors()
+                : StorageLayout::tensors_on(storages_->layout.handle_of(storage));
+}
+
+void bind_step(py::module_& module) {
+  py::class_<Step, Subscriber, std::shared_ptr<Step>>(module, "Step", py::module_local())
+      .def(py::init([](const std::shared_ptr<State>& state, std::optional<std::shared_ptr<Tape>> tape,
+                       const py::object& parts) {
+             return std::make_shared<Step>(state, tape.value_or(nullptr), parts);
+           }),
+           "state"_a, "tape"_a, "parts"_a)
+      .def("begin", &Step::begin, "accounting"_a, "weights"_a, "recomputer"_a)
+      .def("end", &Step::end)
+      .def("is_here", &Step::is_here)
+      .def("is_in_forward", &Step::is_in_forward)
+      .def("hides_calls", &Step::hides_calls)
+      .def("place", &Step::place, "op_has_ended"_a)
+      .def("saved_by_layer", &Step::saved_by_layer)
+      .def("foreign_tensors_on", &Step::foreign_tensors_on, "storage"_a)
+      .def_readwrite("smallest_noted", &Step::smallest_noted)
+      .def_readonly("saw_own_device", &Step::saw_own_device)
+      .def_readonly("other_device", &Step::other_device);
+}
+
+}  // namespace stepkit::torch

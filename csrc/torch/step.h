@@ -1,0 +1,93 @@
+// The one owner of a budget's step. It knows where the step is, takes the tensors that autograd saves, gives
+// them back, and says when weights are about to be used. Python is told only of what is rare or slow.
+#pragma once
+
+#include "torch/state.h"
+#include "torch/tape.h"
+
+namespace stepkit::torch {
+
+// A *layer* is the id of a module, or 0.
+class Step : public Subscriber {
+ public:
+  // `tape` is null if nothing is recomputed. `parts` is a stepkit.torch._budget.budget.StepParts.
+  Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, const py::object& parts);
+
+  // The three are the budget's MemoryAccounting, and its WeightHooks and Recomputer or None.
+  void begin(py::object accounting, py::object weights, py::object recomputer);
+  void end();
+
+  // Whether the step wants what is saved now. It does not in a forked child.
+  bool wants_saves() const { return accounting_ && forks_ == timing::count_forks(); }
+  // Gives the engine the storage of a view that was made of `tensor`, if that can move. `in_graph` is the
+  // tensor itself, or the DTensor that it is the shard of.
+  void save(KeptView& view, py::handle tensor, py::handle in_graph);
+  // Comes after each save. Returns the layer.
+  Address note_saved(py::handle tensor, const KeptView& view);
+  py::object restore(const KeptView& view, Address layer);
+
+  py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override;
+  py::object backward(const Arguments& arguments, const Proceed& proceed) override;
+  void state_dict(py::handle module) override;
+
+  // Whether this thread is running the step. On a GPU, backward runs in autograd's threads.
+  bool is_here() const;
+  bool is_in_forward() const { return is_own_thread() && to_int(invoke(api().graph_task_id)) < 0; }
+  // For an error: the phase, the layer, and the layer that has just returned to it.
+  std::tuple<const char*, Address, Address> place(bool op_has_ended) const;
+  // By layer: the most that its own calls have had saved at once in this step.
+  py::dict saved_by_layer() const;
+  // Whether a module is running whose calls the tape must not see.
+  bool hides_calls() const;
+  size_t foreign_tensors_on(py::handle storage) const;
+
+  Bytes smallest_noted = 0;  // the accounting is told of tensors from this size
+  bool saw_own_device = false;
+  py::object other_device = py::none();
+
+ private:
+  struct ModuleCall {
+    size_t number;
+    py::handle module;
+    bool is_ordinary;  // see `is_ordinary`
+    int children = 0;  // the calls that it has made so far
+  };
+  struct Layer {
+    std::shared_ptr<SavedBytes> saved = std::make_shared<SavedBytes>();
+    // By the number of calls that it has made: the weights that it then saved without calling their module.
+    std::unordered_map<int, std::vector<PyObject*>> borrowed_weights{};
+  };
+
+  bool is_own_thread() const;
+  bool is_ordinary(py::handle module);
+  bool is_ordinary_type(py::handle module);
+  Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
+  bool is_activation(py::handle base) const;
+  void enter(py::handle module, size_t number);
+  void leave(size_t number, const py::object& output);
+  void lock_weights(py::list weights);
+
+  const std::shared_ptr<Swapper> swapper_;
+  const std::shared_ptr<Storages> storages_;
+  const std::weak_ptr<State>
+      state_;  // a graph that outlives the budget must not keep the weights in its care
+  const std::shared_ptr<Tape> tape_;
+  const py::object parts_, is_ignored_, is_capturing_, are_hooks_enabled_, parameters_name_, children_name_;
+  const Bytes budget_;
+  py::object accounting_, weights_, recomputer_, layer_names_;  // null outside a step
+
+  std::thread::id thread_;
+  int forks_ = 0;
+  const char* phase_ = "outside a step";
+  std::vector<ModuleCall> calls_;
+  std::vector<size_t> passes_;  // the numbers of the running backward passes
+  size_t count_ = 0;
+  // The latest layers to return and to get a saved tensor back, and the one that is getting one back.
+  Address left_ = 0, restored_ = 0;
+  std::optional<Address> restoring_;
+  bool awaits_first_save_ = false;
+  std::unordered_map<Address, Layer> layers_;
+  std::unordered_map<PyTypeObject*, bool> is_ordinary_type_;
+};
+
+}  // namespace stepkit::torch

@@ -1,0 +1,428 @@
+#include "torch/tape.h"
+
+#include <pybind11/stl.h>
+
+#include "torch/state.h"
+
+namespace stepkit::torch {
+namespace {
+
+// Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
+constexpr Bytes kSmallestProduct = 65;
+constexpr size_t kMostCalls = 250'000, kMostVerdicts = 500'000;
+constexpr double kDistrusted = -1;
+
+py::handle or_none(PyObject* object) { return object ? object : Py_None; }
+
+// Batch norm's running statistics change with no new version.
+bool is_statistic(py::handle tensor) {
+  return !is_true(tensor, attribute().requires_grad) && to_int(py::getattr(tensor, attribute().ndim)) == 1;
+}
+
+void offer_for_discard(const ValueRef& value) {
+  const HandleRef handle = value->handle.lock();
+  if (handle && value->recipe && value->discards_left > 0) Storage::of(handle).value = value;
+}
+
+}  // namespace
+
+Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::object& parts)
+    : swapper(storages->swapper.shared_from_this()),
+      replayer(storages, parts.attr("replays")),
+      storages_(std::move(storages)),
+      owner_(std::move(owner)),
+      is_grad_enabled_(parts.attr("replays").attr("is_grad_enabled")),
+      is_tuning_(parts.attr("is_tuning")),
+      make_input_(parts.attr("replays").attr("input_type")),
+      error_type_(parts.attr("replays").attr("error_type")),
+      constant_types_(parts.attr("constant_types")),
+      obstacles_(parts.attr("obstacles")),
+      values_(*storages_, [this] { settle(); }) {
+  // From then on only the storage's record, and the recipes that read it, may keep its value alive.
+  storages_->on_discard = [this](py::handle storage) { values_.forget(storage); };
+}
+
+bool Tape::distrust_suspects() {
+  if (replayer.suspects.empty()) return false;
+  for (auto at = verdicts_.begin(); at != verdicts_.end();) at = at->second < 0 ? ++at : verdicts_.erase(at);
+  for (const uint64_t key : std::exchange(replayer.suspects, {})) verdicts_[key] = kDistrusted;
+  return true;
+}
+
+void Tape::settle() {
+  const OutsideCompiler untraced;
+  const DeferredSignals deferred;
+  for (const HandleRef& handle : swapper->handles()) {
+    try {
+      if (Storage::of(handle).checksum) replayer.recompute(handle, false);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(error_type_)) throw;
+    }
+  }
+  values_.drop_recipes();
+  for (const HandleRef& handle : swapper->handles()) {
+    if (!Storage::of(handle).checksum) const ValueRef last = std::move(Storage::of(handle).value);
+  }
+}
+
+bool Tape::begin() {
+  if (verdicts_.size() > kMostVerdicts) verdicts_.clear(), values_.tainted.clear();
+  values_.log = Swapper::Exclusive(*swapper)->begin_calls();
+  return is_logging = values_.log != nullptr;
+}
+
+void Tape::end() {
+  values_.end_step();
+  is_logging = is_trying = replayer.is_in_backward = false;
+}
+
+PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
+  const size_t serial = role_of(function, args, kwargs);
+  const Role role = roles_[serial];
+  py::object completed;
+  if (role.drops_arguments)
+    kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
+  if (role.is_ignored || !values_.log) return PyObject_Call(function, args, kwargs);
+  if (is_trying) ask("poll_trial");
+
+  const CallArguments arguments(constant_types_, args, kwargs);
+  const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_);
+  const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() && holds(is_grad_enabled_) &&
+                         values_.log->calls.size() < kMostCalls;
+  RunningCall call;
+  call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
+  call.entry.can_replay =
+      role.can_replay && arguments.are_plain && !(role.is_convolution && holds(is_tuning_));
+  for (PyObject* const tensor : arguments.tensors) {
+    const bool is_target = call.is_in_place && tensor == arguments.tensors[0];
+    if (!is_logged && !escapes && !is_target && !role.has_statistics) break;
+    std::optional<Sighting> seen = values_.sight(tensor);
+    if (!seen) {
+      call.entry.can_replay = false;
+      call.is_in_place &= !is_target;
+    } else if (escapes || (role.has_statistics && is_statistic(tensor))) {
+      values_.spoil(*values_.of(*seen));
+    } else if (is_logged || is_target) {
+      ValueRef value = values_.of(*seen);
+      call.inputs.push_back({std::move(*seen), std::move(value)});
+    }
+  }
+  call.is_in_place &= !call.inputs.empty();
+  if (is_logged) return run_logged(call, serial, function, args, kwargs, arguments);
+  if (call.is_in_place) overwrite(call.inputs[0]);
+  return PyObject_Call(function, args, kwargs);
+}
+
+void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
+  RunningCall* const call = running_;
+  const int position = call ? call->saves++ : 0;
+  if (!values_.log || !handle) return;
+  const std::optional<Sighting> seen = values_.sight(tensor);
+  if (!seen) return;
+  ValueRef& place = values_.place_of(seen->storage);
+  if (call && call->is_in_place && call->inputs[0].seen.storage.is(seen->storage)) {
+    call->target_handle = handle;
+  } else if (call && !place) {
+    const ValueRef value = place = values_.make(*seen);
+    value->handle = handle, value->is_saved = true;
+    std::optional<budget::Moment> now = swapper->engine().now();
+    if (!now || value->bytes < kSmallestProduct || !values_.covers(*seen, *value)) return;
+    call->made.push_back({value, true, position, std::move(*now)});
+    if (call->is_on_trial) ask("note_hidden", position, seen->storage);
+  } else {
+    const ValueRef value = values_.of(*seen);
+    if (!call) values_.expose(*value);
+    link(value, handle);
+  }
+}
+
+void Tape::before_write(const py::iterable& tensors) {
+  for (const py::handle tensor : tensors) {
+    if (const std::optional<Sighting> seen = values_.sight(tensor)) values_.overwrite(*seen);
+  }
+}
+
+void Tape::taint(Value& value) {
+  values_.tainted.insert(value.key);
+  value.round = values_.round;
+  values_.spoil(value);
+}
+
+size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
+  if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
+  const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
+  if (found.is_none()) return 0;  // and it is not kept alive
+  const auto flags = found.cast<std::array<bool, 8>>();
+  roles_.push_back({flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7]});
+  serials_[function] = roles_.size() - 1;
+  return roles_.size() - 1;
+}
+
+void Tape::overwrite(const Operand& target) {
+  if (target.value->is_watched) ask("check_value", target.value);
+  values_.overwrite(target.seen);
+}
+
+void Tape::link(const ValueRef& value, const HandleRef& handle) {
+  value->handle = handle;
+  if (std::exchange(value->is_saved, true)) return;
+  if (auto* entry = values_.logged(*value)) entry->buffer = handle->slot.id;
+  if (value->is_watched) ask("note_buffer", value, handle->slot.id);
+  offer_for_discard(value);
+}
+
+// The plan, if it knows the next call by this key.
+const budget::CallPlan* Tape::plan_for(size_t call, uint64_t key) const {
+  const budget::CallPlan* const plan = swapper->engine().call_plan();
+  return plan && call < plan->index->keys.size() && plan->index->keys[call] == key ? plan : nullptr;
+}
+
+void Tape::watch(const ValueRef& value, const Sighting& seen) {
+  if (!value->is_volatile && !std::exchange(value->is_watched, true))
+    ask("watch", value, seen.tensor, seen.storage);
+}
+
+PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args,
+                           PyObject* kwargs, const CallArguments& arguments) {
+  const std::shared_ptr<budget::CallLog> log = values_.log;
+  budget::CallLog::Entry& entry = call.entry;
+  entry.depth = std::exchange(least_depth_, depth_);
+  entry.key = mix_hash(log->key, static_cast<int64_t>(2 * serial + call.is_in_place));
+  for (const Operand& input : call.inputs) {
+    entry.can_replay &= values_.enter(*input.value, entry.key, -1).can_be_read;
+    entry.reads.push_back(input.value->number);
+    entry.key = mix_hash(entry.key, input.value->number);
+  }
+  const bool is_obstructed = std::any_of(obstacles_.begin(), obstacles_.end(), holds);
+  entry.can_replay &= !is_obstructed;
+  const auto verdict = verdicts_.find(entry.key);
+  const bool is_new = verdict == verdicts_.end();
+  if (!is_new) entry.can_replay &= (entry.growth = verdict->second) >= 0;
+  is_trying |= is_new && entry.can_replay;
+  const bool watches = is_trying && !is_obstructed;
+  for (const Operand& input : call.inputs) watches ? watch(input.value, input.seen) : void();
+
+  const budget::CallPlan* const plan = plan_for(log->calls.size(), entry.key);
+  if (entry.can_replay && (is_new || (plan && plan->is_replayed[log->calls.size()]))) {
+    call.recipe = write_recipe(call, roles_[serial], function, arguments);
+    entry.can_replay = call.recipe != nullptr;
+    if (is_new && !call.recipe) verdicts_[entry.key] = kDistrusted;
+  }
+  const bool needs_verdict = is_new && call.recipe;
+  if (needs_verdict) {
+    py::list storages;
+    for (const Operand& input : call.inputs) storages.append(input.seen.storage);
+    call.is_on_trial = ask("begin_trial", call.recipe, storages).cast<bool>();
+  }
+  if (call.is_in_place) overwrite(call.inputs[0]);
+
+  std::optional<budget::Moment> start = swapper->engine().now();
+  running_ = &call;
+  py::object result = stolen(PyObject_Call(function, args, kwargs));
+  running_ = nullptr;
+  std::optional<budget::Moment> end = swapper->engine().now();
+  if (!result || !start || !end || log != values_.log) return result.release().ptr();
+
+  check_inputs(call);
+  find_outputs(call, result);
+  entry.moments.push_back(std::move(*start));
+  enter_products(call, watches);
+  entry.moments.push_back(std::move(*end));
+  if (needs_verdict) {
+    verdicts_[entry.key] = entry.growth = ask("end_trial", call.recipe).cast<double>();
+    entry.can_replay &= entry.growth >= 0;
+  }
+  if (call.recipe && entry.can_replay) keep_recipe(call);
+  log->key = mix_hash(entry.key, entry.products) | 1;
+  entry.can_replay &= entry.products > 0;
+  log->calls.push_back(std::move(entry));
+  return result.release().ptr();
+}
+
+// A write that the call's name did not announce is found afterwards.
+void Tape::check_inputs(RunningCall& call) {
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const Operand& input = call.inputs[i];
+    if (!call.is_in_place || input.value != call.inputs[0].value) {
+      if (version_of(input.seen.tensor) != input.seen.version) values_.spoil(*input.value);
+    }
+    call.entry.can_replay &= !input.value->is_volatile;
+  }
+}
+
+void Tape::find_outputs(RunningCall& call, py::handle result) {
+  if (call.is_in_place) {
+    Sighting seen = call.inputs[0].seen;
+    seen.version = version_of(seen.tensor);
+    const ValueRef value = values_.of(seen);
+    if (call.target_handle) value->handle = call.target_handle, value->is_saved = true;
+    call.made.push_back({value, false, -1, {}, std::move(seen)});
+  }
+  int position = -1;
+  for_each_leaf(result.ptr(), [&](PyObject* output) {
+    if (!is_plain_tensor(output)) return;
+    ++position;
+    std::optional<Sighting> seen = values_.sight(output);
+    if (!seen) return;
+    ValueRef& place = values_.place_of(seen->storage);
+    if (!place) {
+      place = values_.make(*seen);
+      if (values_.covers(*seen, *place)) call.made.push_back({place, false, position, {}, std::move(seen)});
+      return;
+    }
+    for (Made& made : call.made) {
+      if (made.value != place || !made.is_hidden) continue;
+      place->version = seen->version;
+      made = {place, false, position, {}, std::move(seen)};
+      return;
+    }
+  });
+  std::stable_partition(call.made.begin(), call.made.end(), [](const Made& made) { return made.is_hidden; });
+}
+
+void Tape::enter_products(RunningCall& call, bool watches) {
+  budget::CallLog::Entry& entry = call.entry;
+  entry.first_product = static_cast<int>(values_.log->values.size());
+  for (Made& made : call.made) {
+    Value& value = *made.value;
+    budget::CallLog::LoggedValue& logged = values_.enter(value, entry.key, value.place = entry.products++);
+    logged.can_be_made = !value.is_volatile && value.bytes >= kSmallestProduct;
+    if (made.is_hidden) entry.moments.push_back(std::move(made.saved_at));
+    if (watches && !made.is_hidden) watch(made.value, *made.seen);
+    if (call.recipe)
+      call.recipe->products.push_back({made.value, made.is_hidden, made.position, value.bytes});
+  }
+}
+
+// All but the held inputs and the products. Null if an input cannot be described.
+std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& role, py::handle function,
+                                           const CallArguments& arguments) try {
+  const auto recipe = std::make_shared<Recipe>();
+  for (const Operand& input : call.inputs) {
+    const py::handle t = input.seen.tensor;
+    const Attributes& names = attribute();
+    if (call_method(t, names.is_conj).ptr() == Py_True || call_method(t, names.is_neg).ptr() == Py_True)
+      return nullptr;
+    py::tuple layout = py::make_tuple(py::getattr(t, names.dtype), py::getattr(t, names.requires_grad),
+                                      call_method(t, names.storage_offset), py::getattr(t, names.shape),
+                                      call_method(t, names.stride));
+    recipe->inputs.push_back({input.value, nullptr, std::move(layout)});
+  }
+  std::tie(recipe->args, recipe->kwargs) = arguments.without_tensors([&](PyObject* tensor) -> py::object {
+    for (size_t i = 0; i < call.inputs.size(); ++i) {
+      if (call.inputs[i].seen.tensor.ptr() != tensor) continue;
+      while (input_stand_ins_.size() <= i) input_stand_ins_.push_back(make_input_(input_stand_ins_.size()));
+      return input_stand_ins_[i];
+    }
+    return ask("copy_statistic", py::handle(tensor));
+  });
+  recipe->settings = replayer.read_settings();
+  recipe->function = py::reinterpret_borrow<py::object>(function);
+  recipe->generator_state = role.is_random ? ask("generator_state") : py::none();
+  recipe->is_in_place = call.is_in_place;
+  recipe->key = call.entry.key;
+  recipe->order = ++recipes_;
+  return recipe;
+} catch (const py::error_already_set& error) {
+  if (!error.matches(PyExc_RuntimeError)) throw;
+  return nullptr;  // a nested tensor has no strides
+}
+
+// Holds the inputs that have no recipe, and gives this one to the products that the plan recomputes.
+void Tape::keep_recipe(RunningCall& call) {
+  const size_t number = values_.log->calls.size();
+  const budget::CallPlan* plan = plan_for(number, call.entry.key);
+  if (!plan || !plan->is_replayed[number] || (call.is_in_place && !call.inputs[0].value->recipe)) return;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    Value& value = *call.inputs[i].value;
+    value.has_readers = true;
+    if (value.recipe) continue;
+    std::shared_ptr<KeptView>& held = call.recipe->inputs[i].held;
+    if ((held = value.held.lock())) continue;
+    const Sighting& seen = call.inputs[i].seen;
+    // Swapping what the program keeps anyway would free nothing.
+    const auto at = static_cast<size_t>(value.number);
+    const bool stays = value.bytes < kSmallestProduct ||
+                       (at < plan->index->is_lasting.size() && plan->index->is_lasting[at]);
+    value.held = held = std::make_shared<KeptView>(seen.tensor);
+    const HandleRef known = storages_->find(seen.storage);
+    held->attach(known || stays ? known : storages_->hold(seen.storage));
+    values_.logged(value)->is_held = true;
+    if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
+    if (!(plan = plan_for(number, call.entry.key))) return;  // another thread may have replaced the plan
+  }
+  call.recipe->growth = call.entry.growth;
+  call.recipe->alive = any_recipe_.lock();
+  if (!call.recipe->alive) any_recipe_ = call.recipe->alive = std::make_shared<char>();
+  for (const Made& made : call.made) {
+    const auto at = static_cast<size_t>(made.value->number);
+    if (at >= plan->is_recomputed.size() || !plan->is_recomputed[at] ||
+        !values_.logged(*made.value)->can_be_made)
+      continue;
+    made.value->recipe = call.recipe;
+    made.value->discards_left = plan->discards[at];
+    offer_for_discard(made.value);
+  }
+}
+
+void bind_tape(py::module_& module) {
+  py::class_<Value, ValueRef>(module, "Value", py::module_local())
+      .def_readwrite("is_watched", &Value::is_watched)
+      // The number of its buffer, if autograd has saved it.
+      .def_property_readonly("buffer", [](const Value& self) {
+        const HandleRef handle = self.is_saved ? self.handle.lock() : nullptr;
+        return handle ? std::optional(handle->slot.id) : std::nullopt;
+      });
+  py::class_<Recipe, std::shared_ptr<Recipe>>(module, "Recipe", py::module_local())
+      .def_readonly("function", &Recipe::function)
+      .def_readonly("args", &Recipe::args)
+      .def_readonly("kwargs", &Recipe::kwargs)
+      .def_readonly("settings", &Recipe::settings)
+      .def_readonly("generator_state", &Recipe::generator_state)
+      .def_readonly("is_in_place", &Recipe::is_in_place)
+      .def("layouts",
+           [](const Recipe& self) {
+             py::list all;
+             for (const Recipe::Input& input : self.inputs) all.append(input.layout);
+             return all;
+           })
+      .def("products", [](const Recipe& self) {
+        std::vector<std::tuple<std::optional<ValueRef>, int, Bytes>> all;
+        for (const Recipe::Product& p : self.products) all.emplace_back(p.value.lock(), p.position, p.bytes);
+        return all;
+      });
+  py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())
+      .def(py::init([](const State& state, py::object owner, const py::object& parts) {
+             return std::make_shared<Tape>(state.storages(), std::move(owner), parts);
+           }),
+           "state"_a, "owner"_a, "parts"_a)
+      .def("recorder",
+           [](const std::shared_ptr<Tape>& self) {
+             return callable([self](const Arguments& given) {
+               if (given.positional != 3 || !PyTuple_Check(given.values[1]))
+                 throw py::type_error("expected a function, a tuple, and a dict or None");
+               PyObject* const kwargs = PyDict_Check(given.values[2]) ? given.values[2] : nullptr;
+               return self->record(given.values[0], given.values[1], kwargs);
+             });
+           })
+      .def(
+          "try_out",
+          [](Tape& self, const Recipe& recipe, const std::vector<py::object>& inputs,
+             const py::object& on_save) {
+            return self.replayer.try_out(recipe, inputs,
+                                         [&](int place, py::handle saved) { on_save(place, saved); });
+          },
+          "recipe"_a, "inputs"_a, "on_save"_a)
+      .def_readwrite("is_logging", &Tape::is_logging)
+      .def_readonly("is_trying", &Tape::is_trying)
+      .def_property_readonly("is_on", &Tape::is_on)
+      .def("has_recipes", &Tape::has_recipes)
+      .def("begin", &Tape::begin)
+      .def("end", &Tape::end)
+      .def("before_write", &Tape::before_write, "tensors"_a)
+      .def("taint", &Tape::taint, "value"_a)
+      .def("distrust_suspects", &Tape::distrust_suspects)
+      .def("settle", &Tape::settle);
+}
+
+}  // namespace stepkit::torch

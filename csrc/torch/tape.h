@@ -1,0 +1,111 @@
+// Writes down each call of PyTorch's that a step makes, and keeps a recipe of those that its plan replays.
+// It runs inside a torch function mode. All that is rare or slow is left to Python: see Recomputer in
+// stepkit/torch/_budget/recomputer.py.
+#pragma once
+
+#include "torch/call_arguments.h"
+#include "torch/live_values.h"
+#include "torch/replayer.h"
+
+namespace stepkit::torch {
+
+class Tape {
+ public:
+  // `owner` is a weak proxy of the Recomputer. `parts` is a stepkit.torch._budget.recomputer.TapeParts.
+  Tape(std::shared_ptr<Storages> storages, py::object owner, const py::object& parts);
+  Tape(const Tape&) = delete;
+  ~Tape() { storages_->on_discard = nullptr; }
+
+  // Returns whether the step's calls are wanted.
+  bool begin();
+  void end();
+  bool is_on() const { return values_.log != nullptr; }
+
+  // Runs the call. `kwargs` may be null.
+  PyObject* record(PyObject* function, PyObject* args, PyObject* kwargs);
+  // Autograd has saved the tensor in forward. `handle` is null if it stays where it is.
+  void note_saved(py::handle tensor, const HandleRef& handle);
+  // So many module calls are running now.
+  void note_depth(size_t modules) {
+    depth_ = static_cast<int>(modules), least_depth_ = std::min(least_depth_, depth_);
+  }
+  // Comes before a write that will not be seen.
+  void before_write(const py::iterable& tensors);
+  void taint(Value& value);
+  // The calls that have had a part in a fault are never replayed again, and all others are tried afresh.
+  // Returns whether there were any.
+  bool distrust_suspects();
+  void end_round() { ++values_.round; }
+  bool has_recipes() const { return !any_recipe_.expired(); }
+  // Recomputes all that is discarded, and forgets every recipe. A fault is raised when its tensor is used.
+  void settle();
+
+  const std::shared_ptr<Swapper> swapper;
+  Replayer replayer;
+  bool is_logging = false;
+  bool is_trying = false;  // the step has made a call that no earlier one made at that point
+
+ private:
+  // As stepkit.torch._budget.roles.Role has them.
+  struct Role {
+    bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
+        is_convolution;
+  };
+  struct Operand {
+    Sighting seen;
+    ValueRef value;
+  };
+  struct Made {
+    ValueRef value;
+    bool is_hidden;
+    int position;
+    budget::Moment saved_at{};
+    std::optional<Sighting> seen{};  // unless it is hidden
+  };
+  struct RunningCall {
+    budget::CallLog::Entry entry;
+    std::vector<Operand> inputs;
+    std::vector<Made> made;
+    std::shared_ptr<Recipe> recipe;
+    HandleRef target_handle;  // if it saves what it writes in place
+    bool is_in_place = false, is_on_trial = false;
+    int saves = 0;
+  };
+
+  template <class... Details>
+  py::object ask(const char* method, const Details&... details) {
+    const OutsideCompiler untraced;
+    return owner_.attr(method)(details...);
+  }
+  size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
+  void overwrite(const Operand& target);
+  void link(const ValueRef& value, const HandleRef& handle);
+  const budget::CallPlan* plan_for(size_t call, uint64_t key) const;
+  void watch(const ValueRef& value, const Sighting& seen);
+  PyObject* run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args, PyObject* kwargs,
+                       const CallArguments& arguments);
+  void check_inputs(RunningCall& call);
+  void find_outputs(RunningCall& call, py::handle result);
+  void enter_products(RunningCall& call, bool watches);
+  std::shared_ptr<Recipe> write_recipe(const RunningCall& call, const Role& role, py::handle function,
+                                       const CallArguments& arguments);
+  void keep_recipe(RunningCall& call);
+
+  const std::shared_ptr<Storages> storages_;
+  const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_;
+  const py::tuple constant_types_, obstacles_;
+  LiveValues values_;
+  py::dict serials_;  // by function: its place in `roles_`
+  // The first is of foreign functions.
+  std::vector<Role> roles_{{false, true, false, false, false, false, false, false}};
+  std::unordered_map<uint64_t, double> verdicts_;  // by key: the growth of a replay
+  std::vector<py::object> input_stand_ins_;
+  std::weak_ptr<char> any_recipe_;
+  int64_t recipes_ = 0;
+  int depth_ = 0, least_depth_ = 0;  // the second since the last logged call
+  static inline thread_local RunningCall* running_ = nullptr;
+  const py::str out_name_ = interned("out"), max_norm_name_ = interned("max_norm"),
+                inplace_name_ = interned("inplace");
+};
+
+}  // namespace stepkit::torch

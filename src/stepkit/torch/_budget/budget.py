@@ -1,0 +1,329 @@
+"""The budget of a PyTorch step. `MemoryBudget`, `SwapScheduler` and `stepkit run` all use this one."""
+
+import dataclasses
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from ... import _core
+from ..._devices import CPU, resolve
+from ..._frameworks.torch import FRAMEWORK
+from ..._interrupts import entry, uninterrupted
+from ...swap._report import Report
+from ...swap._sizes import Size
+from ...swap._swapping import Directory, Swapping
+from .._compat import patches
+from .._compat.events import Subscription
+from .._gradients.parameters import with_hooks
+from .accounting import MemoryAccounting, StepFigures
+from .memory import State, TorchMemory, failed_request
+from .modules import StepParts, refuse_wrappers
+from .recomputer import Recomputer
+from .saved import SavedTensorHooks
+from .updates import UpdateHooks
+from .weights import WeightHooks
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_this_thread = threading.local()
+# `stepkit run` listens here, to leave a script that has a budget of its own alone.
+before_new_budget: list[Callable[[], None]] = []
+# Those that have a model or an optimizer, and have not been closed.
+_with_state: "weakref.WeakSet[Budget]" = weakref.WeakSet()
+
+
+def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:
+    """`model.to` would have each RNN gather its weights in the GPU's own memory."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.to(device))
+    for parameter in model.parameters():
+        for tensor in (parameter, parameter.grad):
+            if tensor is not None and tensor.device != device:
+                tensor.data = tensor.data.to(device)
+
+
+class Budget(Swapping):
+    """It makes its parts for one device, and begins and ends each step. The native `Step` runs that."""
+
+    _counts_cpu_tensors = True
+    _finds_all_state = False  # so that there is none which the program could pass, and has not
+    _only_measures = False  # nothing is moved or refused
+
+    def __init__(
+        self,
+        budget: Size,
+        max_prefetch_bytes: Size | None = None,
+        host_budget: Size | None = None,
+        spill_dir: Directory | None = None,
+    ) -> None:
+        super().__init__(budget, max_prefetch_bytes, host_budget, spill_dir)
+        self._device: int | None = None
+        self._model: torch.nn.Module | None = None
+        self._optimizer: Any = None
+        self._state: State | None = None
+        self._weights: WeightHooks | None = None
+        self._recomputer: Recomputer | None = None
+        self._updates: list[weakref.ref[UpdateHooks]] = []  # each lives as long as its optimizer
+        self._stop_watching_addresses: Callable[[], object] | None = None
+        self._lasting_hooks: SavedTensorHooks | None = None  # if set, steps put on none of their own
+        self._events = Subscription()
+        self._figures = StepFigures({}, {}, 0)
+
+    @property
+    def _has_state(self) -> bool:
+        return self._model is not None or self._optimizer is not None
+
+    def _manage(self, model: torch.nn.Module | None, optimizer: Any, device: Any) -> None:
+        """Takes the arguments of a budget that the program makes."""
+        for listener in list(before_new_budget):
+            listener()
+        self._device = None if device is None else resolve(self._name, device)
+        if model is not None:
+            if not isinstance(model, torch.nn.Module):
+                raise TypeError(
+                    f"{self._name}: model is of type {type(model).__name__}; expected a torch.nn.Module"
+                )
+            refuse_wrappers(self._name, model)
+        self._model = model
+        self._optimizer = None if optimizer is None else with_hooks(self._name, optimizer)
+        if self._has_state:
+            self._take_over()
+            self._place_state()
+
+    @uninterrupted
+    def _take_over(self) -> None:
+        """Two engines cannot move the same tensors, so an older one is closed without fetching them."""
+        weights = set() if self._model is None else set(map(id, self._model.parameters()))
+        for older in list(_with_state):
+            if older._has_any_of(weights, self._optimizer):
+                older._hand_over()
+        _with_state.add(self)
+
+    def _has_any_of(self, weights: set[int], optimizer: object) -> bool:
+        has_weight = self._model is not None and not weights.isdisjoint(map(id, self._model.parameters()))
+        return has_weight or (optimizer is not None and optimizer is self._optimizer)
+
+    def _hand_over(self) -> None:
+        if self._swapper and self._swapper.in_step:
+            raise RuntimeError(f"{self._name}: a step is running on this model or optimizer; end it first")
+        self._drop_state()
+        _with_state.discard(self)
+        self._mark_closed()
+
+    def _place_state(self) -> None:
+        """With no `device`, a model that fits waits for the first step: the program may yet move it."""
+        index, parameters = self._choose_device(), self._parameters()
+        size = sum(p.numel() * p.element_size() for p in parameters if not is_lazy(p))
+        overflows = self._model is not None and size > self._sizes[0].on(index)
+        if self._device is not None or overflows:
+            self._move_to(index, take_from_cpu=self._device is not None)
+        if self._weights and overflows:
+            self._weights.adopt()
+            self._weights.prepare_for_holders(parameters)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        if self._model is not None:
+            return list(self._model.parameters())
+        return [p for each in self._optimizers() for group in each.param_groups for p in group["params"]]
+
+    def _optimizers(self) -> list[Any]:
+        return [] if self._optimizer is None else [self._optimizer]
+
+    def _update_hooks(self) -> list[UpdateHooks]:
+        return [hooks for ref in self._updates if (hooks := ref())]
+
+    def _hook_updates(self, optimizer: Any) -> UpdateHooks:
+        assert self._state
+        hooks = UpdateHooks(self._state, optimizer, owner=self)
+        self._updates = [*map(weakref.ref, self._update_hooks()), weakref.ref(hooks)]
+        return hooks
+
+    def _memory_on(self, index: int) -> TorchMemory:
+        if index == CPU and self._counts_cpu_tensors and not FRAMEWORK.is_counted:
+            warnings.warn(
+                f"{self._name}: PyTorch's allocations cannot be counted here, so the budget covers only the "
+                "tensors that can be swapped",
+                stacklevel=2,
+            )
+        counts_cpu = self._counts_cpu_tensors and FRAMEWORK.is_counted
+        return TorchMemory(index, self._name, counts_cpu, self._only_measures)
+
+    def _make_parts(self, memory: TorchMemory) -> State:
+        # The collector cannot see through the engine, so that must not hold the accounting, which holds it.
+        def explain(needed: int, op_has_ended: bool) -> str:
+            return alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
+
+        def make_step(tape: _core.Tape | None) -> _core.Step:
+            return _core.Step(state, tape, StepParts(self._budget))
+
+        self._state = state = State(self._open(memory, memory.index, explain), memory, self._budget)
+        self._recomputer = Recomputer(state, make_step) if self._may_recompute else None
+        self._step = self._recomputer.step if self._recomputer else make_step(None)
+        self._accounting = MemoryAccounting(state, self._step, self._model, self._finds_all_state)
+        accounting = weakref.ref(self._accounting)
+        self._weights = None if self._model is None else WeightHooks(state, self._model)
+        return state
+
+    def _adopt(self) -> None:
+        if self._weights:
+            self._weights.adopt()
+        for hooks in self._update_hooks():
+            hooks.adopt()
+
+    def _choose_device(self) -> int:
+        if self._device is not None:
+            return self._device
+        if parameters := self._parameters():
+            return resolve(self._name, next((p.device for p in parameters if p.is_cuda), "cpu"))
+        # Another framework may be on a GPU while PyTorch is not.
+        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        return resolve(self._name, None if on_gpu else "cpu")
+
+    def _move_to(self, index: int, take_from_cpu: bool = False) -> None:
+        memory, parameters = self._memory_on(index), self._parameters()
+        takes = take_from_cpu and self._model is not None and any(map(memory.is_on_host, parameters))
+        if parameters and not takes and all(p.device != memory.device for p in parameters):
+            raise ValueError(
+                f"{self._name}: the weights are on {parameters[0].device}, but device is {memory.device}"
+            )
+        memory.read_capacity()
+        self._drop_state()
+        state = self._make_parts(memory)
+        if self._has_state and index != CPU and not memory.only_measures:
+            (watching := Subscription()).add_movable_storages(state.all_storages)
+            self._stop_watching_addresses = weakref.finalize(self, uninterrupted(watching.cancel))
+        if takes and self._model is not None:
+            state.take_from_cpu(parameters, _core.Kind.WEIGHTS)
+            state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
+            state.adopt_gradients(parameters)
+            _move_the_rest(self._model, memory.device)
+        for hooks in map(self._hook_updates, self._optimizers()):
+            if takes:
+                hooks.take_from_cpu()
+
+    def _drop_state(self) -> None:
+        for hooks in self._update_hooks():
+            hooks.remove()
+        if self._state:
+            self._state.release()
+        if self._stop_watching_addresses:
+            self._stop_watching_addresses()
+        self._weights, self._updates = None, []
+
+    @entry
+    def start(self) -> None:
+        """Begin a step in this thread."""
+        self._require_open()
+        if getattr(_this_thread, "budget", None) or (self._swapper and self._swapper.in_step):
+            raise RuntimeError(f"{self._name}: a step is already running; `with` blocks cannot be nested")
+        index = self._choose_device()
+        if not self._state or index != self._state.memory.index:
+            self._move_to(index)
+        assert self._state
+        memory = self._state.memory
+        if self._has_state:
+            memory.refuse_capture()
+        memory.read_capacity()
+        self._adopt()
+        if self._recomputer:
+            self._recomputer.begin_step()
+        self._accounting.begin_step(self._optimizers())
+        try:
+            self._step.begin(self._accounting, self._weights, self._recomputer)
+            # An op that is timed inside a graph could not be read until a replay.
+            self._state.swapper.begin_step(with_empty_op=not memory.is_capturing())
+            self._subscribe()
+            self._hooks = self._lasting_hooks or SavedTensorHooks()
+            self._hooks.give_to(self._step)
+        except BaseException as error:
+            self._end_step(type(error))
+            raise
+        _this_thread.budget = self
+
+    def _subscribe(self) -> None:
+        state_dicts = [patches.STATE_DICT] if self._weights else []
+        self._events.add(self._step, patches.MODULE_CALL, patches.BACKWARD, *state_dicts)
+        before = self._recomputer.before_update if self._recomputer else lambda update: None
+        self._events.add_updates(None, before, self._accounting.after_update)
+
+    def _end_step(self, error: type[BaseException] | None, request: int = 0) -> None:
+        assert self._state
+        try:
+            if self._recomputer:
+                self._recomputer.end_step(succeeded=error is None)
+        except BaseException as failure:
+            error, request = type(failure), 0
+            raise
+        finally:
+            try:
+                self._state.swapper.end_step(error, request)
+            finally:
+                self._events.cancel()
+                self._step.end()
+                if self._weights:
+                    self._weights.unhook_gradients()
+                self._figures = self._accounting.end_step()
+
+    @uninterrupted
+    def stop(self) -> None:
+        """End the step. Its graph can still be backpropagated."""
+        self._stop(None)
+
+    def _stop(self, error: type[BaseException] | None, request: int = 0) -> None:
+        if getattr(_this_thread, "budget", None) is not self:
+            raise RuntimeError(f"{self._name}.stop: this thread has not started a step")
+        try:
+            _this_thread.budget = None
+            self._hooks.give_to(None)
+            if self._hooks is not self._lasting_hooks:
+                self._hooks.remove(has_failed=error is not None)
+        finally:
+            self._end_step(error, request)
+        if error is None and self._step.other_device and not self._step.saw_own_device:
+            warnings.warn(
+                f"{self._name}: the step saved its tensors on {self._step.other_device}, where this "
+                "budget manages nothing. Pass that as device=",
+                stacklevel=3,
+            )
+
+    def _report_of(self, swapper: _core.Swapper, step: _core.EndedStep) -> Report:
+        report = super()._report_of(swapper, step)
+        if self._counts_cpu_tensors:
+            layers, reserved = self._figures.peak_by_name(), self._figures.reserved_bytes
+            report = dataclasses.replace(
+                report, _is_whole_step=True, peak_by_layer=layers, reserved_bytes=reserved
+            )
+        # Checkpointing does nothing for weights.
+        return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report
+
+    @uninterrupted
+    def close(self) -> None:
+        """Bring everything back to the device, whatever the budget, and give up the host memory or file.
+
+        Weights and state stay where they are if the program shares their memory, or the GPU has no room.
+        """
+        try:
+            super().close()
+        finally:
+            if self._closed:  # even if a warning has been turned into an error
+                self._hand_over()
+        if self._recomputer:
+            self._recomputer.tape.settle()
+
+    @entry
+    def __enter__(self) -> "Self":
+        self.start()
+        return self
+
+    @uninterrupted
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: object
+    ) -> None:
+        self._stop(kind, failed_request(error))

@@ -1,0 +1,198 @@
+"""The checks of a step that makes calls which no earlier step made. Later steps rely on what they find.
+
+Each new kind of call is replayed at once, and trusted only if that gives the same bits. Each value is
+fingerprinted when it is first seen and again at its end, which finds writes that PyTorch does not count.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from ... import _core
+from ..._devices import CPU
+from ..._interrupts import uninterrupted
+from .._compat import private
+from .memory import State
+
+# One number on the CPU; on a GPU, one for each piece of the memory.
+Fingerprint = int | list[int]
+
+_DISTRUSTED = -1.0
+_MOST_KINDS, _MOST_RECENT, _OLDER_IN_A_POLL = 20_000, 48, 8
+_SMALLEST_PRODUCT = 65  # as the tape has it
+
+
+class _Watch(NamedTuple):
+    value: _core.Value
+    found: Fingerprint
+    source: UntypedStorage | Tensor  # a reference to a weight's storage would hold it in place
+
+
+class _Candidate(NamedTuple):
+    kind: object
+    storages: list[UntypedStorage]
+    generator_state: Tensor
+    hidden: dict[int, Fingerprint]  # by position
+    shown: dict[_core.Value, Fingerprint]
+
+
+class ReplayVerifier:
+    def __init__(
+        self, state: State, step: _core.Step, tape: _core.Tape, generator: Callable[[], torch.Generator]
+    ) -> None:
+        self._state, self._swapper, self._memory = state, state.swapper, state.memory
+        self._step, self._tape, self._generator = step, tape, generator
+        self._growths: dict[object, float] = {}  # by kind of call
+        self._known = _DISTRUSTED
+        self._candidate: _Candidate | None = None
+        # A watch keeps its storage until it is polled, which is before the program's next call.
+        self._watches: dict[_core.Value, _Watch] = {}
+        self._recent: list[_core.Value] = []
+        self._older: deque[_core.Value] = deque()
+        # What autograd has saved is checked when it is restored.
+        self._saved: dict[int, tuple[_core.Value, Fingerprint]] = {}  # by buffer
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        """What is done here is no part of the step's trace."""
+        self._swapper.pause(False)
+        try:
+            with private.without_modes(), private.without_transforms():
+                yield
+        finally:
+            self._swapper.resume()
+
+    def _checksum(self, storage: UntypedStorage) -> Fingerprint:
+        """It waits for the GPU."""
+        data, nbytes, device = storage.data_ptr(), storage.nbytes(), self._memory.index
+        if device == CPU or not nbytes:
+            return _core.checksum(data, nbytes)
+        pieces = torch.empty(_core.count_checksums(nbytes), dtype=torch.int64, device=storage.device)
+        _core.take_checksums(data, nbytes, pieces.data_ptr(), device, self._memory.stream())
+        return pieces.tolist()
+
+    @uninterrupted
+    def _fingerprint(self, source: UntypedStorage | Tensor) -> Fingerprint:
+        with self._untraced():
+            return self._checksum(source.untyped_storage() if isinstance(source, Tensor) else source)
+
+    def watch(self, value: _core.Value, tensor: Tensor, storage: UntypedStorage) -> None:
+        base = tensor if (viewed := private.base_of(tensor)) is None else viewed
+        if not isinstance(base, nn.Parameter) and self._state.knows(storage):
+            self._tape.taint(value)
+            return
+        found = self._fingerprint(storage)
+        if self._candidate:
+            self._candidate.shown[value] = found
+        if isinstance(base, nn.Parameter):
+            self._watches[value] = _Watch(value, found, base)
+        elif (buffer := value.buffer) is not None:
+            self._saved[buffer] = value, found
+        else:
+            self._watches[value] = _Watch(value, found, storage)
+            self._recent.append(value)
+
+    def note_buffer(self, value: _core.Value, buffer: int) -> None:
+        if (watch := self._watches.get(value)) and not isinstance(watch.source, Tensor):
+            self._saved[buffer] = value, self._watches.pop(value).found
+
+    def check(self, value: _core.Value) -> None:
+        if watch := self._watches.pop(value, None):
+            value.is_watched = False
+            if self._fingerprint(watch.source) != watch.found:
+                self._tape.taint(value)
+
+    def check_restored(self, buffer: int, storage: UntypedStorage) -> None:
+        if (watch := self._saved.pop(buffer, None)) and self._fingerprint(storage) != watch[1]:
+            self._tape.taint(watch[0])
+
+    def _is_still_watched(self, value: _core.Value) -> bool:
+        watch = self._watches.get(value)
+        if watch and not self._step.foreign_tensors_on(watch.source):
+            self.check(value)
+        return value in self._watches
+
+    def poll(self) -> None:
+        """Checks the values that the program has let go of: the latest few, and some others in turn."""
+        self._recent = list(filter(self._is_still_watched, self._recent))
+        for _ in range(min(len(self._older), _OLDER_IN_A_POLL)):
+            if self._is_still_watched(value := self._older.popleft()):
+                self._older.append(value)
+        self._older += self._recent[:-_MOST_RECENT]
+        del self._recent[:-_MOST_RECENT]
+
+    def check_all(self) -> None:
+        for value in list(self._watches):
+            self.check(value)
+
+    def end_step(self) -> None:
+        self._watches, self._recent, self._older, self._candidate = {}, [], deque(), None
+        self._saved.clear()
+        if len(self._growths) > _MOST_KINDS:
+            self.forget()
+
+    def forget(self) -> None:
+        self._growths.clear()
+
+    @uninterrupted
+    def begin_call(self, recipe: _core.Recipe, storages: list[UntypedStorage]) -> bool:
+        """Returns whether the call is of a new kind, and will be replayed."""
+        kind = recipe.function, repr((recipe.args, recipe.kwargs, recipe.layouts(), recipe.settings))
+        self._candidate, self._known = None, self._growths.get(kind, _DISTRUSTED)
+        if kind in self._growths:
+            return False
+        with self._untraced():
+            if recipe.is_in_place:
+                if not self._swapper.make_room(storages[0].nbytes()):
+                    return False
+                copy = storages[0].clone()  # type: ignore[no-untyped-call]
+                storages = [copy if storage is storages[0] else storage for storage in storages]
+            self._candidate = _Candidate(kind, storages, self._generator().get_state(), {}, {})
+        return True
+
+    def note_hidden(self, position: int, storage: UntypedStorage) -> None:
+        if self._candidate:
+            self._candidate.hidden[position] = self._fingerprint(storage)
+
+    @uninterrupted
+    def end_call(self, recipe: _core.Recipe) -> float:
+        """Returns the most that a replay allocates for each byte of the products; negative for distrust."""
+        if not self._candidate:
+            return self._known
+        size = sum(size for *_, size in recipe.products())
+        self._swapper.pause(False)
+        try:
+            has_room = self._swapper.make_room(2 * size)
+            is_same = has_room and self._repeats(recipe, self._candidate)
+        finally:
+            kind, self._candidate = self._candidate.kind, None
+            growth = self._swapper.resume()
+        self._growths[kind] = (growth / size if size else 1) if is_same else _DISTRUSTED
+        return self._growths[kind]
+
+    def _repeats(self, recipe: _core.Recipe, real: _Candidate) -> bool:
+        hidden = {}
+
+        def on_save(position: int, tensor: Tensor) -> None:
+            if position in real.hidden:
+                hidden[position] = self._checksum(tensor.untyped_storage())
+
+        with private.without_modes(), private.without_transforms():
+            has_drawn = not torch.equal(self._generator().get_state(), real.generator_state)
+            if has_drawn and recipe.generator_state is None:
+                return False
+            try:
+                results = self._tape.try_out(recipe, real.storages, on_save)
+                # A call that writes in place has that argument as its product at position -1.
+                return hidden == real.hidden and all(
+                    self._checksum(results[position + recipe.is_in_place].untyped_storage())
+                    == real.shown[value]
+                    for value, position, size in recipe.products()
+                    if value in real.shown and size >= _SMALLEST_PRODUCT
+                )
+            except Exception:  # such as for a quantised tensor, which cannot be rebuilt from its layout
+                return False
