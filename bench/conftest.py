@@ -6,6 +6,7 @@ from stepkit._bench import report
 
 KERNEL_LINES = pytest.StashKey[list]()
 OTHER_LINES = pytest.StashKey[list]()
+VERDICTS = pytest.StashKey[list]()
 
 
 def pytest_addoption(parser):
@@ -13,13 +14,22 @@ def pytest_addoption(parser):
     parser.addoption(
         "--rounds", type=int, help="timed calls of each way (default: 21 on the CPU, 40 on a GPU)"
     )
+    parser.addoption(
+        "--seconds",
+        type=float,
+        default=60,
+        help="how long a comparison of steps may take turns to narrow its intervals (default: 60)",
+    )
+    parser.addoption(
+        "--fail-on-miss", action="store_true", help="fail if a target is missed, or if noise hides it"
+    )
 
 
 def pytest_configure(config):
     config.option.device = config.option.device or report.default_device()
     config.option.rounds = config.option.rounds or (21 if config.option.device == "cpu" else 40)
     config.option.benchmark_quiet = True
-    config.stash[KERNEL_LINES], config.stash[OTHER_LINES] = [], []
+    config.stash[KERNEL_LINES], config.stash[OTHER_LINES], config.stash[VERDICTS] = [], [], []
 
 
 @pytest.fixture
@@ -33,15 +43,30 @@ def rounds(pytestconfig):
 
 
 @pytest.fixture
+def seconds(pytestconfig):
+    return pytestconfig.option.seconds
+
+
+@pytest.fixture
 def show(pytestconfig, record_property):
-    """Takes a line, and a dict from each target's description to whether it was met."""
+    """Takes a line, and a dict from each target's description to whether it was met, or None for noise."""
 
     def add(line, targets, *, kernel=False):
-        verdicts = "".join(f"  {target} {'ok' if met else 'MISS'}" for target, met in targets.items())
+        words = {
+            target: "NOISE" if met is None else "ok" if met else "MISS" for target, met in targets.items()
+        }
+        verdicts = "".join(f"  {target} {word}" for target, word in words.items())
+        pytestconfig.stash[VERDICTS].extend(words.values())
         pytestconfig.stash[KERNEL_LINES if kernel else OTHER_LINES].append(line + verdicts)
         record_property("figures", line + verdicts)
 
     return add
+
+
+def pytest_sessionfinish(session):
+    all_are_met = set(session.config.stash[VERDICTS]) <= {"ok"}
+    if session.config.option.fail_on_miss and not all_are_met and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.hookimpl(trylast=True)
@@ -52,4 +77,5 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(line)
     for line in others:
         terminalreporter.write_line(line)
-    terminalreporter.write_line(f"Targets missed: {sum(line.count('MISS') for line in kernels + others)}")
+    missed, hidden = map(config.stash[VERDICTS].count, ("MISS", "NOISE"))
+    terminalreporter.write_line(f"Targets missed: {missed}" + f"; hidden by noise: {hidden}" * bool(hidden))

@@ -1,10 +1,7 @@
-"""Each kernel on each workload, beside PyTorch and NumPy. A missed target is reported and fails nothing."""
+"""Each kernel on each workload, beside PyTorch and NumPy."""
 
 import ctypes
-import statistics
 import subprocess
-import time
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +9,6 @@ import pytest
 
 from stepkit._bench import report
 from stepkit._bench.case import OPERATIONS, VARIANTS
-from stepkit._bench.race import Race
 
 # How many times faster than PyTorch's usual call: norm, clip, and gather or scatter. Everything else has to
 # be no slower than PyTorch's fastest way. The GPU's are set for an H100.
@@ -54,43 +50,27 @@ def bare_loops(tmp_path_factory):
     return ctypes.CDLL(library)
 
 
-def bare_timer(bare_loops, operation, nbytes, times):
+def bare_loop(bare_loops, operation, nbytes):
     name, passes = BARE_LOOPS[operation]
     loop, count = getattr(bare_loops, f"{name}_words"), nbytes // passes // 4
     arrays = [np.ones(count, np.uint32).ctypes for _ in range(2)]
-
-    def run():
-        for _ in range(2):  # like the others, it is timed straight after an untimed call
-            start = time.perf_counter()
-            loop(*arrays, ctypes.c_size_t(count))
-        times.append(1e3 * (time.perf_counter() - start))
-
-    return run
+    return lambda: loop(*arrays, ctypes.c_size_t(count))
 
 
-def test_kernel(request, benchmark, show, device, rounds, workload, operation):
-    case, bare_times = report.make_case(operation, workload, device), []
-    race = Race(case, device)
-    rivals = [race.run_rivals]
+def test_kernel(request, show, device, rounds, workload, operation):
+    case, others = report.make_case(operation, workload, device), {}
     if device == "cpu" and operation in BARE_LOOPS:
-        rivals.insert(
-            0, bare_timer(request.getfixturevalue("bare_loops"), operation, case.nbytes, bare_times)
-        )
-
-    def run_rivals():
-        for rival in rivals:
-            rival()
-
-    benchmark.pedantic(race.run_ours, setup=run_rivals, rounds=rounds)
-    row = race.row(workload, operation, benchmark.stats["median"] * 1e3)
-    benchmark.extra_info.update(asdict(row))
+        others["bare"] = bare_loop(request.getfixturevalue("bare_loops"), operation, case.nbytes)
+    row, turns = report.measure(case, device, rounds, **others)
+    to_stock, to_fastest, _ = row.ratios
 
     if operation in COLUMN:
         ratio = TARGETS[device.partition(":")[0]][workload][COLUMN[operation]]
-        targets = {f"stock {ratio}x": row.to_stock >= ratio}
+        targets = {f"stock {ratio}x": to_stock >= ratio}
         if device != "cpu" and workload != "small2000":
             targets[f"flat {SHARE_OF_FLAT_ON_GPU:.0%}"] = row.of_flat >= SHARE_OF_FLAT_ON_GPU
     else:
-        targets = {"fastest 1x": row.to_fastest_torch >= 1}
-    bare = f"  {statistics.median(bare_times) / row.ms:.0%} of a bare loop" if bare_times else ""
-    show(report.format_row(row) + bare, targets, kernel=True)
+        targets = {"fastest 1x": to_fastest >= 1}
+    stock = min(turns.ratio(name, "ours") for name in turns.ms if name.startswith("stock"))
+    bare = f"  {turns.ratio('bare', 'ours'):.0%} of a bare loop" if others else ""
+    show(f"{row.line(workload, operation)}  stock {stock:.2f}{bare}", targets, kernel=True)

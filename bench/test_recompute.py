@@ -1,9 +1,8 @@
 """A MemoryBudget beside checkpointing, on the CPU.
 
-All ways share a process, a model and stepkit's allocator. They take turns, and each is timed straight after
-an untimed step of its own, so that none pays for the page faults or cold caches that another has left. A
-way's *cost* is the time that it adds to its plain step, as the median over turns. Peaks are of tensors, above
-the weights and the gradients, which stay allocated.
+All ways share a process, a model and stepkit's allocator, and take turns. A way's *cost* is the time that it
+adds to the plain step. Brackets hold 95% intervals. Peaks are of tensors, above the weights and the
+gradients, which stay allocated.
 """
 
 import contextlib
@@ -11,20 +10,26 @@ import functools
 import gc
 import random
 import statistics
-import time
+from collections import defaultdict
 
 import pytest
 import torch
+from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, compare, cost_share, slowdown
 from plots import save_plot
-from recompute_models import MODELS, blocks_of, checkpointing, t5
+from recompute_models import MODELS, bert, blocks_of, checkpointing, convnext, host_bound_llama, t5
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from workers import page_faults
 
 import stepkit
+from stepkit._bench.turns import Turns, estimate
 from stepkit.swap import BudgetError
 from stepkit.torch import LayerProfiler, MemoryBudget
 
-WARM_UP = 2  # a budget plans from its 1st and 2nd steps, and again after the 4th, 8th and so on
+# A budget plans again after its 2nd, 4th, 8th... run. After an even number of runs, the first step that
+# follows each new plan is an untimed one.
+WARM_UP = 2
 MiB = 2**20
+OTHER, EVERY = "checkpointing every other block", "checkpointing every block"
 aten = torch.ops.aten
 # What selective checkpointing keeps, as PyTorch's documentation suggests: products and attention.
 COSTLY_OPS = [
@@ -34,7 +39,7 @@ COSTLY_OPS = [
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
-TABLE_MODELS = MODELS | {"T5": t5}
+TABLE_MODELS = MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
 panels = {}
 
 
@@ -53,257 +58,339 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-@pytest.fixture
-def turns(rounds):
-    return max(rounds // 2, 3)
+class Steps:
+    """Ways of running one model's forward and backward, and what is measured of them besides time."""
 
-
-class Race:
-    def __init__(self, name):
+    def __init__(self, build):
+        gc.collect()
+        stepkit.empty_cache()
         torch.manual_seed(0)
-        self.model, self.batch = TABLE_MODELS[name]()
+        self.model, self.batch = build()
+        self.blocks = blocks_of(self.model)
         self.model(self.batch).backward()
         gc.collect()
         self.start = stepkit.memory_stats("cpu").allocated_bytes
-        self.ways, self.ms, self.peaks, self.budgets = {}, {}, {}, {}
+        self.ways, self.budgets, self.peaks = {}, {}, {}
+        self.faults, self.predicted_ms = defaultdict(list), defaultdict(list)
 
-    def step(self, context, call=None, batch=None):
+    def way(self, context=contextlib.nullcontext, call=None):
+        def step():
+            with context():
+                (call or self.model)(self.batch).backward()
+
+        return step
+
+    def peak(self):
+        return stepkit.memory_stats("cpu").peak_bytes - self.start
+
+    def add(self, name, context=contextlib.nullcontext, call=None, warm_up=1):
+        """Returns the way's peak."""
+        way = self.way(context, call)
+        for _ in range(warm_up):
+            stepkit.reset_peak_memory("cpu")
+            way()
+        self.ways[name] = way
+        return self.peak()
+
+    def add_budget(self, name, budget, warm_up=WARM_UP):
+        """A budget that refuses the step is left out."""
+        with contextlib.suppress(BudgetError):
+            self.add(name, lambda: budget, warm_up=warm_up)
+            self.predicted_ms[name].append(budget.report().plan.predicted_ms)
+            self.budgets[name] = budget
+
+    @contextlib.contextmanager
+    def around(self, name):
         self.model.zero_grad(set_to_none=False)
         stepkit.reset_peak_memory("cpu")
-        start = time.perf_counter()
-        with context():
-            (call or self.model)(self.batch if batch is None else batch).backward()
-        return 1e3 * (time.perf_counter() - start), stepkit.memory_stats("cpu").peak_bytes - self.start
+        before = page_faults()
+        yield
+        self.faults[name].append(page_faults() - before)
+        self.peaks[name] = max(self.peaks.get(name, 0), self.peak())
+        if name in self.budgets:  # The report makes any plan that is due, so no timed step has to.
+            self.predicted_ms[name].append(self.budgets[name].report().plan.predicted_ms)
 
-    def add(self, way, context=contextlib.nullcontext, call=None, warm_up=1):
-        for _ in range(warm_up):
-            self.peaks[way] = self.step(context, call)[1]
-        self.ways[way], self.ms[way] = (context, call), []
-        return self.peaks[way]
+    def compare(self, seconds):
+        self.turns = compare(self.ways, seconds, self.around)
+        return self.turns
 
-    def budget(self, peak, **options):
-        """Tensors that other benchmarks have left alive count too."""
-        return MemoryBudget(stepkit._core.TensorWatch().count()[0] + peak, **options)
+    def line(self, name, *less_work):
+        """The first way that was added is the plain one."""
+        plain, peak = next(iter(self.ways)), self.peaks[name] / MiB
+        rest = f"at {peak:.{0 if peak > 10 else 2}f} MiB, {statistics.median(self.faults[name]):.0f} faults"
+        if name != plain:
+            return f"{name}: {cell(slowdown(self.turns, name, plain, *less_work))} {rest}"
+        ms = self.turns.ms[name]
+        return f"{name}: {estimate(ms):.1f} ms {rest}, {torch.get_num_threads()} threads, {len(ms)} turns"
 
-    def add_budget(self, way, peak, **options):
-        budget = self.budget(peak, **options)
-        with contextlib.suppress(BudgetError):
-            self.add(way, lambda: budget, warm_up=WARM_UP)
-            self.budgets[way] = budget
-            budget.report()  # which makes the next plan, outside the timed steps
+    def prediction_error(self, name):
+        """Each timed step is compared with the prediction that was made before it."""
+        pairs = zip(self.predicted_ms[name][:-1], self.turns.ms[name], strict=True)
+        return estimate([predicted / measured - 1 for predicted, measured in pairs])
 
-    def run(self, turns):
-        for turn in range(turns):
-            for way in random.Random(turn).sample(list(self.ways), len(self.ways)):
-                self.step(*self.ways[way])
-                ms, peak = self.step(*self.ways[way])
-                self.ms[way].append(ms)
-                self.peaks[way] = max(self.peaks[way], peak) if turn else peak
-
-    def cost(self, way, plain="plain"):
+    def work(self, name):
+        report = self.budgets[name].report()
         return (
-            statistics.median(own / theirs for own, theirs in zip(self.ms[way], self.ms[plain], strict=True))
-            - 1
+            f"recomputes {report.recomputed_bytes / MiB:.1f} MiB in "
+            f"{report.recompute_ms / report.step_ms:.1%} of the step, "
+            f"moves {report.moved_bytes / MiB:.1f} MiB"
         )
-
-    def line(self, way, plain="plain"):
-        return f"{way}: {1 + self.cost(way, plain):.3f}x at {self.peaks[way] / MiB:.0f} MiB"
 
     def gradients(self, *way):
         torch.manual_seed(1)
-        self.step(*way)
+        self.model.zero_grad(set_to_none=False)
+        self.way(*way)()
         return [p.grad.numpy().copy() for p in self.model.parameters()]
 
 
+def budget_above(size, **options):
+    """A budget of `size` bytes above all the tensors that are alive, other benchmarks' included."""
+    return MemoryBudget(stepkit._core.TensorWatch().count()[0] + size, **options)
+
+
 @pytest.mark.parametrize("name", TABLE_MODELS)
-def test_against_checkpointing(show, turns, name):
-    race = Race(name)
-    blocks = blocks_of(race.model)
-    selective = functools.partial(create_selective_checkpoint_contexts, COSTLY_OPS)
-    race.add("plain")
-    high = race.add(other := "checkpointing every other block", lambda: checkpointing(blocks[::2]))
-    low = race.add(every := "checkpointing every block", lambda: checkpointing(blocks))
-    race.add("selective checkpointing", lambda: checkpointing(blocks, context_fn=selective))
-    ours = {
-        "swap=False, at every other block's peak": (high, False, other, 0.6),
-        "swap=False, at every block's peak": (low, False, every, 1),
-        "at every block's peak": (low, True, every, 0.5),
-        "at three quarters of that": (low * 3 // 4, True, None, None),
+def test_against_checkpointing(show, seconds, name):
+    steps = Steps(TABLE_MODELS[name])
+    steps.add("plain")
+    peaks = {
+        OTHER: steps.add(OTHER, lambda: checkpointing(steps.blocks[::2])),
+        EVERY: steps.add(EVERY, lambda: checkpointing(steps.blocks)),
     }
-    for way, (peak, swap, *_) in ours.items():
-        race.add_budget(way, peak, swap=swap)
-    race.run(turns)
-    show(
-        f"{name}, plain: {statistics.median(race.ms['plain']):.0f} ms at "
-        f"{race.peaks['plain'] / MiB:.0f} MiB, on {torch.get_num_threads()} threads, in {turns} turns",
-        {},
-    )
-    for way in (other, every, "selective checkpointing"):
-        show(f"{name}, {race.line(way)}", {})
-    for way, (peak, _, peer, most) in ours.items():
-        if way not in race.budgets:
+    # Each has the peer whose peak is its budget, its options, and the largest share of that peer's cost.
+    ours = {
+        "swap=False, at every other block's peak": (OTHER, {"swap": False}, 0.6),
+        "swap=False, at every block's peak": (EVERY, {"swap": False}, 1),
+        "at every block's peak": (EVERY, {}, 0.5),
+    }
+    for way, (peer, options, _) in ours.items():
+        steps.add_budget(way, budget_above(peaks[peer], **options))
+    turns = steps.compare(seconds)
+    less_work = {EVERY: [OTHER]}
+    for way in ("plain", OTHER, EVERY):
+        show(f"{name}, {steps.line(way, *less_work.get(way, []))}", {})
+    ratios = {way: slowdown(turns, way, "plain", *less_work.get(way, [])) for way in steps.ways}
+    for way, (peer, _, most) in ours.items():
+        if way not in steps.budgets:
             show(f"{name}, {way}: refused", {"fits": False})
             continue
-        report, ms = race.budgets[way].report(), statistics.median(race.ms[way])
-        error = report.plan.predicted_ms / ms - 1
-        line = (
-            f"{name}, {race.line(way)}; recomputes {report.recomputed_bytes / MiB:.0f} MiB in "
-            f"{report.recompute_ms / report.step_ms:.1%} of the step, "
-            f"moves {report.moved_bytes / MiB:.0f} MiB, predicted {error:+.1%}"
+        share, error = ratios[peer] and cost_share(turns, way, peer), steps.prediction_error(way)
+        show(
+            f"{name}, {steps.line(way)}; {steps.work(way)}; predicted {error:+.1%}; "
+            f"share of checkpointing's cost {cell(share, '.2f')}",
+            {
+                f"{most} of it": at_most(share, most),
+                "fits": steps.peaks[way] <= peaks[peer],
+                "2,000 faults": statistics.median(steps.faults[way]) < 2000,
+                "predicted within 10%": abs(error.value) <= 0.1,
+            },
         )
-        targets = {"fits": race.peaks[way] <= peak, "predicted within 10%": abs(error) <= 0.1}
-        if peer:
-            line += f"; {race.cost(way) / race.cost(peer):.2f} of its cost"
-            targets[f"{most} of it"] = race.cost(way) <= most * race.cost(peer)
-        show(line, targets)
     lines = {
-        "MemoryBudget": [way for way in race.budgets if ours[way][1]],
-        "MemoryBudget(swap=False)": [way for way in race.budgets if not ours[way][1]],
-        "checkpointing": [other, every],
-    }
-    points = {label: [*ways, "plain"] for label, ways in lines.items()} | {
-        "selective checkpointing": ["selective checkpointing"]
+        "MemoryBudget": [way for way in steps.budgets if not ours[way][1]],
+        "MemoryBudget(swap=False)": [way for way in steps.budgets if ours[way][1]],
+        "checkpointing": [OTHER, EVERY],
     }
     panels[name] = {
-        label: sorted((race.peaks[w] / MiB, 1 + race.cost(w)) for w in ways) for label, ways in points.items()
+        label: sorted((steps.peaks[way] / MiB, *ratios[way]) for way in [*ways, "plain"] if ratios[way])
+        for label, ways in lines.items()
     }
     if len(panels) == len(TABLE_MODELS):
         show(f"plot: {plot()}", {})
 
 
+def plot():
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    *grid, corner = figure.subplots(2, 4, sharey=True).flat
+    for axes, (name, lines) in zip(grid, panels.items(), strict=True):
+        for (label, points), marker in zip(lines.items(), "os^", strict=True):
+            peaks, ratios, lows, highs = zip(*points, strict=True)
+            (line,) = axes.plot(peaks, ratios, marker=marker, label=label)
+            axes.vlines(peaks, lows, highs, color=line.get_color(), alpha=0.5)
+        axes.set(title=name, xlim=(0, None))
+        axes.grid(alpha=0.3)
+    figure.supxlabel("peak above weights and gradients (MiB)")
+    figure.supylabel("time, over the plain step's, with 95% intervals")
+    corner.axis("off")
+    corner.legend(*axes.get_legend_handles_labels(), loc="center")
+    return save_plot(figure, "time_and_memory")
+
+
+def test_host_bound(one_thread, show, seconds):
+    steps = Steps(host_bound_llama)
+    steps.add("plain")
+    steps.add(EVERY, lambda: checkpointing(steps.blocks))
+    steps.add_budget(fits := "a budget that fits", MemoryBudget("100%"), warm_up=8)
+    report = steps.budgets[fits].report()
+    size = (report.min_budget + report.unswapped_peak_bytes) // 2
+    steps.add_budget(half := "swap=False, halfway to the minimum", MemoryBudget(size, swap=False), warm_up=8)
+    turns = steps.compare(seconds)
+    for way in ("plain", EVERY):
+        show(f"host-bound, {steps.line(way)}", {})
+    show(f"host-bound, {steps.line(fits)}", {"1.25x": at_most(slowdown(turns, fits, "plain"), 1.25)})
+    if half in steps.budgets:
+        ratio = (
+            slowdown(turns, half, "plain") and slowdown(turns, EVERY, "plain") and turns.ratio(half, EVERY)
+        )
+        show(
+            f"host-bound, {steps.line(half)}; {steps.work(half)}; over checkpointing's time {cell(ratio)}",
+            {"less than checkpointing": ratio and ratio.value < 1},
+        )
+    else:
+        show(f"host-bound, {half}: refused", {"fits": False})
+
+
+def test_host_bound_with_the_model(one_thread, show, seconds):
+    """A budget hooks the model that it is given, so the plain step runs on a second copy."""
+    steps = Steps(host_bound_llama)
+    twin, _ = host_bound_llama()
+    steps.add("plain", call=twin)
+    steps.start = stepkit.memory_stats("cpu").allocated_bytes
+    with contextlib.closing(MemoryBudget("100%", steps.model)) as budget:
+        steps.add_budget(way := "a budget that fits, with model=", budget, warm_up=8)
+        steps.compare(seconds / 4)
+    show(f"host-bound, {steps.line(way)}", {})
+
+
+@pytest.mark.parametrize("name", TABLE_MODELS)
+def test_other_peaks(show, seconds, name):
+    """Selective checkpointing, and a budget that checkpointing cannot meet. Neither has a target of time."""
+    steps = Steps(TABLE_MODELS[name])
+    selective = functools.partial(create_selective_checkpoint_contexts, COSTLY_OPS)
+    steps.add("plain")
+    size = steps.add(EVERY, lambda: checkpointing(steps.blocks)) * 3 // 4
+    del steps.ways[EVERY]
+    steps.add("selective checkpointing", lambda: checkpointing(steps.blocks, context_fn=selective))
+    steps.add_budget(way := "at three quarters of every block's peak", budget_above(size))
+    steps.compare(seconds)
+    show(f"{name}, {steps.line('selective checkpointing')}", {})
+    if way in steps.budgets:
+        show(f"{name}, {steps.line(way)}; {steps.work(way)}", {"fits": steps.peaks[way] <= size})
+    else:
+        show(f"{name}, {way}: refused", {})
+
+
 @pytest.mark.parametrize("name", TABLE_MODELS)
 def test_the_share_that_checkpointing_repeats(show, name):
     """To set beside a budget's. A share of one step holds when the machine's speed varies between steps."""
-    race = Race(name)
-    blocks, shares = blocks_of(race.model), []
-    for chosen in (blocks[::2], blocks):
-        with checkpointing(chosen), LayerProfiler(race.model, warmup=0) as profiler:
-            race.step(contextlib.nullcontext)
+    steps, shares = Steps(TABLE_MODELS[name]), []
+    for chosen in (steps.blocks[::2], steps.blocks):
+        with checkpointing(chosen), LayerProfiler(steps.model, warmup=0) as profiler:
+            steps.way()()
             profiler.step()
         ms = {row["name"]: row["total_ms"] for row in profiler.rows()}
         shares.append(ms["(step)/recompute"] / ms["(step)"])
     show(f"{name}: checkpointing recomputes for {shares[0]:.1%} and {shares[1]:.1%} of the step", {})
 
 
-def plot():
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    *grid, corner = figure.subplots(2, 3, sharey=True).flat
-    for axes, (name, lines) in zip(grid, panels.items(), strict=True):
-        for (label, points), marker in zip(lines.items(), "os^D", strict=True):
-            axes.plot(*zip(*points, strict=True), marker=marker, label=label)
-        axes.set(title=name, xlim=(0, None))
-        axes.grid(alpha=0.3)
-    figure.supxlabel("peak above weights and gradients (MiB)")
-    figure.supylabel("time, over the plain step's")
-    corner.axis("off")
-    corner.legend(*axes.get_legend_handles_labels(), loc="center")
-    return save_plot(figure, "time_and_memory")
-
-
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it
-def test_the_compilers_budget(one_thread, show, turns, name):
+def test_the_compilers_budget(one_thread, show, seconds, name):
     """Against the compiled step with no budget, whose gradients each must have."""
-    race = Race(name)
+    steps = Steps(MODELS[name])
 
     def compiled(share):
         # A function of its own, so that it is compiled afresh.
-        function = torch.compile(eval("lambda batch: model(batch)", {"model": race.model}))
+        function = torch.compile(eval("lambda batch: model(batch)", {"model": steps.model}))
         return lambda: torch._functorch.config.patch(activation_memory_budget=share), function
 
     ways = {share: compiled(share) for share in (1, 0.3)}
-    expected = race.gradients(*ways[1])
+    expected = steps.gradients(*ways[1])
     scale = max(abs(each).max() for each in expected)
     for share, way in ways.items():
-        error = max(abs(a - b).max() for a, b in zip(race.gradients(*way), expected, strict=True)) / scale
+        error = max(abs(a - b).max() for a, b in zip(steps.gradients(*way), expected, strict=True)) / scale
         if error < 1e-3:
-            race.add(f"activation_memory_budget={share}", *way)
+            steps.add(f"activation_memory_budget={share}", *way)
         else:
             show(
                 f"{name}, activation_memory_budget={share}: not timed, "
                 f"since gradients are off by {error:.0%} of the largest",
                 {},
             )
-    race.run(turns)
-    plain, *others = race.ways
-    show(
-        f"{name}, compiled: {statistics.median(race.ms[plain]):.0f} ms at {race.peaks[plain] / MiB:.0f} MiB",
-        {},
-    )
-    for way in others:
-        show(f"{name}, {race.line(way, plain)}", {})
+    steps.compare(seconds)
+    for way in steps.ways:
+        show(f"{name}, compiled, {steps.line(way)}", {})
     torch.compiler.reset()
 
 
 @pytest.mark.parametrize("swap", [True, False])
 @pytest.mark.parametrize("name", ["Llama", "GPT-2"])
-def test_a_new_length_at_every_step(one_thread, show, turns, name, swap):
+def test_a_new_length_at_every_step(one_thread, show, name, swap):
     """Every step of a new budget counts, its first too. The other budget has run each length twice before."""
-    race = Race(name)
-    peak = race.add("checkpointing", lambda: checkpointing(blocks_of(race.model)[::2])) * 2 // 3
-    longest = race.batch.shape[1]
-    lengths = random.Random(0).sample(range(longest // 4, longest + 1), min(3 * turns, 30))
-    batches = [race.batch[:, :length].clone() for length in lengths]
-    fresh, planned = race.budget(peak, swap=swap), race.budget(peak, swap=swap)
-    for batch in batches * 2:
-        race.step(lambda: planned, batch=batch)
-        planned.report()
-    times, peaks = {fresh: [], planned: []}, []
-    for batch in batches:
-        race.step(lambda: planned, batch=batch)  # makes the plan from the second run, and is not timed
-        for budget in (fresh, planned):
-            ms, most = race.step(lambda budget=budget: budget, batch=batch)
-            times[budget].append(ms)
-            peaks.append(most)
-    ratio = sum(times[fresh]) / sum(times[planned])
+    steps = Steps(MODELS[name])
+    size = steps.add(OTHER, lambda: checkpointing(steps.blocks[::2])) * 2 // 3
+    longest = steps.batch.shape[1]
+    lengths = random.Random(0).sample(range(longest // 4, longest + 1), 30)
+    batches = [steps.batch[:, :length].clone() for length in lengths]
+    steps.budgets = {way: budget_above(size, swap=swap) for way in ("fresh", "planned")}
+    planned = steps.way(lambda: steps.budgets["planned"])
+    for steps.batch in batches * 2:
+        planned()
+        steps.budgets["planned"].report()
+    chosen = ["planned"]
+
+    @contextlib.contextmanager
+    def around(way):
+        """Every untimed step is the planned budget's, so each length is new to the fresh one."""
+        steps.budgets["planned"].report()
+        chosen.append(way)
+        stepkit.reset_peak_memory("cpu")
+        yield
+        peaks.append(steps.peak())
+        chosen.pop()
+
+    turns, peaks = (
+        Turns(dict.fromkeys(steps.budgets, steps.way(lambda: steps.budgets[chosen[-1]])), around),
+        [],
+    )
+    for steps.batch in batches:
+        turns.run(1)
+    fresh_ms, planned_ms = turns.ms.values()
+    ratio = sum(fresh_ms) / sum(planned_ms)
+    total = f"{ratio:.3f}x" if ratio >= 1 else cell(None)
     show(
-        f"{name}, swap={swap}, {len(lengths)} new lengths within {peak / MiB:.0f} MiB: "
-        f"{ratio:.3f}x the time with plans made "
-        f"({sum(times[fresh][1:]) / sum(times[planned][1:]):.3f}x after the first step), "
-        f"at {max(peaks) / MiB:.0f} MiB",
-        {"1.05x": ratio <= 1.05},
+        f"{name}, swap={swap}, {len(lengths)} new lengths within {size / MiB:.0f} MiB, at "
+        f"{max(peaks) / MiB:.0f} MiB; time over that with plans made: all steps {total}, "
+        f"a typical step {cell(slowdown(turns, 'fresh', 'planned'))}",
+        {"1.05x": ratio <= 1.05 if ratio >= 1 else None},
     )
 
 
 def test_the_cost_of_recording(one_thread, show, rounds):
     """Forward passes of small calls that save nothing, so that only recording differs from the plain run."""
-    calls, weight = 2000, torch.ones(64, requires_grad=True)
+    calls, weight, chain = 2000, torch.ones(64, requires_grad=True), [torch.ones(64)]
 
-    def step(block, depth=24):
-        with block:
-            x = (weight * 2).sin()
-            start = time.perf_counter()
-            for _ in range(calls):
-                x = x + weight
-            seconds = time.perf_counter() - start
-            # These make the step large, and can only be recomputed from all of the above.
-            x = x.expand(2048, 64)
-            for _ in range(depth):
+    def small_calls():
+        x = chain[0]
+        for _ in range(calls):
+            x = x + weight
+        chain[0] = x
+
+    @contextlib.contextmanager
+    def rest_of_the_step(way):
+        """Only the small calls are timed. Their untimed run is outside any step."""
+        with blocks[way]:
+            chain[0] = (weight * 2).sin()
+            yield
+            # These make the step large, and can only be recomputed from all of the small calls.
+            x = chain[0].expand(2048, 64)
+            for _ in range(24):
                 x = x.sin()
             x.sum().backward()
-        return 1e6 * seconds / calls
+        chain[0] = torch.ones(64)
 
-    def budget(size, **options):
-        return MemoryBudget(stepkit._core.TensorWatch().count()[0] + size, **options)
-
-    ways = {
+    blocks = {
         "plain": contextlib.nullcontext(),
-        "recomputes": budget(8 * MiB, swap=False),
-        "fits": budget(2**40),
+        "recomputes": budget_above(8 * MiB, swap=False),
+        "fits": budget_above(2**40),
     }
-    times = {way: [] for way in ways}
-    for _ in range(WARM_UP + rounds):
-        for way, block in ways.items():
-            times[way].append(step(block))
-    assert ways["recomputes"].report().recomputed_bytes > 0
-    added = {
-        way: statistics.median(times[way][WARM_UP:]) - statistics.median(times["plain"][WARM_UP:])
-        for way in ways
-    }
+    ways = dict.fromkeys(blocks, small_calls)
+    Turns(ways, rest_of_the_step).run(WARM_UP)
+    turns = Turns(ways, rest_of_the_step).run(max(rounds, LEAST_TURNS))
+    assert blocks["recomputes"].report().recomputed_bytes > 0
+    recomputes, fits = (added_us(turns, way, calls) for way in ("recomputes", "fits"))
     show(
-        f"recording: {added['recomputes']:.1f} us a call, "
-        f"and {added['fits']:.2f} us when the plan recomputes nothing",
-        {"8 us": added["recomputes"] <= 8, "nothing": added["fits"] <= 0.2},
+        f"recording, in us a call: {added_cell(recomputes, '.1f')}, "
+        f"and {added_cell(fits, '.2f')} when the plan recomputes nothing",
+        {"8 us": recomputes.value <= 8, "nothing": fits.value <= 0.2},
     )

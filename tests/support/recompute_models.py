@@ -13,13 +13,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
-class ImageLoss(nn.Module):
+class ClassLoss(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
 
-    def forward(self, images):
-        return self.model(images, labels=torch.arange(len(images), device=images.device)).loss
+    def forward(self, inputs):
+        return self.model(inputs, labels=torch.arange(len(inputs), device=inputs.device)).loss
 
 
 class TranslationLoss(nn.Module):
@@ -56,14 +56,14 @@ def vit(small=False):
     config = hf.ViTConfig(
         num_attention_heads=6, image_size=side, patch_size=patch, num_labels=10 if small else 1000, **sizes
     )
-    return ImageLoss(hf.ViTForImageClassification(config)), torch.randn(batch, 3, side, side)
+    return ClassLoss(hf.ViTForImageClassification(config)), torch.randn(batch, 3, side, side)
 
 
 def resnet(small=False):
     sizes = {"embedding_size": 8, "hidden_sizes": [64, 96], "depths": [4, 2]} if small else {}
     config = hf.ResNetConfig(num_labels=10 if small else 1000, **sizes)
     images = torch.randn((4, 3, 48, 48) if small else (6, 3, 224, 224))
-    return ImageLoss(hf.ResNetForImageClassification(config)), images
+    return ClassLoss(hf.ResNetForImageClassification(config)), images
 
 
 def t5(small=False):
@@ -76,11 +76,31 @@ def t5(small=False):
     return model, torch.randint(words, (rows, source + target))
 
 
+def bert():
+    """Its dropout is the configuration's default, of 0.1 after the attention weights and each sublayer."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 4}
+    model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=2048, num_labels=8, **sizes))
+    return ClassLoss(model), torch.randint(2048, (8, 192))
+
+
+def convnext():
+    config = hf.ConvNextConfig(hidden_sizes=[48, 96, 192, 384], depths=[2, 2, 6, 2], num_labels=1000)
+    return ClassLoss(hf.ConvNextForImageClassification(config)), torch.randn(8, 3, 224, 224)
+
+
+def host_bound_llama():
+    """Its tensors are so small that all of a step's time is the host's, as it is on a fast GPU."""
+    sizes = {"hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 24, "num_attention_heads": 4}
+    config = hf.LlamaConfig(vocab_size=128, num_key_value_heads=2, **sizes)
+    return CausalLoss(hf.LlamaForCausalLM(config)), torch.randint(128, (1, 32))
+
+
 MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit, "ResNet-50": resnet}
 
 
 def blocks_of(model):
     kinds = ("LlamaDecoderLayer", "GPT2Block", "ViTLayer", "ResNetBottleNeckLayer", "T5Block")
+    kinds += ("BertLayer", "ConvNextLayer")
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
