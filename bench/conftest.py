@@ -28,7 +28,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.option.device = config.option.device or report.default_device()
     config.option.rounds = config.option.rounds or (21 if config.option.device == "cpu" else 40)
-    config.option.benchmark_quiet = True
     config.stash[KERNEL_LINES], config.stash[OTHER_LINES], config.stash[VERDICTS] = [], [], []
 
 

@@ -5,11 +5,27 @@ A figure in which more work seems to take less time is noise. It is given as Non
 
 import contextlib
 
+import stepkit
 from stepkit._bench.turns import Estimate, Turns, estimate
 
 LEAST_TURNS = 6  # Fewer turns give no 95% interval.
 MOST_TURNS = 400  # An estimate takes time in proportion to the square of the turns.
 PRECISION = 0.015  # This is half the width of a narrow interval, as a share of its ratio.
+
+
+def waited(device, way):
+    """The way, followed by a wait for the device."""
+    return lambda: (way(), stepkit.synchronize(device))
+
+
+def repeated(way, count):
+    """A way that is too quick to time alone."""
+
+    def run():
+        for _ in range(count):
+            way()
+
+    return run
 
 
 def compare(ways, seconds, around=contextlib.nullcontext):

@@ -1,9 +1,9 @@
 """The parts of test_distributed.py that run under torchrun. Rank 0 prints its figures as JSON."""
 
+import contextlib
 import json
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from stepkit._bench.turns import Turns
 from stepkit._bench.workloads import WORKLOADS
 from stepkit.distributed import QuantizedAllReduce, all_reduce_
 from stepkit.torch import quantized_hook
@@ -27,20 +28,21 @@ def loopback_bytes():
     return int(line.partition(":")[2].split()[0])
 
 
-def race(ways, rounds, warmup, setup=lambda: None):
-    """The ways take turns. Gives each one's median milliseconds, and bytes on the interface."""
-    samples = {name: [] for name in ways}
-    for _ in range(warmup + rounds):
-        for name, way in ways.items():
-            setup()
-            dist.barrier()
-            before, start = loopback_bytes(), time.perf_counter()
-            way()
-            dist.barrier()
-            samples[name].append(((time.perf_counter() - start) * 1e3, loopback_bytes() - before))
-    return {
-        name: list(map(statistics.median, zip(*own[warmup:], strict=True))) for name, own in samples.items()
-    }
+def on_all_ranks(ways, rounds, setup=lambda: None):
+    """Gives each way's median milliseconds until all ranks are done, and its bytes on the interface."""
+    sent = {name: [] for name in ways}
+
+    @contextlib.contextmanager
+    def counted(name):
+        setup()
+        dist.barrier()
+        before = loopback_bytes()
+        yield
+        sent[name].append(loopback_bytes() - before)
+
+    together = {name: lambda way=way: (way(), dist.barrier()) for name, way in ways.items()}
+    turns = Turns(together, counted).run(rounds)
+    return {name: [turns.median(name), statistics.median(sent[name])] for name in ways}
 
 
 def flat_sums(workload, rounds):
@@ -61,7 +63,8 @@ def flat_sums(workload, rounds):
     }
     parts = original.split(list(map(len, views)))
     one_call_each = {"each": lambda: [dist.all_reduce(array) for array in arrays]}  # which takes seconds
-    return race(ways, int(rounds), 1, lambda: torch._foreach_copy_(lines, parts)) | race(one_call_each, 3, 0)
+    figures = on_all_ranks(ways, int(rounds), lambda: torch._foreach_copy_(lines, parts))
+    return figures | on_all_ranks(one_call_each, 3)
 
 
 class GivenGradients(torch.nn.Module):
@@ -108,7 +111,9 @@ def slow_link(rounds):
         "DDP, PowerSGD of rank 1": power_sgd(1),
         "DDP, 1 bit hook": under_ddp(QuantizedAllReduce(1), quantized_hook),
     }
-    return race(ways, int(rounds), 2, lambda: torch._foreach_copy_(arrays, gradients))
+    for way in ways.values():  # PowerSGD compresses from its third call on.
+        way()
+    return on_all_ranks(ways, int(rounds), lambda: torch._foreach_copy_(arrays, gradients))
 
 
 if __name__ == "__main__":

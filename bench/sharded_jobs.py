@@ -1,14 +1,16 @@
 """Run under torchrun by test_distributed.py. Rank 0 prints the figures as JSON."""
 
+import contextlib
+import functools
 import json
-import statistics
 import sys
-import time
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
+import stepkit
+from stepkit._bench.turns import Turns
 from stepkit.torch import clip_grad_norm_
 
 COUNT = 1000
@@ -21,17 +23,22 @@ def clipping(rounds):
     parameters = [torch.nn.Parameter(distribute_tensor(each, mesh, [Shard(0)])) for each in wholes]
     exact = torch.cat([each.double().flatten() for each in wholes]).norm().item()
     ways = {"stepkit": clip_grad_norm_, "PyTorch": torch.nn.utils.clip_grad_norm_}
-    times, errors = {way: [] for way in ways}, {}
-    for _ in range(1 + rounds):
-        for way, clip in ways.items():
-            for parameter in parameters:
-                parameter.grad = parameter.detach().clone()
-            dist.barrier()
-            start = time.perf_counter()
+    firsts, errors = {}, {}
+
+    @contextlib.contextmanager
+    def with_new_gradients(way):
+        for parameter in parameters:
+            parameter.grad = parameter.detach().clone()
+        dist.barrier()
+        yield
+
+    for way, clip in ways.items():
+        with with_new_gradients(way), stepkit.Timer("cpu") as timer:
             norm = clip(parameters, 1.0)
-            times[way].append(1e3 * (time.perf_counter() - start))
-            errors[way] = abs(norm.full_tensor().item() / exact - 1)
-    return {way: (first, statistics.median(later), errors[way]) for way, (first, *later) in times.items()}
+        firsts[way], errors[way] = timer.ms, abs(norm.full_tensor().item() / exact - 1)
+    calls = {way: functools.partial(clip, parameters, 1.0) for way, clip in ways.items()}
+    turns = Turns(calls, with_new_gradients).run(rounds)
+    return {way: (firsts[way], turns.median(way), errors[way]) for way in ways}
 
 
 if __name__ == "__main__":

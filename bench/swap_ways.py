@@ -1,7 +1,6 @@
 """The steps that swapping is measured on, the other ways to shrink them, and a plot of the lot."""
 
 import contextlib
-import time
 
 import swap_models
 import torch
@@ -29,18 +28,21 @@ def gpt2(device):
     return model.to(device), torch.randint(50_000, (8, 1024), device=device)
 
 
-def llama1b(device):
+def llama1b(device, shrink=1):
+    """`shrink` divides the sequence, the vocabulary, the widths and the numbers of heads."""
     from transformers import LlamaConfig, LlamaModel
 
     sizes = {
+        "vocab_size": 128_256,
+        "max_position_embeddings": 4096,
         "hidden_size": 2048,
         "intermediate_size": 8192,
-        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
         "num_key_value_heads": 8,
     }
+    config = LlamaConfig(num_hidden_layers=16, **{name: size // shrink for name, size in sizes.items()})
     with torch.device(device):
-        model = LlamaModel(LlamaConfig(vocab_size=128_256, max_position_embeddings=4096, **sizes))
-        return LlamaBody(model).bfloat16(), torch.randint(128_000, (2, 4096))
+        return LlamaBody(LlamaModel(config)).bfloat16(), torch.randint(128_000 // shrink, (2, 4096 // shrink))
 
 
 GPU_WORKLOADS = {
@@ -61,14 +63,11 @@ def context_for(way, budget, device):
     return contextlib.nullcontext() if budget is None else SwapScheduler(budget, device=device)
 
 
-def step_ms(model, batch, context):
+def forward_and_backward(model, batch, context):
     model.zero_grad()
-    stepkit.synchronize(batch.device)
-    start = time.perf_counter()
     with context:
         model(batch).backward()
     stepkit.synchronize(batch.device)
-    return 1e3 * (time.perf_counter() - start)
 
 
 def plot(name, title, memory, points):

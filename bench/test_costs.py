@@ -1,14 +1,15 @@
 """What a call costs besides its arithmetic: time per array, memory, and the timer."""
 
-import statistics
+import functools
 import subprocess
 import sys
-import timeit
 
 import pytest
 import torch
+from costs import repeated, waited
 
 import stepkit
+from stepkit._bench.turns import Turns
 
 LONGEST = 20_000
 CALLS = {
@@ -25,21 +26,19 @@ def tiny_tensors(count, device):
 
 
 @pytest.mark.parametrize("operation", CALLS)
-def test_cost_is_linear(benchmark, show, device, rounds, operation):
-    def call(operands):
-        CALLS[operation](*operands)
-        stepkit.synchronize(device)
-
-    short, long = tiny_tensors(LONGEST // 10, device), tiny_tensors(LONGEST, device)
-    each_short = statistics.median(timeit.repeat(lambda: call(short), number=1, repeat=rounds)) / (
-        LONGEST // 10
-    )
-    benchmark.pedantic(call, (long,), rounds=rounds, warmup_rounds=1)
-    each_long = benchmark.stats["median"] / LONGEST
+def test_cost_is_linear(show, device, rounds, operation):
+    counts = {"short": LONGEST // 10, "long": LONGEST}
+    ways = {
+        name: waited(device, functools.partial(CALLS[operation], *tiny_tensors(count, device)))
+        for name, count in counts.items()
+    }
+    turns = Turns(ways).run(rounds)
+    short, long = (1e6 * turns.median(name) / count for name, count in counts.items())
+    ratio = turns.ratio("long", "short")
     show(
-        f"{operation}: {each_short * 1e9:.0f} ns an array at {LONGEST // 10:,}, "
-        f"{each_long * 1e9:.0f} at {LONGEST:,}",
-        {"within 1.5x": each_long <= 1.5 * each_short},
+        f"{operation}: {short:.0f} ns an array at {LONGEST // 10:,}, {long:.0f} at {LONGEST:,}; "
+        f"ten times the arrays take {ratio:.1f} times as long",
+        {"within 1.5x": ratio.value <= 15},
     )
 
 
@@ -78,20 +77,21 @@ def test_extra_memory(show, device, operation):
     )
 
 
-def test_timer(benchmark, show, device):
-    def pair(start, stop):
-        return lambda: (start(), stop())
+def test_timer(show, device):
+    def pairs(start, stop):
+        return repeated(lambda: (start(), stop()), 200)
 
     timer = stepkit.Timer(device)
-    benchmark.pedantic(pair(timer.start, timer.stop), rounds=50, iterations=200, warmup_rounds=1)
-    ours = benchmark.stats["median"]
-    line = f"Timer: {ours * 1e6:.2f} us a start and stop"
+    ways = {"ours": pairs(timer.start, timer.stop)}
+    if device != "cpu":
+        ways["theirs"] = pairs(*(torch.cuda.Event(enable_timing=True).record for _ in range(2)))
+    turns = Turns(ways).run(50)
+    line = f"Timer: {1e3 * turns.median('ours') / 200:.2f} us a start and stop"
     if device == "cpu":
         show(line, {})
         return
-    events = pair(*(torch.cuda.Event(enable_timing=True).record for _ in range(2)))
-    theirs = statistics.median(timeit.repeat(events, number=200, repeat=50)) / 200
-    show(f"{line}, {theirs / ours:.1f}x cheaper than two torch.cuda.Events", {"3x": theirs >= 3 * ours})
+    ratio = turns.ratio("theirs", "ours")
+    show(f"{line}, {ratio:.1f} times cheaper than two torch.cuda.Events", {"3x": ratio.value >= 3})
 
 
 if __name__ == "__main__":

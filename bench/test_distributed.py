@@ -1,5 +1,6 @@
 """Exchanges between two Gloo ranks on the CPU, and the quantiser's kernel on either device."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from costs import repeated, waited
 from plots import save_plot
 
 import stepkit
 from stepkit import _core
+from stepkit._bench.turns import Turns
 from stepkit._bench.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +28,7 @@ SHAPE_THE_LINK = (
 
 
 @pytest.fixture
-def torchrun(benchmark, device):
+def torchrun(device):
     if device != "cpu":
         pytest.skip("these ranks are on the CPU")
 
@@ -37,12 +40,11 @@ def torchrun(benchmark, device):
         command = [*before, *launch, *place, *map(str, arguments)]
         return subprocess.check_output(command, text=True, env=environment, timeout=1800)
 
-    benchmark.pedantic(lambda: None, rounds=1)  # the ranks do their own timing
     return run
 
 
 @pytest.mark.parametrize("bits", [1, 2, 4, 8])
-def test_quantize_kernel(benchmark, show, device, rounds, bits):
+def test_quantize_kernel(show, device, rounds, bits):
     arrays = [torch.randn(shape, device=device) for shape in WORKLOADS["resnet50"].shapes]
     residuals = [torch.randn(array.numel(), device=device) for array in arrays]
     values, record = _core.block_format(bits)
@@ -63,19 +65,19 @@ def test_quantize_kernel(benchmark, show, device, rounds, bits):
         "encode": (stage("ENCODE"), 2 * source.nbytes + blocks * record),
         "decode": (stage("DECODE"), 4 * source.nbytes + 2 * blocks * record),
     }
-    speeds = {name: [] for name in ways}
 
-    def take_turns():
+    @contextlib.contextmanager
+    def refilled(name):
+        """Decoding changes the values, so each timed run starts from the same ones."""
         stepkit.scatter(source, arrays)
         stepkit.scatter(source, residuals)
-        for name, (way, nbytes) in ways.items():
-            timed = stepkit.benchmark(
-                way, device=device, max_runs=3, flush_cache=device != "cpu", nbytes=nbytes
-            )
-            speeds[name].append(timed.gb_per_s)
+        stepkit.synchronize(device)
+        yield
 
-    benchmark.pedantic(take_turns, rounds=max(3, rounds // 3))
-    copy, encode, decode = map(statistics.median, speeds.values())
+    calls = 1 if device == "cpu" else 10  # A GPU works on one call while the next is launched.
+    timed = {name: waited(device, repeated(way, calls)) for name, (way, _) in ways.items()}
+    turns = Turns(timed, refilled).run(max(3, rounds // 3))
+    copy, encode, decode = (calls * nbytes / turns.median(name) / 1e6 for name, (_, nbytes) in ways.items())
     target_share = 0.5 if device == "cpu" else 0.8
     show(
         f"quantise to {bits} bits: {encode:.0f} GB/s, {encode / copy:.0%} of a flat copy; "

@@ -2,16 +2,17 @@
 
 import contextlib
 import copy
-import statistics
-import time
+import functools
 
 import pytest
 import torch
+from costs import added_cell, added_us
 from torch import nn
 from torch.nn.modules import module as all_modules
 from torch.utils.checkpoint import checkpoint
 
 from stepkit import _core
+from stepkit._bench.turns import Turns
 from stepkit.torch._compat import patches
 from stepkit.torch._compat.events import Subscription
 
@@ -101,19 +102,17 @@ def test_patch_against_public_hook(show, event):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     batch = torch.ones(WIDTH, WIDTH, requires_grad=True)
     ways = {"plain": contextlib.nullcontext, "patch": lambda model: patched(patch), "public": public}
-    samples = {way: [] for way in ways}
-    for _ in range(101):
-        for way, context in ways.items():
-            model.zero_grad()
-            start = time.perf_counter()
-            with context(model):
-                model(batch).sum().backward()
-            samples[way].append(1e6 * (time.perf_counter() - start) / LAYERS)
-    plain = samples.pop("plain")
-    added = {way: statistics.median(map(float.__sub__, us, plain)) for way, us in samples.items()}
+
+    def step(context):
+        model.zero_grad()
+        with context(model):
+            model(batch).sum().backward()
+
+    turns = Turns({way: functools.partial(step, context) for way, context in ways.items()}).run(101)
+    added = {way: added_cell(added_us(turns, way, LAYERS), ".1f") for way in ways}
     show(
-        f"{event}: on {statistics.median(plain):.0f} us a layer, the patch adds {added['patch']:.1f} and the "
-        f"public hook {added['public']:.1f}; {check.__name__}: patch {outcome(check, ways['patch'])}, "
+        f"{event}: on {1e3 * turns.median('plain') / LAYERS:.0f} us a layer, the patch adds {added['patch']} "
+        f"and the public hook {added['public']}; {check.__name__}: patch {outcome(check, ways['patch'])}, "
         f"public {outcome(check, public)}",
         {},
     )

@@ -2,14 +2,14 @@
 
 import contextlib
 import importlib.util
-import statistics
-import time
 
 import pytest
 import torch
+from costs import waited
 from torch import nn
 
 import stepkit
+from stepkit._bench.turns import Turns
 from stepkit._bench.workloads import WORKLOADS
 from stepkit.torch import EMA, AdamW, SwapScheduler, clip_grad_norm_
 
@@ -50,21 +50,13 @@ def in_pytorch(weights, optimizer, averages=None, clip=torch.nn.utils.clip_grad_
     return tail
 
 
-def race(ways, device, rounds):
-    """Each way's median in milliseconds, after two untimed turns."""
-    times = {name: [] for name in ways}
-    for _ in range(2 + rounds):
-        for name, way in ways.items():
-            stepkit.synchronize(device)
-            start = time.perf_counter()
-            way()
-            stepkit.synchronize(device)
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(each[2:]) for name, each in times.items()}
-
-
-def listed(times):
-    return ", ".join(f"{name} {ms:.1f} ms ({ms / times['stepkit']:.2f}x)" for name, ms in times.items())
+def beside_stepkit(ways, device, rounds):
+    """Returns each way's time over stepkit's, and a line that lists them."""
+    turns = Turns({name: waited(device, way) for name, way in ways.items()}).run(rounds)
+    ratios = {name: turns.ratio(name, "stepkit") for name in ways if name != "stepkit"}
+    others = "".join(f", {name} {turns.median(name):.1f} ms ({ratio:.2f})" for name, ratio in ratios.items())
+    line = f"stepkit {turns.median('stepkit'):.1f} ms{others}"
+    return {name: ratio.value for name, ratio in ratios.items()}, line
 
 
 @models
@@ -82,12 +74,11 @@ def test_clip_update_and_average(show, device, rounds, workload):
         "stepkit's clip and EMA around fused": lambda: (around_fused(), ema.update()),
         "a copy of as many bytes": lambda: target.copy_(source),
     }
-    times = race(ways, device, rounds)
-    ratios = {name: ms / times["stepkit"] for name, ms in times.items()}
+    ratios, line = beside_stepkit(ways, device, rounds)
     targets = {"fused 1.4x": ratios["fused"] >= 1.4, "default 3.5x": ratios["default"] >= 3.5}
     if device != "cpu":
         targets["copy 90%"] = ratios["a copy of as many bytes"] >= 0.9
-    show(f"{workload}, with an EMA: {listed(times)}", targets)
+    show(f"{workload}, with an EMA: {line}", targets)
 
 
 @models
@@ -100,13 +91,13 @@ def test_seven_bytes(show, device, rounds, workload):
 
         theirs = weights_of(workload, device, torch.bfloat16)
         ways["bitsandbytes"] = in_pytorch(theirs, AdamW8bit(theirs))
-    times = race(ways, device, min(rounds, 6) if device == "cpu" else rounds)
+    ratios, line = beside_stepkit(ways, device, min(rounds, 6) if device == "cpu" else rounds)
     kept = [t for p in ours for t in (p, p.grad, *optimizer.state[p].values()) if torch.is_tensor(t)]
     each = sum(t.untyped_storage().nbytes() for t in kept) / sum(p.numel() for p in ours)
-    targets = {"7.2 bytes": each <= 7.2, "fused 1.7x": times["fused float32"] >= 1.7 * times["stepkit"]}
-    if "bitsandbytes" in times and device == "cpu":
-        targets["bitsandbytes 25x"] = times["bitsandbytes"] >= 25 * times["stepkit"]
-    show(f"{workload}, at {each:.2f} bytes a parameter: {listed(times)}", targets)
+    targets = {"7.2 bytes": each <= 7.2, "fused 1.7x": ratios["fused float32"] >= 1.7}
+    if "bitsandbytes" in ratios and device == "cpu":
+        targets["bitsandbytes 25x"] = ratios["bitsandbytes"] >= 25
+    show(f"{workload}, at {each:.2f} bytes a parameter: {line}", targets)
 
 
 @models
@@ -133,8 +124,8 @@ def test_swapped_state(show, device, rounds, workload):
             "stepkit": way(ours, optimizer, optimizer.step),
             "fused float32": way(wide, fused, in_pytorch(wide, fused, clip=clip_grad_norm_)),
         }
-        times = race(ways, device, rounds)
+        ratios, line = beside_stepkit(ways, device, rounds)
     show(
-        f"{workload}, with its state swapped: {listed(times)}",
-        {"2x": times["fused float32"] >= 2 * times["stepkit"]},
+        f"{workload}, with its state swapped: {line}",
+        {"2x": ratios["fused float32"] >= 2},
     )

@@ -1,25 +1,25 @@
 """What profiling costs, beside torch.profiler in the same run."""
 
 import contextlib
-import statistics
-import time
-import timeit
 
 import pytest
 import swap_models
 import torch
+from costs import at_most, cell, repeated, slowdown, waited
 
 import stepkit
+from stepkit._bench.turns import Turns
 from stepkit.torch import LayerProfiler
 
-STEPS_A_TURN = 5
+STEPS_A_TURN, SCOPES_A_TURN = 5, 5000
 
 
-def test_scope(benchmark, show, device):
+def test_scope(show, device):
     def block(scope):
         def run():
-            with scope("forward"):
-                pass
+            for _ in range(SCOPES_A_TURN):
+                with scope("forward"):
+                    pass
 
         return run
 
@@ -30,18 +30,13 @@ def test_scope(benchmark, show, device):
         # No torch.profiler is running, which is the cheapest that it gets.
         "theirs": block(torch.profiler.record_function),
     }
-    samples = {name: [] for name in ways}
-
-    def take_turns():
-        for name, run in ways.items():
-            samples[name].append(timeit.timeit(run, number=5000) / 5000 * 1e6)
-
-    benchmark.pedantic(take_turns, rounds=25, warmup_rounds=1)
-    on, off, theirs = (statistics.median(samples[name]) for name in ways)
+    turns = Turns(ways).run(25)
+    on, off, theirs = (1e3 * turns.median(name) / SCOPES_A_TURN for name in ways)
+    to_on, to_off = turns.ratio("theirs", "on"), turns.ratio("theirs", "off")
     show(
         f"scope: {on:.2f} us, or {off:.2f} disabled; record_function takes {theirs:.2f}, "
-        f"{theirs / on:.1f}x and {theirs / off:.1f}x as long",
-        {"3x": theirs >= 3 * on, "10x": theirs >= 10 * off},
+        f"{to_on:.1f} and {to_off:.1f} times as long",
+        {"3x": to_on.value >= 3, "10x": to_off.value >= 10},
     )
 
 
@@ -58,38 +53,30 @@ MODELS = {
 
 
 @pytest.mark.parametrize("which", range(2))
-def test_every_layer(benchmark, show, device, rounds, which):
+def test_every_layer(show, device, rounds, which):
     name, (build, most) = list(MODELS[torch.device(device).type].items())[which]
     model, batch = build(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     ours = LayerProfiler(model, optimizer, device=device)
-    ways = {"plain": contextlib.nullcontext, "ours": lambda: ours, "theirs": torch.profiler.profile}
-    samples = {way: [] for way in ways}
+    contexts = {"plain": contextlib.nullcontext, "ours": lambda: ours, "theirs": torch.profiler.profile}
 
-    def steps(count):
-        for _ in range(count):
-            optimizer.zero_grad()
-            model(batch).backward()
-            optimizer.step()
-        stepkit.synchronize(device)
+    def step():
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
 
-    # Neither profiler pays for starting or stopping, and torch.profiler does not pay for its analysis.
-    def take_turns():
-        for way, context in ways.items():
-            with context():
-                steps(1)
-                start = time.perf_counter()
-                steps(STEPS_A_TURN)
-                samples[way].append((time.perf_counter() - start) / STEPS_A_TURN * 1e3)
+    @contextlib.contextmanager
+    def profiled(way):
+        """Neither profiler pays for starting or stopping, and torch.profiler's analysis is not timed."""
+        with contexts[way]():
+            waited(device, step)()
+            yield
 
-    benchmark.pedantic(take_turns, rounds=rounds if device == "cpu" else 7, warmup_rounds=1)
-    plain = samples["plain"]
-    added = {
-        way: statistics.median(ms / base for ms, base in zip(samples[way], plain, strict=True)) - 1
-        for way in ways
-    }
+    ways = dict.fromkeys(contexts, waited(device, repeated(step, STEPS_A_TURN)))
+    turns = Turns(ways, profiled).run(rounds if device == "cpu" else 7)
+    own, theirs = (slowdown(turns, way, "plain") for way in ("ours", "theirs"))
     show(
-        f"{name}, {len(ours.layers())} layers, {statistics.median(plain):.1f} ms a step: "
-        f"LayerProfiler adds {added['ours']:.1%}, torch.profiler {added['theirs']:.1%}",
-        {f"+{most:.0%}": added["ours"] <= most} if most else {"less": added["ours"] < added["theirs"]},
+        f"{name}, {len(ours.layers())} layers, {turns.median('plain') / STEPS_A_TURN:.1f} ms a step; "
+        f"times that with LayerProfiler {cell(own)}, with torch.profiler {cell(theirs)}",
+        {f"+{most:.0%}": at_most(own, 1 + most)} if most else {"less": theirs and at_most(own, theirs.value)},
     )

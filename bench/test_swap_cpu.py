@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 import swap_models
-from swap_ways import CPU_WORKLOADS, context_for, plot, step_ms
+from swap_ways import CPU_WORKLOADS, context_for, forward_and_backward, plot
+
+import stepkit
 
 WARM_UP, ROUNDS = 2, 7
 ROOMY = 2**50
@@ -24,7 +26,9 @@ def serve(workload, way, budget):
         swap_models.checkpointed(model)
     context = context_for(way, budget, "cpu")
     for _ in sys.stdin:
-        figures = {"ms": step_ms(model, batch, context)}
+        with stepkit.Timer("cpu") as timer:
+            forward_and_backward(model, batch, context)
+        figures = {"ms": timer.ms}
         if budget:
             figures |= {name: n for name, n in vars(context.report()).items() if isinstance(n, (int, float))}
         print(json.dumps(figures), flush=True)

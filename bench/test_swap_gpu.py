@@ -1,17 +1,18 @@
 """Step time against `torch.cuda.max_memory_allocated()`, beside PyTorch's and TRL's offloading."""
 
+import functools
 import gc
 import importlib.util
-import statistics
 
 import pytest
 import swap_models
 import torch
-from swap_ways import GPU_WORKLOADS, context_for, plot, step_ms
+from swap_ways import GPU_WORKLOADS, context_for, forward_and_backward, plot
 
+from stepkit._bench.turns import Turns
 from stepkit.swap import BudgetError
 
-WARM_UP, ROUNDS = 3, 5
+WARM_UP, ROUNDS = 2, 4
 
 
 class Comparison:
@@ -21,14 +22,18 @@ class Comparison:
         self.points = []
 
     def measure(self, way, budget=None):
-        """The median time, the peak, and a scheduler's last report."""
+        """The median time, the peak, and a scheduler's last report.
+
+        Each way takes its turns alone, since several ways' pinned memory would not fit at once.
+        """
         gc.collect()
         context = context_for(way, budget, self.device)
         torch.cuda.reset_peak_memory_stats(self.device)  # or it would be the last way's
+        step = functools.partial(forward_and_backward, self.model, self.batch, context)
         for _ in range(WARM_UP):
-            step_ms(self.model, self.batch, context)
+            step()
         torch.cuda.reset_peak_memory_stats(self.device)
-        ms = statistics.median(step_ms(self.model, self.batch, context) for _ in range(ROUNDS))
+        ms = Turns({way: step}).run(ROUNDS).median(way)
         self.points.append((way, torch.cuda.max_memory_allocated(self.device), ms))
         return ms, self.points[-1][1], context.report() if budget else None
 
