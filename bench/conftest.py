@@ -47,6 +47,16 @@ def seconds(pytestconfig):
 
 
 @pytest.fixture
+def one_thread():
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def show(pytestconfig, record_property):
     """Takes a line, and a dict from each target's description to whether it was met, or None for noise."""
 

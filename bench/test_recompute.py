@@ -50,14 +50,6 @@ def on_stepkit_s_allocator(device):
     stepkit.use_virtual_memory()
 
 
-@pytest.fixture
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 class Steps:
     """Ways of running one model's forward and backward, and what is measured of them besides time."""
 
@@ -352,7 +344,7 @@ def test_a_new_length_at_every_step(one_thread, show, name, swap):
         f"{name}, swap={swap}, {len(lengths)} new lengths within {size / MiB:.0f} MiB, at "
         f"{max(peaks) / MiB:.0f} MiB; time over that with plans made: all steps {total}, "
         f"a typical step {cell(slowdown(turns, 'fresh', 'planned'))}",
-        {"1.05x": ratio <= 1.05 if ratio >= 1 else None},
+        {"1.05x": ratio <= 1.05},
     )
 
 

@@ -1,6 +1,7 @@
 """`stepkit bench`: runs the cases that this machine can, and prints a line for each."""
 
 import contextlib
+import functools
 import importlib.util
 import time
 from collections.abc import Sequence
@@ -43,10 +44,10 @@ def measure(case: Case, device: str, rounds: int, **others: Way) -> tuple[Row, T
     if (index := resolve("bench", device)) < 0:
         of_flat = (turns := Turns(ways).run(rounds)).ratio("flat", "ours").value
     else:
-        flush = cache_flusher(index)
+        flush, wait = cache_flusher(index), functools.partial(_core.synchronize, index)
 
         def waited(way: Way) -> Way:
-            return lambda: (way(), _core.synchronize(index))
+            return lambda: (way(), wait())
 
         ways = {name: waited(way) for name, way in ways.items()}
         turns = Turns(ways, lambda _: contextlib.nullcontext(waited(flush)())).run(rounds)
