@@ -1,8 +1,11 @@
 #include "python/importer.h"
 
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include <cstring>
 
 #include "core/errors.h"
 #include "python/gil.h"
@@ -77,6 +80,12 @@ int64_t count_elements(const ArrayView& view) {
   return count;
 }
 
+Address word_at(Address address) {
+  Address word;
+  std::memcpy(&word, reinterpret_cast<const void*>(address), sizeof word);
+  return word;
+}
+
 bool is_true(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result).ptr() == Py_True;
@@ -99,14 +108,15 @@ Importer::Importer(PyTypeObject* type) : type_(type) {
   const py::object found = call_python(py::reinterpret_borrow<py::object>(framework_lookup), type_object);
   if (py::isinstance<py::str>(found)) throw TypeError(found.cast<std::string>());
   framework_ = found;
-  const auto [exchange, is_numpy, writable, lazy_signs, resizable, refusal] =
+  const auto [exchange, is_numpy, writable, lazy_signs, resizable, storage_offsets, refusal] =
       call_python(framework_.attr("traits"), type_object)
-          .cast<std::tuple<py::object, bool, bool, bool, bool, std::string>>();
+          .cast<std::tuple<py::object, bool, bool, bool, bool, decltype(storage_offsets_), std::string>>();
   if (!refusal.empty()) throw UnreadableError(refusal);
   exchange_ = exchange_in(exchange);
   is_numpy_ = is_numpy;
   writable_ = writable;
   resizable_ = resizable;
+  storage_offsets_ = storage_offsets;
   if (lazy_signs) is_neg_ = type_object.attr("is_neg");
 }
 
@@ -189,22 +199,35 @@ void Importer::read_tensor(py::handle array, const dlpack::Tensor& tensor, Array
     const std::string device = py::str(py::getattr(array, "device", py::str("another kind of device")));
     throw UnreadableError(concat("is on ", device, "; expected the CPU or a CUDA device"));
   }
-  if (view.count > 0 && is_near_null(view)) explain(array, py::str("it has no memory behind it"));
-  // The check takes microseconds with a cold cache, which is negligible only for a large CPU array.
-  constexpr int64_t kCheckedBytes = 16 << 20;
-  if (resizable_ && view.device == kCpu && view.count * view.unit >= kCheckedBytes)
-    check_storage(array, view);
+  if (view.count == 0 || is_inside_storage(array, view)) return;
+  check_storage(array);
+  if (is_near_null(view)) explain(array, py::str("it has no memory behind it"));
 }
 
-// A PyTorch tensor keeps its shape when its storage is made smaller.
-void Importer::check_storage(py::handle array, const ArrayView& view) const {
-  int64_t needed = view.strides ? view.unit : view.count * view.unit;
-  for (int axis = 0; view.strides && axis < view.ndim; ++axis)
-    needed += (view.shape[axis] - 1) * view.stride(axis, 0);
-  const py::object storage = call_python(array.attr("untyped_storage"));
-  needed += static_cast<int64_t>(view.data - storage.attr("data_ptr")().cast<Address>());
-  if (const auto present = storage.attr("nbytes")().cast<int64_t>(); present < needed)
-    throw ValueError(concat("needs ", needed, " bytes, but its storage has been shrunk to ", present));
+// A PyTorch tensor keeps its shape when its storage is made smaller. This reads only objects that the export
+// has just brought into the cache. If it cannot tell, it returns false, and the slow check decides.
+inline bool Importer::is_inside_storage(py::handle array, const ArrayView& view) const {
+  if (!storage_offsets_) return false;
+  const auto& [to_tensor, to_storage, to_data, to_bytes] = *storage_offsets_;
+  const Address storage = word_at(word_at(reinterpret_cast<Address>(array.ptr()) + to_tensor) + to_storage);
+  if (!storage) return false;
+  int64_t span = view.count;
+  if (view.strides) {
+    span = 1;
+    for (int axis = 0; axis < view.ndim; ++axis) span += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  const Address data = word_at(storage + to_data);
+  return data && view.data + static_cast<Address>(span * view.unit) <= data + word_at(storage + to_bytes);
+}
+
+// It throws no UnreadableError, since callers would then leave the work to PyTorch, which does not check.
+void Importer::check_storage(py::handle array) const {
+  if (!resizable_) return;
+  const py::object shortfall = call_python(framework_.attr("shortfall"), array);
+  if (shortfall.is_none()) return;
+  const auto [needed, present] = shortfall.cast<std::pair<int64_t, int64_t>>();
+  if (present == 0) throw TypeError("has no memory behind it, because its storage has been freed");
+  throw ValueError(concat("needs ", needed, " bytes, but its storage has been shrunk to ", present));
 }
 
 void Importer::check_signs(py::handle array, DType dtype) const {
@@ -218,6 +241,7 @@ void Importer::check_signs(py::handle array, DType dtype) const {
 }
 
 void Importer::explain(py::handle array, py::handle error) const {
+  check_storage(array);
   throw UnreadableError(call_python(framework_.attr("explain"), array, error).cast<std::string>());
 }
 

@@ -1,6 +1,8 @@
 // Turns Python arrays into ArrayViews.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <vector>
 
 #include "core/array.h"
@@ -31,7 +33,8 @@ class Importer {
   void read_numpy(py::handle array, unsigned access, ArrayView& view);
   const dlpack::Tensor& export_tensor(py::handle array, unsigned access);
   void read_tensor(py::handle array, const dlpack::Tensor& tensor, ArrayView& view) const;
-  void check_storage(py::handle array, const ArrayView& view) const;
+  bool is_inside_storage(py::handle array, const ArrayView& view) const;
+  void check_storage(py::handle array) const;
   void check_signs(py::handle array, DType dtype) const;
   [[noreturn]] void explain(py::handle array, py::handle error) const;
 
@@ -41,6 +44,7 @@ class Importer {
   bool is_numpy_;
   bool writable_;
   bool resizable_;
+  std::optional<std::array<size_t, 4>> storage_offsets_;  // see stepkit._frameworks.torch_layout
   py::object is_neg_;  // the type's method, if its arrays can hold a pending negation or conjugation
   py::object last_numpy_dtype_;
   DType last_dtype_ = DType::kNone;

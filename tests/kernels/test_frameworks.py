@@ -13,6 +13,7 @@ import torch
 from samples import FLOATS, Sampler, reference_norm, same_bits
 
 import stepkit
+import stepkit.torch
 from stepkit import _frameworks
 
 
@@ -282,9 +283,37 @@ def test_a_build_without_cuda_warns_beside_a_gpu(monkeypatch):
     stepkit.Timer("cpu")
 
 
-@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[7:].t(), lambda x: x[::2, 1:]])
-def test_a_large_tensor_whose_storage_was_shrunk_is_refused(view):
-    tensor = view(torch.ones(4096, 2050))
+@pytest.fixture(params=["probed", "public calls"])
+def storage_check(request, monkeypatch):
+    framework = stepkit._frameworks.torch.FRAMEWORK
+    if request.param == "public calls":
+        monkeypatch.setattr(framework, "_traits", framework._traits._replace(storage_offsets=None))
+
+
+def test_a_sound_tensor_s_storage_is_checked_without_python(monkeypatch):
+    monkeypatch.setattr(stepkit._frameworks.torch.FRAMEWORK, "shortfall", None)
+    tensors = [torch.ones(()), torch.ones(4, 3)[1:, ::2].t(), torch.nn.Parameter(torch.ones(1).expand(5))]
+    assert stepkit.sqnorm([*tensors, torch.from_numpy(np.ones(2)), torch.ones(0)]) == 14
+
+
+def test_the_probe_gives_up_on_another_layout(monkeypatch):
+    monkeypatch.setattr(torch.UntypedStorage, "nbytes", lambda _: 12345)
+    assert stepkit._frameworks.torch_layout.find_storage_offsets() is None
+
+
+@pytest.mark.parametrize(("nbytes", "kind"), [(0, TypeError), (8, ValueError)])
+def test_a_gradient_without_enough_storage_is_not_left_to_pytorch(storage_check, nbytes, kind):
+    weight = torch.nn.Parameter(torch.ones(4))
+    weight.grad = torch.ones(4)
+    weight.grad.untyped_storage().resize_(nbytes)
+    with pytest.raises(kind, match="its storage has been"):
+        stepkit.torch.clip_grad_norm_(weight, 1.0)
+
+
+@pytest.mark.parametrize("shape", [(9, 3), (100, 205)])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[7:].t(), lambda x: x[::2, 1:], lambda x: x[8, 2]])
+def test_a_tensor_whose_storage_was_shrunk_is_refused(device, storage_check, shape, view):
+    tensor = view(torch.ones(shape, device=device))
     last = tensor.storage_offset() + sum(
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )

@@ -13,7 +13,8 @@ class Traits(NamedTuple):
     is_numpy: bool = False
     writable: bool = True
     lazy_signs: bool = False  # arrays have is_neg() and is_conj()
-    resizable: bool = False  # arrays have an untyped_storage(), which may have been made too small
+    resizable: bool = False  # an array's storage may have been made too small, which `shortfall` tells
+    storage_offsets: tuple[int, ...] | None = None  # see torch_layout; they spare most calls of `shortfall`
     refusal: str = ""
 
 
@@ -34,6 +35,10 @@ class Framework:
         """Why an array could not be read, worded to follow the argument's name."""
         reason = str(error).partition("\n")[0]
         return f"is a {type(array).__name__} that cannot be read: {reason}"
+
+    def shortfall(self, array: Any) -> tuple[int, int] | None:
+        """The bytes that an array needs and the bytes that its storage has, if those are too few."""
+        return None
 
     def stream(self, device: int) -> int | None:
         """The current stream on a GPU. None if the framework has no streams: calls then synchronize."""

@@ -7,6 +7,7 @@ import torch
 from .. import _core
 from .._interrupts import Block
 from .base import Framework, Traits
+from .torch_layout import find_storage_offsets
 
 
 def inference_mode(on: bool) -> contextlib.AbstractContextManager[None]:
@@ -20,7 +21,9 @@ class PyTorch(Framework):
     name = "PyTorch"
 
     def __init__(self, exchange: object) -> None:
-        self._traits = Traits(exchange=exchange, lazy_signs=True, resizable=True)
+        self._traits = Traits(
+            exchange=exchange, lazy_signs=True, resizable=True, storage_offsets=find_storage_offsets()
+        )
         self.is_counted = False  # whether the CPU's tensors go through stepkit's allocator
 
     def traits(self, kind: Any) -> Traits:
@@ -42,6 +45,14 @@ class PyTorch(Framework):
         if array.is_nested or array.layout != torch.strided:
             return f"is a {'nested' if array.is_nested else array.layout} tensor; expected a dense one"
         return super().explain(array, error)
+
+    def shortfall(self, array: Any) -> tuple[int, int] | None:
+        try:
+            present, axes = array.untyped_storage().nbytes(), zip(array.shape, array.stride(), strict=True)
+        except RuntimeError:  # sparse, nested and transformed tensors have no plain storage
+            return None
+        needed = (array.storage_offset() + sum((n - 1) * step for n, step in axes) + 1) * array.element_size()
+        return (needed, present) if array.numel() and present < needed else None
 
     def stream(self, device: int) -> int:
         if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
