@@ -136,6 +136,103 @@ def test_a_write_that_would_be_lost_is_refused():
         y[0] = 1
 
 
+def as_tensor(values):
+    return pytest.importorskip("torch").from_numpy(values)
+
+
+@pytest.mark.parametrize("derive", [lambda x: x[:], lambda x: np.asarray(memoryview(x)), as_tensor])
+@pytest.mark.parametrize("room", [1, 2, 8])
+@pytest.mark.parametrize("closes", [False, True])
+def test_writes_through_a_kept_view_reach_the_pool(derive, room, closes):
+    pool = Pool(room * BYTES)
+    first, *others = filled(pool, 10)
+    with pool.use(write=[first]) as (values,):
+        kept = derive(values)
+    del values
+    for turn in range(1, 4):
+        sweep(pool, others)
+        kept += 1
+        assert value(first) == 11 * turn - 10
+        with pool.use(write=[first]) as (values,):
+            values += 10
+        assert kept[0] == 11 * turn
+    if closes:
+        pool.close()
+    kept += 1
+    del kept, values
+    assert [value(array) for array in (first, *others, first)] == [34, *range(4, 13), 34]
+
+
+def test_late_writes_that_cancel_around_an_eviction():
+    pool = Pool(BYTES)
+    first, second = filled(pool, 2)
+    with pool.use(write=[first]) as (values,):
+        kept = values[:]
+    kept += 1
+    value(second)
+    kept -= 1
+    del kept, values
+    assert [value(array) for array in (second, first)] == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_write_that_gets_past_the_read_only_flag_reaches_the_pool():
+    pool = Pool(BYTES)
+    first, second = filled(pool, 2)
+    with pool.use(read=[first]) as (values,):
+        as_tensor(values).add_(5)
+    del values
+    assert [value(array) for array in (second, first)] == [1, 5]
+
+
+def test_kept_names_cause_no_rewriting_of_what_is_only_read(place):
+    pool = Pool(2 * BYTES, place)
+    arrays = filled(pool, 6)
+    for _ in range(3):
+        with pool:
+            for array in arrays:
+                with pool.use(read=[array]) as (_values,):
+                    pass
+    assert pool.report().moved_bytes == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs_that_keep_slices(seed):
+    rng = random.Random(seed)
+    pool = Pool(rng.choice([2, 3, 6]) * BYTES)
+    arrays, expected, kept = filled(pool, 8), list(range(8)), []
+    for _ in range(8):
+        with pool:
+            for _ in range(20):
+                a, b = rng.randrange(8), rng.randrange(8)
+                with pool.use(read=[arrays[a]], write=[arrays[b]]) as (x, y):
+                    assert (x[0], y[-1]) == (expected[a], expected[b])
+                    kept.append((b, y[:]))
+                    del kept[: rng.randrange(3)]
+                    assert value(arrays[a]) == expected[a]
+                for index in range(len(kept)):
+                    kept[index][1][:] += 1
+                    expected[kept[index][0]] += 1
+        assert pool.report().peak_bytes <= pool.report().budget
+    del kept, x, y
+    assert [value(array) for array in arrays * 2] == expected * 2
+
+
+def test_memory_that_was_kept_is_given_up():
+    pool = Pool(2 * BYTES)
+    tracemalloc.start()
+    try:
+        arrays, kept = filled(pool, 12), []
+        for index, array in enumerate(arrays):
+            with pool.use(**{"read" if index % 2 else "write": array}) as views:
+                kept.append(views)
+        del kept, views
+        value(arrays[0])
+        assert tracemalloc.get_traced_memory()[0] < 2.5 * BYTES
+    finally:
+        tracemalloc.stop()
+
+
 def test_nested_uses_count_together(place):
     pool = Pool(2 * BYTES, place)
     a, b, c = filled(pool, 3)

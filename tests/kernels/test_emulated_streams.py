@@ -161,6 +161,22 @@ def test_an_eviction_follows_a_kernel_that_was_launched_after_another_thread_cam
     assert second.run(lambda: a.get().get()).tolist() == [1] * COUNT
 
 
+@STREAMS
+@pytest.mark.parametrize("access", ["read", "write"])
+@pytest.mark.parametrize("room", [1, 2])
+def test_a_write_to_a_kept_cupy_array_reaches_the_pool(cupy, streams, access, room):
+    pool, (first, second) = Pool(room * 8 * COUNT, "cuda:0"), (Worker(cupy, stream) for stream in streams[:2])
+    arrays = [first.run(pool.put, np.zeros(COUNT)) for _ in range(4)]
+    use = pool.use(**{access: arrays[0]})
+    kept = list(first.run(use.__enter__))
+    first.run(use.__exit__, None, None, None)
+    for array in arrays[1:]:
+        second.run(array.get)
+    emulated.finish_all()  # so that only the write below is left to be overtaken
+    first.run(lambda: kept.pop().set(np.ones(COUNT)))
+    assert [set(second.run(lambda a=a: a.get().get())) for a in arrays * 2] == [{1}, {0}, {0}, {0}] * 2
+
+
 def test_memory_is_not_reused_while_another_stream_still_reads_it(cupy):
     pool, first, second = Pool(8 * COUNT, "cuda:0"), Worker(cupy, 11), Worker(cupy, 12)
     a, b = (first.run(pool.put, np.full(COUNT, value)) for value in (1.0, 2.0))

@@ -115,6 +115,11 @@ def cupy():
         def __exit__(self, *_):
             del current.stream
 
+        def synchronize(self):
+            call("finish", self.ptr)
+
+    Stream.null = Stream(0)
+
     def stream_now(_device=0):
         return getattr(current, "stream", Stream(0))
 
@@ -151,4 +156,6 @@ def cupy():
         call("copy", stream_now().ptr, target.data.ptr, source.data.ptr, source.nbytes)
 
     cuda = SimpleNamespace(Stream=Stream, get_current_stream=stream_now, Device=contextlib.nullcontext)
+    cuda.UnownedMemory = lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner)
+    cuda.MemoryPointer = lambda memory, offset: SimpleNamespace(ptr=memory.ptr + offset, mem=memory)
     return SimpleNamespace(cuda=cuda, ndarray=Array, empty=Array, copyto=copyto)

@@ -3,21 +3,21 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._devices import CPU, resolve
 from .._interrupts import Block, entry, left_on_failure, uninterrupted
+from ._loans import Lease, Loan, Loans, Memory
 from ._sizes import UNLIMITED, Size
 from ._swapping import Directory, Swapping
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# Memory is an array of bytes, and its address and size. `use` holds the tuple; what it hands out holds only
-# the bytes, so that an array which is kept stays valid and does not lock the buffer.
-Memory = tuple[Any, tuple[int, int]]
 _ALIGNMENT = 64
+_PER_THREAD_STREAM = 2
 
 
 class _NumPyBackend:
@@ -42,8 +42,15 @@ class _NumPyBackend:
             raise TypeError("Pool.put: array is a masked array, whose mask would be lost")
         return self._numpy.asarray(array)
 
-    def view(self, raw: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self._numpy.ndarray(shape, dtype, raw)
+    def view(self, lease: Lease, shape: tuple[int, ...], dtype: Any) -> Any:
+        owner = SimpleNamespace(__array_interface__=lease.raw.__array_interface__, lease=lease)
+        return self._numpy.ndarray(shape, dtype, self._numpy.asarray(owner))
+
+    def checksum(self, raw: Any) -> object:
+        return _core.checksum(raw.ctypes.data, raw.nbytes)
+
+    def copy_back(self, target: Any, source: Any) -> None:
+        self.assign(target, source)
 
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source
@@ -76,9 +83,34 @@ class _CuPyBackend(_NumPyBackend):
     def accept(self, array: Any) -> Any:
         return array if isinstance(array, self._cupy.ndarray) else super().accept(array)
 
-    def view(self, raw: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    def view(self, lease: Lease, shape: tuple[int, ...], dtype: Any) -> Any:
+        cuda = self._cupy.cuda
+        with cuda.Device(self._device):
+            memory = cuda.UnownedMemory(lease.raw.data.ptr, lease.raw.nbytes, lease, self._device)
+            return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
+
+    def _wait(self) -> None:
+        """The engine does not order the work on memory that the program has kept."""
+        self.look()
+        for handle, stream in list(self._streams.items()):
+            # The legacy stream stands for every thread's default stream.
+            (self._cupy.cuda.Stream.null if handle == _PER_THREAD_STREAM else stream).synchronize()
+
+    def checksum(self, raw: Any) -> object:
+        if not raw.nbytes:
+            return b""
         with self._cupy.cuda.Device(self._device):
-            return self._cupy.ndarray(shape, dtype, raw.data)
+            self._wait()
+            pieces = self._cupy.empty(_core.count_checksums(raw.nbytes), "uint64")
+            _core.take_checksums(raw.data.ptr, raw.nbytes, pieces.data.ptr, self._device, self.look()[0])
+            return pieces.get().tobytes()
+
+    def copy_back(self, target: Any, source: Any) -> None:
+        with self._cupy.cuda.Device(self._device):
+            self._wait()
+            if target is not source:
+                self.assign(target, source)
+                self._wait()
 
     def assign(self, target: Any, source: Any) -> None:
         with self._cupy.cuda.Device(self._device):
@@ -94,8 +126,8 @@ class _CuPyBackend(_NumPyBackend):
 class PoolArray:
     """An array in a `Pool`, wherever it is. It is freed by `free()`, or when the last reference goes."""
 
-    def __init__(self, pool: "Pool", handle: _core.SwapHandle, shape: tuple[int, ...], dtype: Any) -> None:
-        self._pool, self._handle, self._shape, self._dtype = pool, handle, shape, dtype
+    def __init__(self, pool: "Pool", loan: Loan, shape: tuple[int, ...], dtype: Any) -> None:
+        self._pool, self._loan, self._shape, self._dtype = pool, loan, shape, dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,44 +139,58 @@ class PoolArray:
 
     def get(self) -> Any:
         """A copy, outside the pool: a NumPy array, or a CuPy array if the pool is on a GPU."""
-        with self._pool.use(read=[self]) as (array,):
+        with _Use(self._pool, [self], (), is_lent=False) as (array,):
             return array.copy()
 
     def free(self) -> None:
         """Give its space back. Freeing twice does nothing."""
-        self._handle.free()
+        with self._pool._loans.lock:
+            self._loan.raw = None
+            self._loan.handle.free()
 
     def __array__(self, *arguments: object, **options: object) -> Any:
         raise TypeError("a PoolArray may not be in memory; read it with get(), or inside pool.use()")
 
     def __repr__(self) -> str:
-        return f"<PoolArray {self._shape} {self._dtype}{', freed' if self._handle.freed else ''}>"
+        return f"<PoolArray {self._shape} {self._dtype}{', freed' if self._loan.handle.freed else ''}>"
 
 
 class _Use:
-    """The block of `Pool.use`. Only `_memories` holds the memory, so that no traceback's frames can."""
+    """The block of `Pool.use`. Only `_memories` holds the memory, so that no traceback's frames can.
 
-    def __init__(self, pool: "Pool", read: Any, write: Any) -> None:
-        self._pool, self._read, self._write = pool, read, write
+    The pool's own blocks keep no view, so their memory is not lent.
+    """
+
+    def __init__(self, pool: "Pool", read: Any, write: Any, is_lent: bool = True) -> None:
+        self._pool, self._read, self._write, self._is_lent = pool, read, write, is_lent
         self._memories: list[Memory] = []
         self._views: list[Any] = []
 
     @left_on_failure
     def __enter__(self) -> tuple[Any, ...]:
-        pool, backend = self._pool, self._pool._backend
-        uses = [*pool._uses("read", self._read), *pool._uses("write", self._write)]
-        self._memories = pool._engine.use([(array._handle, writes) for array, writes in uses])
-        for index, (array, writes) in enumerate(uses):
-            self._views.append(backend.view(self._memories[index][0], array.shape, array.dtype))
-            if not writes:
-                backend.protect(self._views[-1])
+        pool, backend, loans = self._pool, self._pool._backend, self._pool._loans
+        with loans.lock:
+            uses = [*pool._uses("read", self._read), *pool._uses("write", self._write)]
+            loans.prepare(wanted := [array._loan for array, _ in uses])
+            loans.open[self] = wanted
+            self._memories = pool._engine.use([(array._loan.handle, writes) for array, writes in uses])
+            for index, (array, writes) in enumerate(uses):
+                if self._is_lent:
+                    lease = loans.lend(array._loan, self._memories, index, writes)
+                else:
+                    lease = Lease(self._memories[index][0] if array._loan.raw is None else array._loan.raw)
+                self._views.append(backend.view(lease, array.shape, array.dtype))
+                if not writes:
+                    backend.protect(self._views[-1])
         return tuple(self._views)
 
     @left_on_failure
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         for view in self._views:
             self._pool._backend.protect(view)
-        self._memories, self._views = [], []
+        self._memories.clear()
+        self._views.clear()
+        self._pool._loans.open.pop(self, None)
 
     def __call__(self, function: Any) -> Any:
         return Block(lambda: _Use(self._pool, self._read, self._write))(function)
@@ -169,6 +215,7 @@ class Pool(Swapping):
         index = resolve("Pool", device)
         self._backend = _NumPyBackend() if index == CPU else _CuPyBackend(index)
         self._engine = self._open(self._backend, index)
+        self._loans = Loans(self._engine, self._backend, self._budget)
 
     def empty(self, shape: int | Iterable[int], dtype: Any = "float64") -> PoolArray:
         """A new array with arbitrary contents. It takes no space until it is used."""
@@ -187,14 +234,14 @@ class Pool(Swapping):
         nbytes = math.prod(sizes) * dtype.itemsize
         if min(sizes, default=0) < 0 or nbytes >= UNLIMITED:
             raise ValueError(f"Pool.empty: shape is {sizes}; expected sizes from 0, and under 2^60 bytes")
-        return PoolArray(self, self._engine.create(nbytes), sizes, dtype)
+        return PoolArray(self, Loan(self._engine.create(nbytes), nbytes), sizes, dtype)
 
     def put(self, array: Any) -> PoolArray:
         """Copy an array into the pool."""
         source = self._backend.accept(array)
         handle = self.empty(source.shape, source.dtype)
         try:
-            with self.use(write=[handle]) as (target,):
+            with _Use(self, (), [handle], is_lent=False) as (target,):
                 self._backend.assign(target, source)
         except BaseException:
             handle.free()
@@ -206,7 +253,8 @@ class Pool(Swapping):
     ) -> _Use:
         """Give the arrays of `read` and then those of `write` to a `with` block. All keep their contents.
 
-        Write only inside the block. An array that is kept longer stays readable, outside the budget.
+        An array, slice or tensor that is kept longer stays valid, outside the budget. A later write to it
+        reaches the pool, or raises.
         """
         return _Use(self, read, write)
 
@@ -218,7 +266,7 @@ class Pool(Swapping):
                 raise TypeError(f"{place} is of type {type(array).__name__}; expected what put or empty gave")
             if array._pool is not self:
                 raise ValueError(f"{place} belongs to another pool")
-            if array._handle.freed:
+            if array._loan.handle.freed:
                 raise ValueError(f"{place} has been freed")
             yield array, argument == "write"
 
