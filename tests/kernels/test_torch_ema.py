@@ -68,7 +68,7 @@ def test_applied_swaps_in_and_restores_exactly_even_after_an_error(device, state
         with ema.applied():
             assert all(map(same_bits, trainable(model), trainable(start)))
             assert same_bits(model[0].bias, before[0].bias)
-            with ema.applied():
+            with ema.applied(discard_writes=True):
                 drift(model[1])
             ema.update()
 
@@ -165,3 +165,68 @@ def test_weights_that_share_memory():
     with ema.applied():
         assert first.tolist() == [[1, 2], [3, 4]]
     assert second.tolist() == [[2, 6], [4, 8]]
+
+
+def trained_line(device):
+    """Its averages are 1 and its weights 5."""
+    model = nn.Linear(2, 1, device=device)
+    model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)})
+    ema = EMA(model)
+    for p in model.parameters():
+        p.data.fill_(5)
+    return model, ema
+
+
+def values(tensors):
+    return [value for tensor in tensors for value in tensor.flatten().tolist()]
+
+
+WRITES = {
+    "in place": lambda model: model.weight.detach().mul_(2),
+    "through data": lambda model: model.weight.data[0, 1].zero_(),
+    "new data": lambda model: setattr(model.weight, "data", model.weight.data * 2),
+    "new parameter": lambda model: setattr(model, "weight", nn.Parameter(model.weight.data * 2)),
+    "beside a load": lambda model: (model.weight.data.mul_(2), model.load_state_dict({}, strict=False)),
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+def test_a_write_to_applied_averages_is_undone_and_raises(device, way):
+    model, ema = trained_line(device)
+    with pytest.raises(RuntimeError, match="weight was written while the model held"), ema.applied():
+        WRITES[way](model)
+    with ema.applied(discard_writes=True):
+        WRITES[way](model)
+    assert (values(model.parameters()), values(averages(ema))) == ([5, 5, 5], [1, 1, 1])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_load_inside_applied_stays_and_averages_that_it_leaves_do_not(device, assign):
+    model, ema = trained_line(device)
+    with ema.applied(), ema.applied():
+        model.load_state_dict({**model.state_dict(), "bias": torch.zeros(1, device=device)}, assign=assign)
+    assert (values(model.parameters()), values(averages(ema))) == ([5, 5, 0], [1, 1, 1])
+
+
+def test_an_export_inside_applied_stays(device):
+    model, ema = trained_line(device)
+    with ema.applied(), ema.applied():
+        ema.copy_to()
+    assert values(model.parameters()) == [1, 1, 1]
+
+
+def test_casts_nans_and_new_averages_are_no_writes(device):
+    model, ema = trained_line(device)
+    averages(ema)[0].copy_(torch.tensor([[torch.nan, 0.1]]))
+    with ema.applied():
+        ema.load_state_dict(EMA(trained_line(device)[0]).state_dict())
+        model.bfloat16()
+    assert values([*model.parameters(), *averages(ema)]) == [5] * 6
+
+
+def test_an_embedding_may_rescale_its_applied_averages():
+    ema = EMA(model := nn.Embedding(3, 4, max_norm=0.1))
+    before = model.weight.detach().clone()
+    with ema.applied():
+        model(torch.arange(3))
+    assert same_bits(model.weight, before)

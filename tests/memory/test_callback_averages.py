@@ -1,5 +1,6 @@
 """Whatever saves, loads, predicts or fails, the trained weights survive and the averages are up to date."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -166,6 +167,28 @@ def test_a_load_that_is_undone_changes_nothing(fits, framework, hook, make, plai
 
     run = make([fits.at(framework, hook, there_and_back)])
     assert_close((run.fit().line.weight(), run.score()), plain)
+
+
+@pytest.mark.parametrize(("framework", "hook"), [EVALUATION_HOOKS[1], EVALUATION_HOOKS[4]])
+@pytest.mark.parametrize("discards", [False, True])
+def test_a_direct_write_in_an_evaluation(fits, framework, hook, discards, make, plain):
+    def write():
+        if len(run.line.seen) == fits.STEPS:
+            run.line.layer.weight.data.mul_(2)
+
+    run = make([fits.at(framework, hook, write)], ours={"discard_writes": discards})
+    with contextlib.nullcontext() if discards else pytest.raises(RuntimeError, match="weight was written"):
+        run.fit()
+    assert_close((run.line.weight(), average(run)), plain)
+
+
+@both
+def test_a_load_inside_the_program_s_own_block_survives_an_evaluation(framework, make):
+    run = make().fit()
+    with run.callback.ema.applied():
+        load(run)
+        run.score()
+    assert_close((run.line.weight(), average(run)), (OTHER, OTHER))
 
 
 @both

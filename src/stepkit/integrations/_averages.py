@@ -35,11 +35,6 @@ def _checksum(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     return int(total)
 
 
-def _holds(weight: Tensor, average: Tensor) -> bool:
-    ours, theirs = sharding.local(weight).detach(), sharding.local(average)
-    return _checksum(ours) == _checksum(theirs.to(ours.dtype))
-
-
 def _whole(tensor: Tensor) -> Tensor:
     """A copy on the CPU. If the tensor is sharded, every rank must call this."""
     with torch.no_grad():
@@ -64,14 +59,14 @@ class Averages:
     a replacement. During a run only `load_state_dict` is, since other writes, such as clamping, are training.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, discard_writes: bool) -> None:
+        self._discard_writes = discard_writes
         self.ema: EMA | None = None
         self.model: nn.Module | None = None
         self.is_due = False  # an optimizer has stepped since the last update
         self.are_shown = False  # the model holds the averages
         self._showing = contextlib.ExitStack()
         self._notes: dict[str, _Note] = {}  # of the weights that may have been replaced since
-        self._loaded_while_shown: set[str] = set()
         self._steps: Subscription | None = None  # the optimizers' hooks, during a run
         self._followed: list[Any] = []
         self._had_gradients = self._only_creates_state = False
@@ -124,7 +119,7 @@ class Averages:
             # An average that has changed is the program's own work, as with `ema.load_state_dict`.
             if _checksum(average) == (note := self._notes[name]).average:
                 # After `ema.copy_to()` or inside `ema.applied()`, the noted weight may yet come back.
-                if _checksum(weight) in note.weight or _holds(weight, average):
+                if _checksum(weight) in note.weight or weights.holds(weight, average):
                     continue
                 weights.copy(NAME, [average], [weight])
             self._notes[name] = _note_of(weight, average)
@@ -135,17 +130,21 @@ class Averages:
         self.settle()
         if averages and self.ema and not self.are_shown:
             with contextlib.ExitStack() as block:
-                block.enter_context(self.ema.applied())
-                block.enter_context(self._seeing_loads())
+                block.enter_context(self.ema.applied(discard_writes=self._discard_writes))
+                loaded: set[int] = set()
+                block.callback(self._restart, loaded)
+                block.callback((loads := Subscription()).cancel)
+                loads.add_load_listener(patches.after_load, loaded.update)
                 self._showing, self.are_shown = block.pop_all(), True
         elif self.are_shown and not averages:
-            names, self._loaded_while_shown, self.are_shown = self._loaded_while_shown, set(), False
-            with self._showing:
-                loaded = [pair for pair in self.pairs(names).values() if not _holds(*pair)]
-                for weight, average in loaded:
-                    weights.copy(NAME, [average], [weight])
-            for weight, average in loaded:
-                weights.write_weights(NAME, [weight], [average])
+            self.are_shown = False
+            self._showing.close()
+
+    def _restart(self, ids: set[int]) -> None:
+        """The averages of these weights start again, unless the weights still hold them."""
+        for weight, average in self.pairs().values() if ids else ():
+            if id(weight) in ids and not weights.holds(weight, average):
+                weights.copy(NAME, [average], [weight])
 
     @contextlib.contextmanager
     def shown(self, averages: bool) -> Iterator[None]:
@@ -158,23 +157,11 @@ class Averages:
             if self.are_shown != before:
                 self.show(before)
 
-    @contextlib.contextmanager
-    def _seeing_loads(self) -> Iterator[None]:
-        patches.LOAD_STATE_DICT.acquire()
-        patches.before_load.append(self._before_load)
-        try:
-            yield
-        finally:
-            patches.before_load.remove(self._before_load)
-            patches.LOAD_STATE_DICT.release()
-
     def _before_load(self, module: nn.Module) -> None:
         loading = set(map(id, weights.named_weights(module).values()))
         named = {} if self.model is None else weights.named_weights(self.model)
         names = {name for name, weight in named.items() if id(weight) in loading}
-        if self.are_shown:
-            self._loaded_while_shown |= names
-        elif new := names - self._notes.keys():
+        if not self.are_shown and (new := names - self._notes.keys()):
             if self.is_due:
                 self.settle()
             self._note(new)
@@ -188,8 +175,8 @@ class Averages:
             self._notes = {}
         self._steps = steps = Subscription()
         try:
-            with self._seeing_loads():
-                yield
+            uninterrupted(steps.add_load_listener)(patches.before_load, self._before_load)
+            yield
         finally:
             steps.cancel()
             self._steps, self._followed = None, []

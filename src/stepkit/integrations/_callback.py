@@ -42,6 +42,7 @@ class CallbackBase:
         max_norm: float | None = None,
         ema_decay: float | None = None,
         profile: bool = False,
+        discard_writes: bool = False,
     ) -> None:
         if budget is not None:
             parse_size(NAME, "budget", budget)
@@ -54,7 +55,7 @@ class CallbackBase:
         self.budget, self.profile = budget, bool(profile)
         self.max_norm = None if max_norm is None else float(max_norm)
         self.ema_decay = None if ema_decay is None else checked_decay(NAME, ema_decay)
-        self._averages = Averages()
+        self._averages = Averages(bool(discard_writes))
         self.profiler: LayerProfiler | None = None
         self._memory_budget: MemoryBudget | None = None
         self._report: Report | None = None

@@ -8,7 +8,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ... import _core
 from . import private
-from .patches import ADDRESS_USERS, FINISHED_STATE_DICT, Patch, movable_storages, state_dict_editors
+from .patches import (
+    ADDRESS_USERS,
+    FINISHED_STATE_DICT,
+    LOAD_STATE_DICT,
+    Patch,
+    movable_storages,
+    state_dict_editors,
+)
 
 
 class Update(NamedTuple):
@@ -42,6 +49,12 @@ class Subscription:
         self.add_patches(FINISHED_STATE_DICT)
         state_dict_editors.append(edit)
         self._undo.append(lambda: state_dict_editors.remove(edit))
+
+    def add_load_listener(self, listeners: list[Any], listener: Callable[[Any], None]) -> None:
+        """`listeners` is `patches.before_load` or `patches.after_load`."""
+        self.add_patches(LOAD_STATE_DICT)
+        listeners.append(listener)
+        self._undo.append(lambda: listeners.remove(listener))
 
     def add_movable_storages(self, storages: Callable[[], object]) -> None:
         """They are held in place for whatever keeps their addresses on a GPU."""

@@ -252,6 +252,8 @@ FSDP_EXCHANGES = (
 
 # Each is given a module that is about to load a state_dict. A hook would be pickled with the user's model.
 before_load: list[Callable[[torch.nn.Module], None]] = []
+# Each is given the ids of the parameters that a load has reached.
+after_load: list[Callable[[set[int]], None]] = []
 
 
 def _announcing_load(_: None, found: Any) -> Any:
@@ -259,7 +261,12 @@ def _announcing_load(_: None, found: Any) -> Any:
     def load_state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         for listener in list(before_load):
             listener(module)
-        return found(module, *args, **kwargs)
+        result = found(module, *args, **kwargs)
+        missing = set(getattr(result, "missing_keys", ()))
+        loaded = {id(p) for name, p in module.named_parameters(remove_duplicate=False) if name not in missing}
+        for note in list(after_load):
+            note(loaded)
+        return result
 
     return load_state_dict
 

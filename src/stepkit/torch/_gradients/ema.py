@@ -5,7 +5,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._frameworks.torch import inference_mode
 from ..._interrupts import block
-from .._compat import private, sharding
+from .._compat import patches, private, sharding
 from .._compat.events import Subscription
 from . import weights
 from .ema_state import EMAState, checked_decay, read_state
@@ -39,7 +39,7 @@ class EMA:
     _warmup = False
     _updates: int | Tensor = 0  # a tensor once an optimizer has counted, since only a GPU knows if it skipped
     _is_new = False  # until it is updated or loaded, or its weights take a step on several ranks
-    _backups: tuple[Tensor, ...] = ()  # of the weights, inside `applied`; not pickled
+    _backups: tuple[tuple[Tensor, Tensor], ...] = ()  # each weight and its copy in `applied`; not pickled
     # These last only until the next update, and are not pickled.
     _round: tuple[set[int], Tensor] | None = None  # see `_fused_update`
     _shared_weights: Mapping[int, Tensor] = {}  # see `offer_shared_weights`
@@ -229,32 +229,50 @@ class EMA:
         targets = self._parameters if parameters is None else self._targets_in(caller, parameters)
         _require_matching(caller, "parameters", targets, self._averages)
         weights.write_weights(caller, targets, self._averages)
+        # An export outlasts any `applied` block that it is made in.
+        written = dict(zip(map(id, targets), self._averages, strict=True))
+        for weight, backup in self._backups:
+            if id(weight) in written:
+                weights.copy(caller, [backup], [written[id(weight)]])
 
     @block
-    def applied(self) -> Iterator[None]:
+    def applied(self, *, discard_writes: bool = False) -> Iterator[None]:
         """Put the averages into the model for a `with` block, and the weights back exactly afterwards.
 
         A `state_dict` that is taken inside has copies of the averages, and so keeps them after the block.
+        Weights that `load_state_dict` changes inside stay. Any other write to a weight is undone, since it
+        may have been computed from the average, and the block then raises unless `discard_writes` is set.
         """
         caller = "EMA.applied"
         self._follow()
-        parameters, patched = self._parameters, Subscription()
+        parameters, averages, patched = self._parameters, self._averages, Subscription()
+        names = self._names or [f"parameters[{index}]" for index in range(len(parameters))]
         with inference_mode(False):
-            pairs = zip(parameters, self._averages, strict=True)
+            pairs = zip(parameters, averages, strict=True)
             backup = [torch.empty_like(p, device=average.device) for p, average in pairs]
         weights.copy(caller, backup, parameters)
+        shown = list(map(_Shown, names, parameters, backup, averages, map(private.version_of, averages)))
+        loaded: set[int] = set()
         self._times_applied += 1
         outer = self._backups
         try:
-            self._backups = (*outer, *backup)
+            self._backups = (*outer, *zip(parameters, backup, strict=True))
             patched.add_state_dict_editor(lambda state: _replace_views(state, parameters))
-            weights.write_weights(caller, parameters, self._averages)
+            patched.add_load_listener(patches.after_load, loaded.update)
+            weights.write_weights(caller, parameters, averages)
             yield
         finally:
             self._times_applied -= 1
             self._backups = outer
             patched.cancel()
-            weights.write_weights(caller, parameters, backup)
+            written = _put_back(caller, self._model, shown, loaded)
+        if written and not discard_writes:
+            raise RuntimeError(
+                f"{caller}: {written[0]} was written while the model held the averages. The write has been "
+                "undone, and the trained weights are back. Write outside the block or the evaluation, or use "
+                "load_state_dict. If the write is meant to be temporary, pass discard_writes=True to "
+                "applied() or to the callback"
+            )
 
     def model_state_dict(self) -> dict[str, Any]:
         """The model's `state_dict`, with copies of the averages in place of the weights."""
@@ -263,7 +281,7 @@ class EMA:
         self._follow()
         state = self._model.state_dict(keep_vars=True)
         if not set(map(id, state.values())).issuperset(map(id, self._parameters)):
-            with self.applied():  # a hook has changed the weights on their way
+            with self.applied(discard_writes=True):  # a hook has changed the weights on their way
                 return self._model.state_dict()
         pairs = zip(self._parameters, self._averages, strict=True)
         copies = {id(p): average.to(p.dtype, copy=True) for p, average in pairs}
@@ -301,7 +319,7 @@ class EMA:
         elif found and not is_by_name:
             message = f"{caller}: the model has only some of the state's names, so it is matched by position"
             warnings.warn(message, stacklevel=2)
-        own = self._by_id()
+        own = {} if self._times_applied else self._by_id()  # `applied` still needs the old averages
         averages = [own[id(p)] if id(p) in own else self._new_average(p) for p in parameters]
         # A loaded DTensor has the process groups of the run that saved it, so only its shard is used.
         pairs = zip(saved.averages, averages, strict=True)
@@ -311,14 +329,50 @@ class EMA:
         weights.copy(caller, averages, values)
         if is_by_name:
             self._keep(named, dict(zip(found, averages, strict=True)))
+        self._averages = averages
         self.decay, self._warmup, self._updates = saved.decay, saved.warmup, saved.updates
         self._is_new, self._round = False, None
+
+
+class _Shown(NamedTuple):
+    """A weight that holds its average."""
+
+    name: str
+    weight: Tensor
+    backup: Tensor
+    average: Tensor
+    version: int  # of the average, which a callback starts again at a loaded weight
+
+
+def _put_back(caller: str, model: nn.Module | None, shown: list[_Shown], loaded: set[int]) -> list[str]:
+    """Restores the weights, except those that a load has changed. Returns the names of other changed ones."""
+    restored, written = {name: (weight, backup) for name, weight, backup, _, _ in shown}, []
+    try:
+        model = nn.Module() if model is None else model
+        named = weights.named_weights(model)
+        present = set(map(id, named.values()))
+        # With max_norm, each forward pass rescales the rows that it reads.
+        layers = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        rescaled = {id(p) for layer in layers if layer.max_norm is not None for p in layer.parameters()}
+        for name, weight, backup, average, version in shown:
+            now = weight if id(weight) in present else named.get(name, weight)
+            if now.shape == backup.shape:
+                restored[name] = now, backup
+            if private.version_of(average) == version and weights.holds(now, average, backup.dtype):
+                continue
+            if id(now) in loaded:
+                del restored[name]
+            elif id(now) not in rescaled:
+                written.append(name)
+    finally:
+        weights.write_weights(caller, [w for w, _ in restored.values()], [b for _, b in restored.values()])
+    return written
 
 
 def tensors_kept_for(parameters: Iterable[Tensor]) -> list[Tensor]:
     """This rank's part of the averages and the backups of every EMA that has any of these weights."""
     ids = set(map(id, parameters))
-    kept = [(ema._by_id(), ema._backups) for ema in _living]
+    kept = [(ema._by_id(), [backup for _, backup in ema._backups]) for ema in _living]
     return [sharding.local(t) for own, backups in kept if ids & own.keys() for t in (*own.values(), *backups)]
 
 

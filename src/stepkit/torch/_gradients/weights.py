@@ -32,6 +32,17 @@ def shard_place(tensor: Any) -> object:
     return mesh.shape, tensor.placements, [place for place, placement in at if not placement.is_replicate()]
 
 
+def holds(weight: Tensor, average: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether this rank's part of the weight is the average, rounded to `dtype` and to the weight's type."""
+    if weight.is_meta or weight.shape != average.shape:
+        return weight.is_meta
+    ours = sharding.local(weight).detach().to_dense()
+    theirs = (
+        sharding.local(sharding.laid_out_like(average, weight)).to(dtype or ours.dtype).to(ours).to_dense()
+    )
+    return torch.equal(ours, theirs) or torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
 def _pairwise(
     kernel: Callable[[Sequence[Tensor], Sequence[Tensor]], None],
     in_pytorch: Callable[[Tensor, Tensor], object],
