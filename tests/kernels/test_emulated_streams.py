@@ -174,7 +174,7 @@ def test_a_write_to_a_kept_cupy_array_reaches_the_pool(cupy, streams, access, ro
         second.run(array.get)
     emulated.finish_all()  # so that only the write below is left to be overtaken
     first.run(lambda: kept.pop().set(np.ones(COUNT)))
-    assert [set(second.run(lambda a=a: a.get().get())) for a in arrays * 2] == [{1}, {0}, {0}, {0}] * 2
+    assert [set(second.run(lambda a=a: a.get().get())) for a in arrays[::-1]] == [{0}, {0}, {0}, {1}]
 
 
 def test_memory_is_not_reused_while_another_stream_still_reads_it(cupy):

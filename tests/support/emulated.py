@@ -118,8 +118,6 @@ def cupy():
         def synchronize(self):
             call("finish", self.ptr)
 
-    Stream.null = Stream(0)
-
     def stream_now(_device=0):
         return getattr(current, "stream", Stream(0))
 

@@ -92,9 +92,10 @@ class _CuPyBackend(_NumPyBackend):
     def _wait(self) -> None:
         """The engine does not order the work on memory that the program has kept."""
         self.look()
-        for handle, stream in list(self._streams.items()):
-            # The legacy stream stands for every thread's default stream.
-            (self._cupy.cuda.Stream.null if handle == _PER_THREAD_STREAM else stream).synchronize()
+        if _PER_THREAD_STREAM in self._streams:  # which is another stream in each thread
+            _core.synchronize(self._device)
+        for stream in list(self._streams.values()):
+            stream.synchronize()
 
     def checksum(self, raw: Any) -> object:
         if not raw.nbytes:
