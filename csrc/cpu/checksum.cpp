@@ -22,13 +22,12 @@ uint64_t checksum_of_piece(Address address, int64_t bytes) {
   return sum;
 }
 
-uint64_t checksum_of(Address data, int64_t bytes) {
+uint64_t checksum_of(Address data, int64_t bytes, uint64_t (*of_piece)(Address, int64_t)) {
   using checksum::kPieceBytes;
   std::atomic<uint64_t> total = 0;
   const auto add_piece = [&](size_t piece) {
     const int64_t start = static_cast<int64_t>(piece) * kPieceBytes;
-    const uint64_t own =
-        checksum_of_piece(data + static_cast<Address>(start), std::min(bytes - start, kPieceBytes));
+    const uint64_t own = of_piece(data + static_cast<Address>(start), std::min(bytes - start, kPieceBytes));
     // An odd factor loses no bit, and tells the pieces apart.
     total.fetch_add(own * (2 * piece + 1), std::memory_order_relaxed);
   };

@@ -246,10 +246,43 @@ constexpr void add_reductions(Loops& loops) {
   loops.reduce[Reduction::kPowers][t][1] = reduce_by_lane<Reduction::kPowers, T, 2>;
 }
 
+// The products of each lane's two halves.
+STEPKIT_INLINE Native<uint64_t> multiply_halves(Native<uint64_t> v) {
+#if defined(__AVX512F__)
+  return bit_cast<Native<uint64_t>>(_mm512_mul_epu32(bit_cast<__m512i>(v), bit_cast<__m512i>(v >> 32)));
+#elif defined(__AVX2__)
+  return bit_cast<Native<uint64_t>>(_mm256_mul_epu32(bit_cast<__m256i>(v), bit_cast<__m256i>(v >> 32)));
+#else
+  return (v & 0xffffffff) * (v >> 32);
+#endif
+}
+
+// Each word is mixed with its position. The end is padded to a whole line, so every vector width agrees.
+uint64_t quick_checksum(Address address, int64_t bytes) {
+  constexpr uint64_t kKeyStep = 0x9e3779b97f4a7c15;
+  constexpr int kLanes = kLanesOf<uint64_t>, kLineBytes = 64;
+  Native<uint64_t> sums{}, keys{};
+  for (int lane = 0; lane < kLanes; ++lane) keys[lane] = kKeyStep * static_cast<uint64_t>(lane + 1);
+  const auto add_line = [&](const char* line) {
+    for (int at = 0; at < kLineBytes; at += kVectorBytes, keys += kKeyStep * kLanes) {
+      const Native<uint64_t> mixed = read<Native<uint64_t>>(line + at) ^ keys;
+      sums += multiply_halves(mixed) + mixed;
+    }
+  };
+  const auto* data = reinterpret_cast<const char*>(address);
+  for (; bytes >= kLineBytes; bytes -= kLineBytes, data += kLineBytes) add_line(data);
+  char last[kLineBytes] = {};
+  add_line(static_cast<const char*>(std::memcpy(last, data, static_cast<size_t>(bytes))));
+  uint64_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
+  return total;
+}
+
 // Evaluated at compile time: no code built for this instruction set may run before it is chosen.
 constexpr Loops make_loops() {
   Loops loops{
-      STEPKIT_ISA_NAME, &STEPKIT_ISA_EXCHANGE, &STEPKIT_ISA_ADAMW, map<Copy, List<char, char>>, {}, {}};
+      STEPKIT_ISA_NAME, &STEPKIT_ISA_EXCHANGE, &STEPKIT_ISA_ADAMW, map<Copy, List<char, char>>, {}, {},
+      quick_checksum};
   add_operations(loops.map);
   add_reductions<Float16>(loops);
   add_reductions<BFloat16>(loops);

@@ -50,6 +50,9 @@ struct Loops {
   MapLoop<Copy> copy_bytes;
   Registered<AllMapLoops> map;
   ReduceLoop reduce[4][kFloatTypes][2];  // by Reduction::Kind, component type, whether complex
+  // Like checksum_of_piece, at twice the speed. It misses a change of several numbers once in about 2^32
+  // times, and a change of one never.
+  uint64_t (*quick_checksum)(Address data, int64_t bytes);
 };
 
 extern const Loops baseline_loops, avx2_loops, avx512_loops;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/uio.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -51,6 +52,13 @@ void SpillFile::write(int64_t offset, Address source, int64_t bytes) const {
 
 void SpillFile::read(int64_t offset, Address target, int64_t bytes) const {
   repeat(pread, "read", offset, target, bytes);
+}
+
+bool SpillFile::read_if_cached(int64_t offset, Address target, int64_t bytes) const {
+  const iovec memory{reinterpret_cast<void*>(target), static_cast<size_t>(bytes)};
+  const ssize_t count = preadv2(descriptor_, &memory, 1, offset, RWF_NOWAIT);
+  if (count >= 0 || errno == EAGAIN) return count == bytes;
+  return read(offset, target, bytes), true;  // some file systems cannot tell
 }
 
 void SpillFile::reserve(int64_t offset, int64_t bytes) const {

@@ -19,6 +19,8 @@ class SpillFile {
   // Several threads may call these at once.
   void write(int64_t offset, Address source, int64_t bytes) const;
   void read(int64_t offset, Address target, int64_t bytes) const;
+  // Returns false if the system says that it would have to wait for the disk.
+  bool read_if_cached(int64_t offset, Address target, int64_t bytes) const;
 
   // Allocate and free the disk space of a part of the file.
   void reserve(int64_t offset, int64_t bytes) const;

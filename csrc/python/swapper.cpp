@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/checksum.h"
+#include "cpu/machine.h"
 #include "memory/spill_file.h"
 #include "python/gil.h"
 #include "python/planning.h"
@@ -310,7 +311,13 @@ void bind_swapper(py::module_& module) {
       .def("close", [](Swapper& self) { return self.is_inherited() ? 0 : Exclusive(self)->close(); });
   module.def(
       "check_spill_dir", [](const std::string& directory) { memory::SpillFile{directory}; }, "directory"_a);
-  module.def("checksum", cpu::checksum_of, "data"_a, "bytes"_a);
+  module.def(
+      "checksum",
+      [](Address data, Bytes bytes, bool quick) {
+        return quick ? cpu::checksum_of(data, bytes, cpu::loops().quick_checksum)
+                     : cpu::checksum_of(data, bytes);
+      },
+      "data"_a, "bytes"_a, "quick"_a = false);
   module.def("count_checksums", checksum::count_pieces, "bytes"_a);
   module.def(
       "take_checksums",

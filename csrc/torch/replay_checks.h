@@ -6,6 +6,7 @@
 #include <set>
 
 #include "cpu/checksum.h"
+#include "cpu/machine.h"
 #include "torch/storage_memory.h"
 
 namespace stepkit::torch {
@@ -28,7 +29,7 @@ class ReplayChecks {
   // This and `compare` are for within a call of the engine.
   Checksum take(const StorageMemory& memory) {
     const auto data = reinterpret_cast<Address>(memory.data);
-    if (device_ == kCpu) return {cpu::checksum_of(data, memory.bytes)};
+    if (device_ == kCpu) return {cpu::checksum_of(data, memory.bytes, cpu::loops().quick_checksum)};
     const py::object room = swapper_.allocate_memory(checksum::count_pieces(memory.bytes) * 8);
     Checksum taken{0, LooseMemory(layout_.memory_of(room)), swapper_.stream()};
     cuda::take_checksums(data, memory.bytes, address_of(taken), {device_, taken.stream});
@@ -38,7 +39,8 @@ class ReplayChecks {
   // Returns false for a mismatch. On a GPU an answer would stall the host, so there it is left to `finish`.
   bool compare(const Checksum& before, const StorageMemory& memory) {
     const auto data = reinterpret_cast<Address>(memory.data);
-    if (device_ == kCpu) return cpu::checksum_of(data, memory.bytes) == before.total;
+    if (device_ == kCpu)
+      return cpu::checksum_of(data, memory.bytes, cpu::loops().quick_checksum) == before.total;
     if (!differs_) {
       if (!(differs_ = reinterpret_cast<int*>(cuda::pin(sizeof(int), device_)))) throw std::bad_alloc();
       *differs_ = 0;

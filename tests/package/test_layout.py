@@ -17,7 +17,7 @@ BELOW = {
     "timing": "core cuda",
     "budget": "core cpu cuda memory timing",
     "python": "core cpu cuda memory ops timing budget",
-    "torch": "memory python",
+    "torch": "core cpu memory python",
 }
 
 

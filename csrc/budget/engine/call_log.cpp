@@ -7,7 +7,7 @@ namespace stepkit::budget {
 namespace {
 
 // What the front end takes to set up one replay and to hand its products over.
-constexpr double kReplayOverheadMs = 0.05;
+constexpr double kReplayOverheadMs = 0.02;
 
 template <class Items>
 auto& item(Items& items, int index) {
@@ -55,6 +55,7 @@ class CallWriter {
            ++v) {
         if (!value(v).can_be_made || is_free(v) || item(index_.values, buffer(v)) != v) continue;
         stage.writes.push_back(buffer(v));
+        if (value(v).buffer >= 0) stage.ms += log_.check_ms_per_byte * static_cast<double>(value(v).bytes);
         stage.other_bytes = std::max<Bytes>(stage.other_bytes - value(v).bytes, 0);
       }
       if (tie >= 0) stage.reads.push_back(tie);

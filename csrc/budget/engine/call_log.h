@@ -36,7 +36,8 @@ struct CallLog {
 
   std::vector<LoggedValue> values;
   std::vector<Entry> calls;
-  uint64_t key = 1;  // of all so far
+  uint64_t key = 1;              // of all so far
+  double check_ms_per_byte = 0;  // for the two checksums of a buffer that is discarded
 };
 
 // From a trace back to the log that it was made from.

@@ -12,7 +12,7 @@ inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 
 // What a step that does not fit leaves free, where all tensors are counted. Besides the drift, it covers the
 // memory that libraries take from elsewhere. It is small where recomputing has to make all of the room.
 inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
-  return drift_of(budget + budget / 2) / (is_on_cpu && !may_swap ? 8 : 1);
+  return drift_of(budget + budget / 2) / (is_on_cpu && !may_swap ? 32 : 1);
 }
 
 // A plan leaves more than the engine does, because one that underestimates would force unplanned swaps.

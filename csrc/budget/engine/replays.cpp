@@ -1,10 +1,13 @@
 // The engine's part in recomputation. It discards what the plan says, and makes room for replays. The front
 // end runs them: see csrc/torch/replayer.h.
 #include "budget/engine/engine.h"
+#include "cpu/parallel.h"
 
 namespace stepkit::budget {
 namespace {
 
+// Checksums run at about the speed of memory.
+constexpr double kCheckedPerMsByCore = 1.2e7, kCheckedPerMsByGpu = 1.5e9;
 // The details of the requests that have no arguments.
 constexpr uint64_t kPause = ~uint64_t{0}, kResume = kPause - 2;
 
@@ -15,7 +18,11 @@ std::shared_ptr<CallLog> Engine::begin_calls() {
       !plans_.wants_calls(mover_.follower.plan().get(), *recording_))
     return nullptr;
   if (!call_plan()) stop_following();  // the calls are for another plan, which needs their times
-  return recording_->calls = std::make_shared<CallLog>();
+  recording_->calls = std::make_shared<CallLog>();
+  const double bytes_per_ms =
+      policy_.is_on_cpu ? kCheckedPerMsByCore * cpu::num_threads() : kCheckedPerMsByGpu;
+  recording_->calls->check_ms_per_byte = 2 / bytes_per_ms;
+  return recording_->calls;
 }
 
 std::optional<Moment> Engine::now() const {

@@ -185,6 +185,17 @@ void Store::remap_after_fork() {
   if (tier && tier->must_remap()) client_.while_waiting([&] { tier->remap(); });
 }
 
+// On the CPU the tier may make the whole copy at once.
+std::shared_ptr<Copy> Store::start_copy(const Buffer& buffer, bool outward, Address memory) {
+  std::shared_ptr<Copy> copy;
+  const auto start = [&] {
+    copy = host_.tier()->copy(outward, memory, buffer.extents, buffer.bytes, stream_);
+  };
+  device_ == kCpu ? client_.while_waiting(start) : start();
+  waited_ |= device_ == kCpu && copy->done();
+  return started_.emplace_back(std::move(copy));
+}
+
 bool Store::copy_out(Buffer& buffer) {
   if (buffer.is_state || buffer.has_host_copy()) return true;
   const auto [memory, bytes] = client_.locate(buffer.id);
@@ -199,7 +210,7 @@ bool Store::copy_out(Buffer& buffer) {
     for (const Stream stream : buffer.streams) {
       if (stream != stream_) host_.follow(stream);
     }
-    buffer.copy_out = started_.emplace_back(host_.tier()->copy(true, memory, buffer.extents, bytes, stream_));
+    buffer.copy_out = start_copy(buffer, true, memory);
   } catch (...) {
     drop_host_copy(buffer);
     throw;
@@ -251,8 +262,7 @@ bool Store::fetch(Buffer& buffer, bool optional) {
     if (buffer.is_state && !move_state(buffer, false)) return client_.free(buffer.id), true;
     if (!buffer.extents.empty()) {
       const Address memory = client_.locate(buffer.id).first;
-      buffer.copy_in =
-          started_.emplace_back(host_.tier()->copy(false, memory, buffer.extents, buffer.bytes, stream_));
+      buffer.copy_in = start_copy(buffer, false, memory);
       absent_.erase(age(buffer));
       set_prefetched(buffer, true);
     }

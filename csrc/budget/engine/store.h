@@ -117,6 +117,7 @@ class Store {
 
  private:
   static Age age(const Buffer& buffer) { return {buffer.last_used, buffer.id}; }
+  std::shared_ptr<Copy> start_copy(const Buffer& buffer, bool outward, Address memory);
   void finish(Copy& copy, Stream stream);
   void finish_in_all_streams(Copy& copy);
   void abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer);

@@ -10,7 +10,7 @@
 #include "cpu/checksum.h"
 #include "cpu/parallel.h"
 #include "memory/page_dropper.h"
-#include "memory/spill_file.h"
+#include "memory/striped_file.h"
 
 namespace stepkit::budget {
 namespace {
@@ -67,32 +67,39 @@ uint64_t checksum_of(Address memory, Bytes start, Bytes end) {
                                 std::min(end - start, checksum::kPieceBytes));
 }
 
-// Shares a copy of state among the threads that compute, since they have to wait for it anyway.
-// `work(start, end)` handles whole pieces, few enough to stay in a core's cache, and returns the bytes
-// copied.
+// Shares a copy among the threads that compute. `work(task)` returns the bytes that it has copied.
 template <class Work>
-std::shared_ptr<Copy> copy_in_parallel(bool outward, Bytes bytes, const Work& work) {
-  constexpr Bytes kTaskBytes = 8 * checksum::kPieceBytes;
+std::shared_ptr<Copy> copy_in_tasks(bool outward, Bytes bytes, size_t tasks, const Work& work) {
   auto copy = std::make_shared<FinishedCopy>(outward, 0);
   std::atomic<Bytes> copied = 0;
   std::mutex mutex;
   std::exception_ptr error;
   const auto run = [&](size_t task) {
     try {
-      const Bytes start = static_cast<Bytes>(task) * kTaskBytes;
-      copied += work(start, std::min(start + kTaskBytes, bytes));
+      copied += work(task);
     } catch (...) {
       const std::lock_guard lock(mutex);
       error = std::current_exception();
     }
   };
   copy->started.set({kCpu, 0});
-  const auto tasks = static_cast<size_t>((bytes + kTaskBytes - 1) / kTaskBytes);
   cpu::parallel_for(tasks, tasks > 1 ? bytes : 0, run, {});
   if (error) std::rethrow_exception(error);
   copy->ended.set({kCpu, 0});
   copy->bytes = copied;
   return copy;
+}
+
+// For state, which the threads that compute have to wait for anyway. `work(start, end)` handles whole pieces,
+// few enough to stay in a core's cache.
+template <class Work>
+std::shared_ptr<Copy> copy_in_parallel(bool outward, Bytes bytes, const Work& work) {
+  constexpr Bytes kTaskBytes = 8 * checksum::kPieceBytes;
+  return copy_in_tasks(outward, bytes, static_cast<size_t>((bytes + kTaskBytes - 1) / kTaskBytes),
+                       [&](size_t task) {
+                         const Bytes start = static_cast<Bytes>(task) * kTaskBytes;
+                         return work(start, std::min(start + kTaskBytes, bytes));
+                       });
 }
 
 class CopyThread {
@@ -186,20 +193,41 @@ class ThreadedTier : public Tier {
   CopyThread in_{transfer_};
 };
 
-// The space is one file, and the blocks are mapped from another.
+// The space is striped over some files, and the blocks are mapped from another.
 class SpillTier : public ThreadedTier {
  public:
-  SpillTier(const std::shared_ptr<memory::SpillFile>& file, const std::shared_ptr<memory::MappedFile>& blocks,
-            bool drops_pages)
+  SpillTier(const std::shared_ptr<memory::StripedFile>& file,
+            const std::shared_ptr<memory::MappedFile>& blocks, bool counts_all_tensors)
       : ThreadedTier([file, blocks](bool outward, Extent extent,
                                     Address memory) { transfer(*file, *blocks, outward, extent, memory); },
                      [blocks](Bytes bytes) { return blocks->map(bytes); }),
         file_(file),
         blocks_(blocks),
-        drops_pages_(drops_pages) {}
+        counts_all_tensors_(counts_all_tensors) {}
+
+  // A copy thread with no core of its own delays one thread of each kernel, and so all of them, for as long
+  // as it copies. They are quicker if they share the copy. Only a read from the disk is still left to the
+  // thread.
+  std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
+                             Stream stream) override {
+    const auto copy_lane = [&](size_t lane) {
+      Bytes copied = 0;
+      Address at = memory;
+      for (const Extent& extent : extents) {
+        copied += file_->copy_lane(lane, outward, extent.offset, at, extent.bytes, false);
+        at += static_cast<Address>(extent.bytes);
+      }
+      return copied;
+    };
+    if (counts_all_tensors_ && !cpu::has_idle_core()) {
+      if (auto made = copy_in_tasks(outward, bytes, file_->lanes(), copy_lane); made->bytes == bytes)
+        return made;
+    }
+    return ThreadedTier::copy(outward, memory, std::move(extents), bytes, stream);
+  }
 
   HostBlock map(Bytes bytes) override {
-    if (drops_pages_ && !dropper_) dropper_.emplace(blocks_);
+    if (counts_all_tensors_ && !dropper_) dropper_.emplace(blocks_);
     return ThreadedTier::map(bytes);
   }
   void read_ahead(const StateCopy& copy, Bytes bytes) override {
@@ -215,23 +243,23 @@ class SpillTier : public ThreadedTier {
   void remap() override { blocks_->move_after_fork(); }
 
  private:
-  static void transfer(const memory::SpillFile& file, const memory::MappedFile& blocks, bool outward,
+  static void transfer(const memory::StripedFile& file, const memory::MappedFile& blocks, bool outward,
                        Extent extent, Address memory) {
     char* const data = reinterpret_cast<char*>(memory);
     if (!extent.block) {
       // Either way this memory is soon freed, trimmed from the heap and faulted in again.
       memory::prefer_huge_pages(memory, extent.bytes);
-      outward ? file.write(extent.offset, memory, extent.bytes)
-              : file.read(extent.offset, memory, extent.bytes);
+      for (size_t lane = 0; lane < file.lanes(); ++lane)
+        file.copy_lane(lane, outward, extent.offset, memory, extent.bytes, true);
     } else {
       outward ? blocks.write(extent.block, data, extent.bytes)
               : blocks.read(extent.block, data, extent.bytes);
     }
   }
 
-  std::shared_ptr<memory::SpillFile> file_;
+  std::shared_ptr<memory::StripedFile> file_;
   std::shared_ptr<memory::MappedFile> blocks_;
-  bool drops_pages_;
+  bool counts_all_tensors_;
   std::optional<memory::PageDropper> dropper_;
 };
 
@@ -241,12 +269,13 @@ std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<HostBl
   return std::make_unique<ThreadedTier>(std::move(transfer), std::move(map));
 }
 
-std::unique_ptr<Tier> make_spill_tier(const std::string& directory, bool drops_pages) {
-  // Forked children, such as data loaders, never read this file, but their descriptors would keep its space.
-  const auto empty_and_close = [](memory::SpillFile* file) { file->truncate(0), delete file; };
-  return std::make_unique<SpillTier>(
-      std::shared_ptr<memory::SpillFile>(new memory::SpillFile(directory), empty_and_close),
-      std::make_shared<memory::MappedFile>(directory, drops_pages), drops_pages);
+std::unique_ptr<Tier> make_spill_tier(const std::string& directory, bool counts_all_tensors) {
+  constexpr int kMostLanes = 8;
+  const int lanes =
+      counts_all_tensors && !cpu::has_idle_core() ? std::min(cpu::num_threads(), kMostLanes) : 1;
+  return std::make_unique<SpillTier>(std::make_shared<memory::StripedFile>(directory, lanes),
+                                     std::make_shared<memory::MappedFile>(directory, counts_all_tensors),
+                                     counts_all_tensors);
 }
 
 }  // namespace stepkit::budget

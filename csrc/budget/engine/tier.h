@@ -78,8 +78,9 @@ class Tier {
 
 // Pinned host memory, with a copy stream each way.
 std::unique_ptr<Tier> make_pinned_tier(Device device);
-// A spill file, with a thread each way. If it `drops_pages`, its blocks stay out of the resident memory.
-std::unique_ptr<Tier> make_spill_tier(const std::string& directory, bool drops_pages);
+// Spill files, with a thread each way. For a budget of all tensors, its blocks stay out of the resident
+// memory, and while no core is idle the threads that compute make its copies.
+std::unique_ptr<Tier> make_spill_tier(const std::string& directory, bool counts_all_tensors);
 // The same threads over any storage. `transfer` copies one extent.
 using Transfer = std::function<void(bool outward, Extent extent, Address memory)>;
 std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<HostBlock(Bytes)> map);

@@ -93,7 +93,7 @@ class _CuPyBackend(_NumPyBackend):
 
     def _wait(self) -> None:
         """The engine does not order the work on memory that the program has kept."""
-        self.look()
+        self.stream()
         if _PER_THREAD_STREAM in self._streams:  # which is another stream in each thread
             _core.synchronize(self._device)
         for stream in list(self._streams.values()):
@@ -105,7 +105,7 @@ class _CuPyBackend(_NumPyBackend):
         with self._cupy.cuda.Device(self._device):
             self._wait()
             pieces = self._cupy.empty(_core.count_checksums(raw.nbytes), "uint64")
-            _core.take_checksums(raw.data.ptr, raw.nbytes, pieces.data.ptr, self._device, self.look()[0])
+            _core.take_checksums(raw.data.ptr, raw.nbytes, pieces.data.ptr, self._device, self.stream())
             return pieces.get().tobytes()
 
     def copy_back(self, target: Any, source: Any) -> None:
