@@ -23,8 +23,7 @@ class Listener:
     """It hears every event and does nothing, in Python, as the public hooks below do."""
 
     def __init__(self):
-        self.enter_module = self.begin_backward = lambda number, detail: True
-        self.leave_module = self.end_backward = self.before_state_dict = lambda *details: None
+        self.enter_module = self.leave_module = self.begin_backward = lambda *details: True
 
 
 @contextlib.contextmanager
@@ -106,7 +105,7 @@ def test_patch_against_public_hook(show, event):
     def step(context):
         model.zero_grad()
         with context(model):
-            model(batch).sum().backward()
+            functools.reduce(lambda x, layer: layer(x), model, batch).sum().backward()
 
     turns = Turns({way: functools.partial(step, context) for way, context in ways.items()}).run(101)
     added = {way: added_cell(added_us(turns, way, LAYERS), ".1f") for way in ways}

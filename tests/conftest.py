@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import emulated
 import pytest
+import swap_tiers
 from capsules import edited
 
 import stepkit
@@ -12,8 +13,6 @@ from stepkit import _core, _frameworks
 
 EMULATED = "emulator" in _core.cuda_build()
 BACKENDS = [*_core.supported_isas(), pytest.param("cuda", marks=pytest.mark.cuda)]
-# The second has the allocator's count switched off, so that tests can be exact.
-GPU_TIERS = ("cuda", "cuda, managed only")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic kernels
 
 
@@ -50,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
     cards = len(stepkit.devices()) - 1
 
     def applies(item):
-        if item.get_closest_marker("exact") and item.callspec.params["tier"] == "cuda":
+        if item.get_closest_marker("exact") and item.callspec.params["tier"] in swap_tiers.COUNTED:
             return False
         if item.get_closest_marker("subprocess") and "backward in another thread" in item.name:
             return False
@@ -60,7 +59,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     # The allocator cannot be switched off again, so the tests that switch it on come last.
-    items[:] = sorted(filter(applies, items), key=lambda item: item.path.parent.name == "memory")
+    items[:] = sorted(
+        filter(applies, items),
+        key=lambda item: item.path.parent.name == "memory" or "cpu, all counted" in item.name,
+    )
 
 
 @pytest.fixture
@@ -130,12 +132,10 @@ def threads():
     stepkit.set_num_threads(before)
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in GPU_TIERS)])
+@pytest.fixture(params=swap_tiers.TIERS)
 def tier(request, monkeypatch):
     """A device to swap from."""
-    import swap_tiers
-
-    yield from swap_tiers.prepare(request.param, EMULATED, monkeypatch)
+    yield from swap_tiers.prepare(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["backward in the caller's thread", "backward in another thread"])

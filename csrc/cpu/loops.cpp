@@ -257,7 +257,8 @@ STEPKIT_INLINE Native<uint64_t> multiply_halves(Native<uint64_t> v) {
 #endif
 }
 
-// Each word is mixed with its position. The end is padded to a whole line, so every vector width agrees.
+// Each word is mixed with a key, which is not linear in its position, or evenly spaced changes could cancel.
+// The end is padded to a whole line, so every vector width agrees.
 uint64_t quick_checksum(Address address, int64_t bytes) {
   constexpr uint64_t kKeyStep = 0x9e3779b97f4a7c15;
   constexpr int kLanes = kLanesOf<uint64_t>, kLineBytes = 64;
@@ -265,7 +266,7 @@ uint64_t quick_checksum(Address address, int64_t bytes) {
   for (int lane = 0; lane < kLanes; ++lane) keys[lane] = kKeyStep * static_cast<uint64_t>(lane + 1);
   const auto add_line = [&](const char* line) {
     for (int at = 0; at < kLineBytes; at += kVectorBytes, keys += kKeyStep * kLanes) {
-      const Native<uint64_t> mixed = read<Native<uint64_t>>(line + at) ^ keys;
+      const Native<uint64_t> mixed = read<Native<uint64_t>>(line + at) ^ (keys + multiply_halves(keys));
       sums += multiply_halves(mixed) + mixed;
     }
   };

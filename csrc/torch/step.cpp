@@ -76,12 +76,14 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const StorageMemory& memory = storages_->layout.memory_of(storage);
     saw_own_device |= storages_->is_on_device(memory);
     if (!saw_own_device) other_device = tensor.attr("device");
+    // Memory that PyTorch does not own, such as a view of a mapped dataset, is not its tensors' memory.
+    if (!storages_->is_on_device(memory) || !memory.data) return;
+    if (!memory.is_allocator_s_own() && call_method(storage, attribute().resizable).ptr() != Py_True) return;
+    storages_->count(storage, memory);
+    if (memory.bytes >= smallest_noted && !swapper_->engine().is_following() &&
+        !swapper_->unmanaged.has(storage))
+      accounting_.attr("note_saved")(tensor, layer());
     if (!storages_->can_be_freed(memory)) return;
-    const bool is_following = swapper_->engine().is_following();
-    if (!is_following && !swapper_->unmanaged.has(storage)) {
-      storages_->count(storage, memory);
-      if (memory.bytes >= smallest_noted) accounting_.attr("note_saved")(tensor, layer());
-    }
     const py::object viewed = py::getattr(in_graph, api().base_name);
     const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
     if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;

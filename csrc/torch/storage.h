@@ -19,10 +19,9 @@ struct Value;
 // The public attributes of tensors and storages that are read for each saved tensor or call.
 struct Attributes {
   py::str untyped_storage = interned("untyped_storage"), detach = interned("detach"), grad = interned("grad"),
-          grad_fn = interned("grad_fn"), is_leaf = interned("is_leaf"), nbytes = interned("nbytes"),
-          element_size = interned("element_size"), requires_grad = interned("requires_grad"),
-          ndim = interned("ndim"), dtype = interned("dtype"), shape = interned("shape"),
-          storage_offset = interned("storage_offset"), stride = interned("stride"),
+          is_leaf = interned("is_leaf"), nbytes = interned("nbytes"), element_size = interned("element_size"),
+          requires_grad = interned("requires_grad"), ndim = interned("ndim"), dtype = interned("dtype"),
+          shape = interned("shape"), storage_offset = interned("storage_offset"), stride = interned("stride"),
           is_conj = interned("is_conj"), is_neg = interned("is_neg"), resizable = interned("resizable"),
           set_ = interned("set_"), requires_grad_ = interned("requires_grad_"), clone = interned("clone");
 };
@@ -169,6 +168,8 @@ class KeptView {
     if (!(handle_ = std::move(handle)) || !is_own_) return;
     ++Storage::of(handle_).views_;
     PyObject_GC_UnTrack(tensor_.ptr());
+    // A dispatch mode has seen it being made, and may have kept it.
+    if (is_lent(Storage::of(handle_).storages->layout)) lend();
   }
   // The storage must have its contents. It stays where it is for as long as the result is referred to.
   py::object lend() const {

@@ -22,7 +22,7 @@ constexpr Bytes kLargest = 12'000;
 constexpr unsigned char kPoison = 0xdd;
 
 struct Tally {
-  long copies = 0, planned_steps = 0, disk_errors = 0, budget_errors = 0, uses_on_host = 0;
+  long copies = 0, planned_steps = 0, followed_ops = 0, disk_errors = 0, budget_errors = 0, uses_on_host = 0;
 } tally;
 unsigned current_seed;
 
@@ -149,9 +149,11 @@ class Program {
     kept_ = static_cast<size_t>(below(8));
     while (live_.size() < kept_) add(Engine::Origin::kBlank, 1 + below(kLargest));
     for (int count = host_budget_ == kUnlimited ? 10 * below(2) : 0; count > 0; --count, ++kept_) add_state();
+    const bool is_steady = below(2);  // so that steps have a reference to follow
     for (int step = 0; step < 10; ++step) {
-      machine_.failing = below(8) == 0;
-      run_step(scripts[below(3) == 0], below(4) == 0 ? below(60) : -1);
+      const bool may_differ = !is_steady || step > 5;
+      machine_.failing = may_differ && below(8) == 0;
+      run_step(scripts[may_differ && below(3) == 0], may_differ && below(4) == 0 ? below(60) : -1);
     }
     machine_.failing = machine_.enforcing = false;
     // A copy that failed earlier is reported once, when it is first needed.
@@ -196,6 +198,7 @@ class Program {
       for (int op = 0; op < 60; ++op) {
         if (op == strays_at) dice.seed(random_());
         run_op(dice, op < 30);
+        tally.followed_ops += engine_.is_following();
       }
     });
     machine_.held.clear();

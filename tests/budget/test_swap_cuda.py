@@ -164,7 +164,8 @@ def test_it_learns_that_the_card_gives_less_than_the_budget(tier, allocator, is_
         with contextlib.suppress(torch.OutOfMemoryError), scheduler:
             torch.autograd.grad(chain(x, 40).sum(), x)
             outcomes[-1] = "trained"
-    assert outcomes == ["out of memory"] * failures + ["trained"] * (12 - failures)
+    # The first step has no plan, and keeps half of the room free.
+    assert outcomes == ["trained"] + ["out of memory"] * failures + ["trained"] * (11 - failures)
     assert 17 * MIB <= scheduler.report().peak_bytes <= 21 * MIB
 
 
@@ -180,7 +181,7 @@ def test_impossible_requests_do_not_lower_what_it_uses(tier, allocator, layers_b
             torch.empty(101 * MIB * (step % 4 == 0), dtype=torch.uint8)
             torch.autograd.grad(chain(y, 40 - layers_before).sum(), x)
         del y
-    assert scheduler.report().peak_bytes >= 22 * MIB
+    assert scheduler.report().peak_bytes >= 21 * MIB  # the margin is a tenth
 
 
 @counted
@@ -294,20 +295,15 @@ def test_a_model_that_runs_out_of_memory_trains(tier, allocator):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.emulator
 @counted
-def test_an_op_that_moves_nothing_asks_the_framework_once(tier):
+def test_a_recorded_op_that_moves_nothing_asks_the_allocator_once(tier):
     model, batch = sized_for(tier, swap_models.transformer)
     scheduler = tier.whole_scheduler("100%")
-    with scheduler:
-        model(batch).backward()
-    memory, asked = scheduler._registry.memory, []
-    usage, stream = memory.usage, memory.stream
-    memory.usage = lambda: asked.append("usage") or usage()
-    memory.stream = lambda: asked.append("stream") or stream()
-    with scheduler:
-        model(batch).backward()
+    for _ in range(2):
+        before = tier.readings
+        with scheduler:
+            model(batch).backward()
     ops = len(scheduler.trace().ops)
     assert ops > 100
-    # The step's start and end take a few more.
-    assert ops / 2 < asked.count("usage") <= ops + 5
-    assert ops / 2 < asked.count("stream") <= ops + 5
+    assert ops / 2 < tier.readings - before <= ops + 5  # the step's start and end take a few more

@@ -9,12 +9,18 @@ import threading
 import weakref
 
 import pytest
+import swap_tiers
 import torch
 from swap_tiers import disk_full_after, spill_files
 from test_swap_saved import BYTES, SIDE, Keep, chain
 
 from stepkit.swap import BudgetError
 from stepkit.torch import LayerProfiler, SwapScheduler
+
+
+@pytest.fixture(params=[*swap_tiers.TIERS, "cpu, all counted"])
+def tier(request, monkeypatch):
+    yield from swap_tiers.prepare(request.param, monkeypatch)
 
 
 def weight(device="cpu"):

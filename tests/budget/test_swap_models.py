@@ -193,7 +193,7 @@ def check_rank(rank, store):
             model(batch[:2]).backward()
         model(batch[2:]).backward()
 
-    compare(Tier("cpu", emulated=False), build, step)
+    compare(Tier("cpu"), build, step)
     dist.destroy_process_group()
 
 

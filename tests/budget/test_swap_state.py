@@ -25,6 +25,11 @@ WIDTH = 64
 LAYER = 4 * WIDTH * WIDTH
 
 
+@pytest.fixture(params=[*swap_tiers.TIERS, "cpu, all counted"])
+def tier(request, monkeypatch):
+    yield from swap_tiers.prepare(request.param, monkeypatch)
+
+
 class Chain(nn.Module):
     """`between(model, index, x)` runs before each layer, and may stand in for it."""
 
@@ -217,7 +222,7 @@ def test_weights_that_are_not_aligned_stay_so_and_keep_their_bits(tier, skew):
 @pytest.mark.parametrize("tie", ["listed twice", "one memory", "overlapping"])
 def test_tied_weights_are_updated_as_they_are_without_slices(form, tie):
     """Only on the CPU, since on a GPU such an update races with itself."""
-    tier = swap_tiers.Tier("cpu", emulated=False)
+    tier = swap_tiers.Tier("cpu")
 
     def program(make):
         model = Chain(tier.device)
@@ -373,7 +378,7 @@ def test_a_host_budget_that_is_too_small(tier):
     expected = copy.deepcopy(list(model.parameters()))
     with (
         pytest.raises(BudgetError, match="host_budget"),
-        tier.scheduler(4 * LAYER, model, host_budget=4 * LAYER),
+        tier.scheduler(2 * LAYER, model, host_budget=4 * LAYER),
     ):
         pass
     assert_same(list(model.parameters()), expected)

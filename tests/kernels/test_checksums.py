@@ -51,7 +51,8 @@ def test_the_cpu_s_checksum(size):
 
 
 @pytest.mark.parametrize("fill", [torch.zeros, torch.ones, torch.randn])
-def test_every_small_change_gives_another_checksum(fill):
+@pytest.mark.parametrize("quick", [False, True])
+def test_every_small_change_gives_another_checksum(fill, quick):
     torch.manual_seed(0)
     rng, values = random.Random(0), fill(PIECE // 2)
     checksums = {}
@@ -62,5 +63,25 @@ def test_every_small_change_gives_another_checksum(fill):
         else:
             changed[[a, b]] = -values[[a, b]] if kind == 1 else values[[b, a]]
         contents = hash(changed.numpy().tobytes())
-        assert checksums.setdefault(_core.checksum(changed.data_ptr(), changed.nbytes), contents) == contents
+        assert (
+            checksums.setdefault(_core.checksum(changed.data_ptr(), changed.nbytes, quick), contents)
+            == contents
+        )
     assert len(checksums) > 1000
+
+
+@pytest.mark.parametrize("size", [1, 63, 64, 1000, PIECE, 3 * PIECE + 5])
+def test_the_quick_checksum_is_the_same_on_every_instruction_set(isa, size):
+    data = torch.randint(256, (size + 1,), dtype=torch.uint8, generator=torch.Generator().manual_seed(size))[
+        1:
+    ]
+    raw, expected = data.numpy().tobytes(), 0
+    for number, start in enumerate(range(0, size, PIECE)):
+        piece = raw[start : start + PIECE]
+        piece += bytes(64 - len(piece) % 64)
+        for place in range(len(piece) // 8):
+            word = int.from_bytes(piece[8 * place : 8 * place + 8], "little")
+            key = 0x9E3779B97F4A7C15 * (place + 1) % 2**64
+            mixed = word ^ (key + (key % 2**32) * (key >> 32)) % 2**64
+            expected += (2 * number + 1) * ((mixed % 2**32) * (mixed >> 32) + mixed)
+    assert _core.checksum(data.data_ptr(), size, quick=True) == expected % 2**64

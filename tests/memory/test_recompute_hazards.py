@@ -21,6 +21,7 @@ from stepkit.torch import MemoryBudget
 pytestmark = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
 )
+in_both_modes = pytest.mark.parametrize("when", [3, 5], ids=["recorded", "followed"])
 hidden_from_modes = torch._C.DisableTorchFunction
 
 
@@ -181,8 +182,8 @@ HAZARDS = {
 def test_hazards(on, name):
     middle, *extra = HAZARDS[name]
     build = layers(middle, depth=4, rows=256, **dict(zip(["extra"], extra, strict=False)))
-    (run,) = on.compare(build, shares=(0.6,), steps=3)
-    assert run.recomputed[-1] > 0
+    (run,) = on.compare(build, shares=(0.6,), steps=6)  # the last is in the follow mode
+    assert min(run.recomputed[2:]) > 0
 
 
 def test_no_python_of_the_programs_runs_twice(on):
@@ -226,17 +227,18 @@ def test_a_call_that_does_not_repeat_its_bits_is_not_replayed(on, monkeypatch):
 @pytest.mark.parametrize(
     "write", [lambda x: x.mul_(0.5), lambda x: x.data.mul_(0.5)], ids=["in place", ".data"]
 )
-def test_a_write_that_the_plan_did_not_foresee(on, write):
+@in_both_modes
+def test_a_write_that_the_plan_did_not_foresee(on, write, when):
     def step(model, batch, block, number):
         with block:
             loss = model(batch)
-            if number == 3:
+            if number == when:
                 with torch.no_grad():
                     write(model.layers[0].up.bias)
             loss.backward()
         return [loss.detach()]
 
-    (run,) = on.compare(layers(), step, shares=(0.35,), steps=5)
+    (run,) = on.compare(layers(), step, shares=(0.35,), steps=when + 2)
     assert min(run.recomputed[2:]) > 0
 
 
@@ -263,9 +265,10 @@ def fail_call(model, monkeypatch):
         (fail_call, r"the replay of \w+ raised TypeError"),
     ],
 )
-def test_a_fault_in_a_replay_is_an_error_and_the_budget_goes_on(on, monkeypatch, fail, cause):
+@in_both_modes
+def test_a_fault_in_a_replay_is_an_error_and_the_budget_goes_on(on, monkeypatch, fail, cause, when):
     def step(model, batch, block, number):
-        if number == 3 and isinstance(block, MemoryBudget):
+        if number == when and isinstance(block, MemoryBudget):
             state = {name: tensor.cpu().numpy().copy() for name, tensor in model.state_dict().items()}
 
             def faulty():
@@ -281,7 +284,7 @@ def test_a_fault_in_a_replay_is_an_error_and_the_budget_goes_on(on, monkeypatch,
             model.zero_grad(set_to_none=False)
         return plain_step(model, batch, block, number)
 
-    (run,) = on.compare(layers(), step, shares=(0.35,), steps=6)
+    (run,) = on.compare(layers(), step, shares=(0.35,), steps=when + 3)
     assert run.recomputed[2] > 0
     # A GPU's checks are read at the end of backward, so every call that was replayed is a suspect.
     assert run.recomputed[-1] > 0 or (on.tier.name == "cuda" and run.reports[-1].moved_bytes > 0)

@@ -1,10 +1,12 @@
 """Recomputation keeps the bits of real models, however they are trained."""
 
+import contextlib
 import functools
+import gc
 
 import pytest
 import torch
-from recompute_models import MODELS, blocks_of, checkpointing, with_lora
+from recompute_models import MODELS, blocks_of, checkpointing, t5, with_lora
 from same_bits import layers, plain_step
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 def small(name):
-    return functools.partial(MODELS[name], small=True)
+    return functools.partial((MODELS | {"T5": t5})[name], small=True)
 
 
 def autocast_step(model, batch, block, number):
@@ -65,6 +67,37 @@ def test_smollm2_with_its_key_value_cache(on, adapt):
     # In full, most of the peak is the embedding's gradient, and only swapping weights makes room for that.
     (run,) = on.compare(build, step, shares=(0.55,), steps=3, gives_model=adapt is not with_lora)
     assert run.recomputed[-1] > 0
+
+
+@pytest.mark.parametrize("link", [0.5, 5, 42])
+@pytest.mark.parametrize("name", ["Llama", "T5"])
+def test_plans_that_mix_swapping_and_recomputing(on, name, link):
+    """At 42 GB/s the CPU's kernels hide all that is moved, unless the copies take their cores."""
+    (run,) = on.compare(small(name), shares=(0.55,), steps=7, link=link)
+    assert max(run.peaks[2:]) <= run.budget
+    assert all(report.moved_bytes + report.recomputed_bytes > 0 for report in run.reports)
+
+
+def test_a_faster_link_moves_more_and_recomputes_less(on):
+    slow, fast = (on.compare(layers(), shares=(0.25,), link=link)[0].reports[-1] for link in (0.5, 500))
+    assert slow.moved_bytes < fast.moved_bytes
+    assert slow.recomputed_bytes > fast.recomputed_bytes
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", [*MODELS, "T5"])
+def test_checkpointing_s_peak_is_met_without_swapping(on, name, stride):
+    def checkpointed(model, batch, block, number):
+        with checkpointing(blocks_of(model)[::stride]):
+            return plain_step(model, batch, block, number)
+
+    theirs = on.run(small(name), checkpointed, lambda model: contextlib.nullcontext(), 1)
+    growth = theirs.peaks[0] - theirs.before
+    gc.collect()
+    ours = on.run(small(name), plain_step, lambda model: on.budget(on.level() + growth, swap=False), 4)
+    assert ours.results[0] == theirs.results[0]
+    assert ours.peaks[-1] - ours.before <= growth
+    assert ours.reports[-1].moved_bytes == 0
 
 
 @pytest.mark.parametrize("name", ["Llama", "ResNet-50"])

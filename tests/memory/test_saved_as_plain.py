@@ -8,6 +8,7 @@ import pytest
 import torch
 from same_bits import digest, layers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepkit.torch._compat import private
 
@@ -222,3 +223,60 @@ def test_a_mode_sees_the_attribute_data_by_its_name(on):
     x = torch.ones(1, device=on.name)
     with on.budget("1TB"), Naming():
         assert x.data == "data"
+
+
+@pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "data"), reason="PyTorch hides its hooks")
+@on_both
+def test_hooks_on_one_saved_tensor(on):
+    def middle(x, layer):
+        y = layer(x).exp()
+        saved = y.grad_fn._raw_saved_result
+        saved.register_hooks(lambda tensor: tensor.half(), lambda tensor: tensor.float())
+        with pytest.raises(RuntimeError, match="already been set"):
+            saved.register_hooks(lambda tensor: tensor, lambda tensor: tensor)
+        return y
+
+    compare(on, middle, gives_model=False)
+
+
+@pytest.mark.filterwarnings("ignore")  # of the deprecated objects that are looked at
+@on_both
+def test_a_search_for_leaks_finds_no_tensor_without_its_memory(on):
+    def middle(x, layer):
+        depth.append(None)
+        for each in gc.get_objects() if len(depth) % 24 == 0 else ():
+            if type(each) is torch.Tensor and each.shape == x.shape:
+                assert each.untyped_storage().nbytes() >= each.element_size()
+        return layer(x).exp().sin()
+
+    depth = []
+    report = compare(on, middle, gives_model=False)
+    assert report.moved_bytes + report.recomputed_bytes > 0
+
+
+@on_both
+def test_a_dispatch_mode_that_keeps_results_keeps_their_memory(on):
+    class KeepingTheLast(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            kept[:] = [function(*args, **(kwargs or {}))]
+            return kept[0]
+
+    def middle(x, layer):
+        assert all(each.untyped_storage().nbytes() == each.nbytes for each in kept)
+        calls.append(None)
+        with KeepingTheLast() if len(calls) % 8 == 1 else contextlib.nullcontext():
+            y = layer(x).exp()
+        return y.sin().cos()
+
+    kept, calls = [], []
+    report = compare(on, middle, gives_model=False)
+    assert report.moved_bytes + report.recomputed_bytes > 0
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@on_both
+def test_nested_tensors(on):
+    def middle(x, layer):
+        return torch.cat(torch.nested.as_nested_tensor([*layer(x).split([100, 156])]).relu().unbind())
+
+    compare(on, middle, gives_model=False)

@@ -193,7 +193,7 @@ def test_subscribers_hear_each_event_once_and_nest():
     class Noting:
         def __init__(self, name):
             self.enter_module = lambda *_: not heard.append(f"{name} enter")
-            self.leave_module = lambda output: heard.append(f"{name} leave")
+            self.leave_module = lambda: heard.append(f"{name} leave")
 
     subscription.add(_core.PythonSubscriber(Noting("inner")), patches.MODULE_CALL)
     subscription.add(_core.PythonSubscriber(Noting("outer")), patches.MODULE_CALL, outermost=True)

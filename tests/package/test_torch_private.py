@@ -102,19 +102,8 @@ ALLOWED = {
     *("_on_evaluation_end", "_on_predict_end"),  # of Lightning's loops
     *("_inner_training_loop", "_run_epoch", "_finalize_training", "_evaluate"),  # of Hugging Face's Trainer
     *("_maybe_log_save_evaluate", "_save_checkpoint", "_load_best_model"),
-    *(
-        "_fill",
-        "_handle",
-        "_loan",
-        "_loans",
-        "_engine",
-        "_pool",
-        "_backend",
-        "_uses",
-        "_native",
-        "_file",
-        "_guard",
-    ),  # stepkit's
+    *("_fill", "_handle", "_engine", "_pool", "_backend", "_uses", "_native", "_file", "_guard"),  # stepkit's
+    *("_loan", "_loans"),
     *("_residuals", "_block", "_starts", "_velocities", "_group", "_hook_state", "_loaded_weights"),
     *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),
     *("_averaging", "_by_id", "_follow", "_is_new", "_prepare_update", "_shared_weights"),
@@ -185,8 +174,12 @@ def attributes_of_pytorch():
 ORIGINS = "data saved_tensors" + " _saved_tensors_hooks_disable _saved_tensors_hooks_enable" * bool(
     private.top_hooks
 )
+ORIGINS += " register_hooks" * hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 PATCHED = {
-    "activations": (lambda model: SwapScheduler("1MiB"), ORIGINS),
+    "activations": (
+        lambda model: SwapScheduler("1MiB"),
+        f"{ORIGINS} _compiled_call_impl _engine_run_backward",
+    ),
     "budget": (lambda model: MemoryBudget("1TB"), f"{ORIGINS} _compiled_call_impl _engine_run_backward"),
     "profiler": (LayerProfiler, "_compiled_call_impl _engine_run_backward __init__"),
     "weights": (

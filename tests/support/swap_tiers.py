@@ -1,4 +1,4 @@
-"""Runs a SwapScheduler over the spill file, a real GPU or the emulator's."""
+"""Runs a budget over the spill file, a real GPU or the emulator's."""
 
 import contextlib
 import ctypes
@@ -11,18 +11,25 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 from emulated import call
 
+import stepkit
 from stepkit.swap._sizes import parse_size
+
+# The last has the allocator's count switched off, so that tests can be exact.
+TIERS = ["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda", "cuda, managed only"))]
+COUNTED = ("cuda", "cpu, all counted")
 
 
 class Tier:
-    def __init__(self, name, emulated):
+    def __init__(self, name):
         self.name = name.partition(",")[0]
-        self.emulated = emulated and self.name == "cuda"
+        self.emulated = "emulator" in stepkit._core.cuda_build() and self.name == "cuda"
         self.device = "cpu" if self.emulated else self.name
         self.stream = 70  # the emulator's current one
         self.allocator = None  # with one, a budget covers all of the device's memory
+        self.readings = 0  # of the emulator's allocator
 
     @property
     def exact(self):
@@ -40,15 +47,19 @@ class Tier:
             weights = sum(p.nbytes for p in model.parameters())
             self.collect()
             self.reset_peak()
-            budget = 2 * parse_size("", "", budget).on(-1) + max(
+            # Only the CPU's count is exact enough to show every temporary.
+            factor = 2.75 if self.name == "cpu" else 2
+            budget = int(factor * parse_size("", "", budget).on(-1)) + max(
                 self.allocator.memory_allocated() - weights, 0
             )
         return self.whole_scheduler(budget, *state, **options)
 
     def whole_scheduler(self, budget, *state, **options):
-        from stepkit.torch import SwapScheduler
+        from stepkit.torch import MemoryBudget, SwapScheduler
 
-        return SwapScheduler(budget, *state, device=self.name, **options)
+        # These tests are of swapping, so no plan may recompute instead.
+        kind = SwapScheduler if self.exact else functools.partial(MemoryBudget, recompute=False)
+        return kind(budget, *state, device=self.name, **options)
 
     def collect(self):
         """Where all memory counts, so does that of an earlier run's garbage."""
@@ -77,13 +88,18 @@ def allocate_counted(nbytes):
         return torch.empty(nbytes, dtype=torch.uint8).untyped_storage()
 
 
-def prepare(name, emulated, monkeypatch):
+def prepare(name, monkeypatch):
     import backward_thread
     import torch
 
     from stepkit.torch._budget.memory import TorchMemory
 
-    tier, construct = Tier(name, emulated), TorchMemory.__init__
+    tier, construct = Tier(name), TorchMemory.__init__
+
+    def usage():
+        tier.readings += 1
+        counter = tier.allocator
+        return counter.current, counter.ever, counter.most, counter.capacity + counter.hidden_bytes
 
     def adapted(self, *arguments, **options):
         construct(self, *arguments, **options)
@@ -98,13 +114,8 @@ def prepare(name, emulated, monkeypatch):
             self.is_capturing = lambda: False
             self.reserved = lambda: 0
             self.keep_for_current_stream = lambda storage: None
-            if counter := tier.allocator:
-                self.usage = lambda: (
-                    counter.current,
-                    counter.ever,
-                    counter.most,
-                    counter.capacity + counter.hidden_bytes,
-                )
+            if tier.allocator:
+                self.usage = usage
                 self.allocate = allocate_counted
 
     monkeypatch.setattr(TorchMemory, "__init__", adapted)
@@ -122,7 +133,21 @@ def prepare(name, emulated, monkeypatch):
             tier.allocator = stack.enter_context(counting_allocator()) if tier.emulated else torch.cuda
             if not tier.emulated:
                 gc.collect()
+        if name == "cpu, all counted":
+            stepkit.use_virtual_memory()
+            tier.allocator = CpuCounts()
+            gc.collect()
         yield tier
+
+
+class CpuCounts:
+    """It answers as `torch.cuda` does."""
+
+    def memory_allocated(self):
+        return stepkit._core.TensorWatch().count()[0]
+
+    def reset_peak_memory_stats(self):
+        stepkit.reset_peak_memory("cpu")
 
 
 class Counts(ctypes.Structure):

@@ -7,7 +7,7 @@ namespace stepkit::budget {
 void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
   const Stream stream = client_.stream();
-  if (recording_ && !recording_->first_new_id) recording_->first_new_id = buffer;
+  if (recording_) recording_->note_new_id(buffer);
   if (borrowed_.erase(buffer)) held_polls_.remove(buffer);
   if (origin == Origin::kBlank) return admit(buffer, bytes, kOther, stream, false);
   if (origin == Origin::kResident) return admit(buffer, bytes, kSaved, stream, true);
@@ -24,7 +24,7 @@ void Engine::admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool 
 
 void Engine::add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host) {
   store_.use_current_stream();
-  if (recording_ && !recording_->first_new_id) recording_->first_new_id = buffer;
+  if (recording_) recording_->note_new_id(buffer);
   if (!store_.add_state(buffer, bytes, kind, misalignment, on_host)) {
     throw BudgetError(
         concat("a model from the CPU has to fit in the host's copies whole at first, but ", host_shortage()),
@@ -73,6 +73,7 @@ void Engine::use(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
 void Engine::prepare_for_holders(const std::vector<Use>& uses) {
   store_.use_current_stream();
   if (is_following() && repeat_request(uses.size())) return;
+  if (pauses_ == 0 && in_step()) note_op_peak();
   record_request(uses.size());
   state_.prepare_for_holders(uses);
 }
@@ -285,6 +286,7 @@ std::optional<Engine::Reading> Engine::read_peak() {
   const Bytes most = std::max(known.value_or(std::min(unfreed, now->peak)), at_ends);
   const Bytes surely = known || now->peak > before->peak ? most : at_ends;
   meter_.note_level(surely);
+  peak_since_request_ = std::max(peak_since_request_, surely);
   return Reading{most, surely, before->current};
 }
 
@@ -361,17 +363,19 @@ void Engine::begin_step() {
 void Engine::end_step(Ending ending, Bytes request) {
   const bool succeeded = ending == Ending::kSuccess;
   // After running out, a step evicts all it can. Its failure then says nothing about the ceiling.
-  const bool shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
+  const bool has_evicted_all = ran_out_, shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
   ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
+  bool was_followed = false;
   std::exception_ptr failure;
   try {
     strict_ = false;
     store_.use_current_stream();
-    stop_following(true);
-    end_request();
+    was_followed = is_following() && repeat_request(kEnd);
+    stop_following(was_followed);
     end_pause();
     // The optimizer may have stepped by now, and an error must mean that it has not.
     close_op();
+    record_request(kEnd);
     if (!succeeded) overrun_.reset();
     if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
     uses_.locked.clear();
@@ -408,7 +412,7 @@ void Engine::end_step(Ending ending, Bytes request) {
   // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
   if (std::exchange(departed_from_, nullptr) == last_.plan) {
     last_.plan->reference = nullptr;
-  } else if (plan == last_.plan && !ended->requests.empty() && !plan->refusal && !overrun_ &&
+  } else if (plan == last_.plan && !was_followed && !has_evicted_all && !plan->refusal && !overrun_ &&
              (!meter_.usage() || meter_.reached() <= meter_.ceiling())) {
     plan->reference = ended;
   }

@@ -99,12 +99,15 @@ class Engine {
   };
 
   struct Following {
-    size_t requests;  // that have been served
-    Bytes tolerance;  // by how much the level may exceed the reference's
+    size_t requests;        // that have been served
+    Bytes tolerance;        // by how much the level may exceed the reference's
+    Bytes extra_allocated;  // ever, beyond the reference's count, at the last reading
     Bytes most_excess = 0;
+    std::optional<Bytes> unexpected_peak{};
   };
 
-  // `details` is a hash of a request's arguments.
+  // `details` is a hash of a request's arguments, or one of these.
+  static constexpr uint64_t kEnd = ~uint64_t{0}, kResume = kEnd - 1, kPause = kEnd - 2;
   uint64_t signature_of_request(uint64_t details) const;
   void record_request(uint64_t details);
   void end_request();
@@ -112,8 +115,8 @@ class Engine {
   // Returns false, and stops following, if the step has departed from its reference.
   bool repeat_request(uint64_t details, const std::vector<Use>& uses = {});
   bool repeat_move(const Recording::PlacedMove& move);
-  bool confirm_level(Bytes expected);
-  void stop_following(bool at_end = false);
+  bool confirm_level(const Usage& expected);
+  void stop_following(bool is_whole = false);
 
   std::vector<Use> fetchable(const std::vector<Use>& uses);
   void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
@@ -172,6 +175,7 @@ class Engine {
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;
   uint64_t request_signature_ = 0;
+  Bytes peak_since_request_ = 0;
   std::optional<Following> following_;
   std::shared_ptr<CachedPlan> departed_from_;  // in this step
   EndedStep last_;

@@ -12,14 +12,17 @@ constexpr size_t kGpuReadingsInStep = 4;
 }  // namespace
 
 uint64_t Engine::signature_of_request(uint64_t details) const {
-  return mix_hash(mix_hash(request_signature_ + 1, static_cast<int64_t>(details)), store_.resident_bytes());
+  const uint64_t own = mix_hash(request_signature_ + 1, static_cast<int64_t>(details));
+  return mix_hash(mix_hash(own, store_.resident_bytes()), recording_->new_ids);
 }
 
 void Engine::record_request(uint64_t details) {
   end_request();
   if (!recording_ || !recording_->complete) return;
   request_signature_ = signature_of_request(details);
-  recording_->requests.push_back({request_signature_, client_.usage().value_or(Usage{}).current});
+  Usage before = client_.usage().value_or(Usage{});
+  before.peak = std::exchange(peak_since_request_, 0);
+  recording_->requests.push_back({request_signature_, before});
 }
 
 void Engine::end_request() {
@@ -38,18 +41,30 @@ void Engine::start_following() {
   const std::vector<Recording::Request>& known = plan->reference->requests;
   if (done > known.size() || known[done - 1].signature != request_signature_) return;
   client_.while_waiting([&] { plan->reference->measure(); });
-  following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2};
+  following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2,
+                recording_->requests.back().before.ever_allocated - known[done - 1].before.ever_allocated};
   recording_->begin_following(plan->reference);
 }
 
 // Whether the device's memory is as it was in the reference, and has stayed within the budget.
-bool Engine::confirm_level(Bytes expected) {
+bool Engine::confirm_level(const Usage& expected) {
   const std::optional<Reading> level = read_peak();
   if (!level) return true;
-  const Bytes excess = meter_.usage()->current - expected;
-  if (excess > following_->tolerance || -excess > drift_of(limits_.budget)) return false;
-  following_->most_excess = std::max(following_->most_excess, excess);
-  return level->surely <= meter_.ceiling();
+  Following& step = *following_;
+  const Bytes excess = meter_.usage()->current - expected.current;
+  const Bytes extra = meter_.usage()->ever_allocated - expected.ever_allocated;
+  const Bytes more = extra - std::exchange(step.extra_allocated, extra);
+  if (meter_.peak_since_last_read()) {
+    if (level->surely > expected.peak + std::max<Bytes>(excess, 0) + expected.peak / 64)
+      step.unexpected_peak = level->surely;
+  } else if (more > step.tolerance) {
+    // A GPU's count does not say how high memory went between two readings, only how much was allocated.
+    step.unexpected_peak = std::min(recording_->reference->peaks().peak + more, level->most);
+  }
+  if (level->surely > meter_.ceiling()) step.unexpected_peak = level->surely;
+  if (step.unexpected_peak || excess > step.tolerance || -excess > drift_of(limits_.budget)) return false;
+  step.most_excess = std::max(step.most_excess, excess);
+  return true;
 }
 
 bool Engine::repeat_move(const Recording::PlacedMove& move) {
@@ -74,11 +89,15 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
   const auto is_served = [&] {
     if (place == known.size() || known[place].signature != signature) return false;
     const Recording::Request& request = known[place];
-    const bool reads = policy_.is_on_cpu || place % (1 + known.size() / kGpuReadingsInStep) == 0;
-    if (reads && !confirm_level(request.level)) return false;
+    const bool reads =
+        policy_.is_on_cpu || details == kEnd || place % (1 + known.size() / kGpuReadingsInStep) == 0;
+    if (reads && !confirm_level(request.before)) return false;
     const Bytes moved_before = recording_->moved_bytes;
-    const bool has_moved = std::all_of(request.moves.begin(), request.moves.end(),
-                                       [this](const auto& move) { return repeat_move(move); });
+    const bool has_moved = std::all_of(request.moves.begin(), request.moves.end(), [&](const auto& move) {
+      return (move.kind == Move::kFetch || !includes(uses, recording_->id_at(move.place))) &&
+             repeat_move(move);
+    });
+    if (policy_.is_on_cpu && !request.moves.empty()) meter_.read();
     store_.take_moves();
     recording_->count_untimed(store_.take_copies());
     if (recording_->moved_bytes != moved_before) store_.trim_heap(limits_.budget);
@@ -94,16 +113,16 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
   return true;
 }
 
-void Engine::stop_following(bool at_end) {
+void Engine::stop_following(bool is_whole) {
   if (!following_) return;
-  read_peak();
-  const Following followed = *std::exchange(following_, std::nullopt);
-  const Recording& reference = *recording_->reference;
-  const bool has_overrun = meter_.usage() && meter_.reached() > meter_.ceiling();
-  const bool is_whole = at_end && followed.requests == reference.requests.size() && !has_overrun;
-  const bool knows_peak = is_whole && meter_.peak_since_last_read();
-  recording_->end_following(store_.queue(), is_whole ? 0 : followed.requests,
-                            knows_peak ? meter_.reached() - reference.peaks().peak : followed.most_excess);
+  Following followed = *std::exchange(following_, std::nullopt);
+  const std::optional<Reading> level = read_peak();
+  const bool is_exact = meter_.peak_since_last_read().has_value();
+  if (level && !is_whole && !followed.unexpected_peak && (is_exact || level->surely > meter_.ceiling()))
+    followed.unexpected_peak = level->surely;
+  recording_->end_following(
+      store_.queue(), is_whole ? 0 : followed.requests,
+      is_whole && is_exact ? meter_.reached() - recording_->reference->peaks().peak : followed.most_excess);
   if (!is_whole) departed_from_ = mover_.follower.plan();
   if (recording_->calls) recording_->earlier = mover_.follower.plan()->recording;
 
@@ -111,8 +130,12 @@ void Engine::stop_following(bool at_end) {
   Recording::Entry& op = recording_->entries.back();
   level_from_pauses_ = store_.resident_bytes() - op.resident;
   sure_other_ = op.other_bytes - op.uncertainty;
-  if (has_overrun) op.other_bytes = std::max(op.other_bytes, meter_.reached() - store_.resident_bytes());
-  if (has_overrun && pauses_ == 0 && meter_.peak_since_last_read()) sure_other_ = op.other_bytes;
+  if (followed.unexpected_peak && (pauses_ == 0 || *followed.unexpected_peak > meter_.ceiling())) {
+    const bool is_op_s_own = is_exact && op.replay_peak <= op.other_at_start;
+    const Bytes in_buffers = is_op_s_own ? op.resident : std::max(op.resident, store_.resident_bytes());
+    op.other_bytes = std::max(op.other_bytes, *followed.unexpected_peak - in_buffers);
+    if (pauses_ == 0 && is_exact) sure_other_ = op.other_bytes;
+  }
   for (const Recording::Entry& each : recording_->entries)
     most_growth_ = std::max(most_growth_, each.growth());
   uses_.poll_all();

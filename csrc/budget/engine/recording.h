@@ -97,12 +97,13 @@ class Recording {
   // A call of the engine that may move buffers: an op, a replay or the like.
   struct Request {
     uint64_t signature;  // a hash of it and all before it
-    Bytes level;         // of the device's memory before it, if that is counted
+    Usage before;        // if memory is counted; the peak is that since the request before
     std::vector<PlacedMove> moves{};
     std::optional<Bytes> spare_limit{};
   };
 
   void add_buffer(Id id, Bytes bytes);
+  void note_new_id(Id id) { first_new_id = first_new_id.value_or(id), ++new_ids; }
   void remove_buffer(Id id);
   bool is_inherited(Id id) const { return numbers.count(id) && numbers.at(id) < inherited; }
   Place place_of(Id id) const;
@@ -133,6 +134,7 @@ class Recording {
   std::shared_ptr<CallLog> calls;
   std::shared_ptr<Recording> earlier, reference;
   std::optional<Id> first_new_id;
+  Id new_ids = 0;  // of buffers made in the step, within the budget or not
   bool op_is_open = false;
   int inherited = 0;   // buffers that the step inherits
   Bytes baseline = 0;  // other bytes at the start

@@ -8,8 +8,6 @@ namespace {
 
 // Checksums run at about the speed of memory.
 constexpr double kCheckedPerMsByCore = 1.2e7, kCheckedPerMsByGpu = 1.5e9;
-// The details of the requests that have no arguments.
-constexpr uint64_t kPause = ~uint64_t{0}, kResume = kPause - 2;
 
 }  // namespace
 
@@ -100,10 +98,12 @@ void Engine::end_pause() {
 }
 
 Bytes Engine::resume() {
-  if (pauses_ == 1 && !(is_following() && repeat_request(kResume))) record_request(kResume);
-  if (--pauses_ > 0 || !replay_) return 0;
-  const Bytes growth = end_replay();
-  level_from_pauses_ += meter_.level() - level_at_pause_;
+  const bool is_repeated = pauses_ == 1 && is_following() && repeat_request(kResume);
+  if (--pauses_ > 0 || is_repeated) return 0;
+  const bool is_timed = replay_.has_value();
+  const Bytes growth = is_timed ? end_replay() : 0;
+  if (is_timed) level_from_pauses_ += meter_.level() - level_at_pause_;
+  record_request(kResume);
   return growth;
 }
 

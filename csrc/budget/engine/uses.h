@@ -31,16 +31,18 @@ class UseTracker {
     begin(uses);
   }
 
-  // Returns whether the buffer is idle afterwards.
+  // Returns false if the program refers to the buffer.
   bool end_if_finished(Buffer& buffer) {
-    if (buffer.in_use && !is_held(buffer.id)) in_use.remove(buffer.id), store_.end_use(buffer);
-    return !buffer.in_use;
+    if (is_held(buffer.id)) return false;
+    if (buffer.in_use) in_use.remove(buffer.id), store_.end_use(buffer);
+    return true;
   }
 
   // Takes in the uses that began in the follow mode, which keeps no list of them.
   void poll_all() {
     for (const Id id : store_.ids()) {
-      if (Buffer& buffer = store_.at(id); !end_if_finished(buffer)) in_use.add(id, buffer.bytes);
+      if (Buffer& buffer = store_.at(id); buffer.in_use && !end_if_finished(buffer))
+        in_use.add(id, buffer.bytes);
     }
   }
 

@@ -121,7 +121,8 @@ class MemoryAccounting:
         self._see((value for own in states for value in own.values()), _Kind.OPTIMIZER)
 
     def note_saved(self, tensor: Tensor, layer: int) -> None:
-        self._largest.note_saved(tensor, tensor.untyped_storage(), layer)
+        if is_plain(tensor):
+            self._largest.note_saved(tensor, tensor.untyped_storage(), layer)
         self._step.smallest_noted = self._largest.smallest
 
     def note_output(self, output: object, module: nn.Module) -> None:

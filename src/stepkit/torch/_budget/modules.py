@@ -64,7 +64,7 @@ def read_directly(module: nn.Module) -> Iterator[Any]:
 class StepParts:
     """What the native step needs of PyTorch and of Python."""
 
-    parameters_name, children_name = "_parameters", "_modules"
+    parameters_name, children_name = private.parameters_name, private.children_name
 
     def __init__(self, budget: int) -> None:
         self.budget, self.are_hooks_enabled = budget, private.are_hooks_enabled

@@ -26,7 +26,7 @@ class _Note(NamedTuple):
     dtype: torch.dtype
     role: str  # with {} for the layer's name
     layer: int
-    storage: "weakref.ref[UntypedStorage] | None"  # a weight's changes as it moves
+    storage: "weakref.ref[UntypedStorage] | None"  # None for a weight
     is_logits: bool = False
 
 

@@ -59,6 +59,7 @@ _NAMES = {
     "cast_node_name": "_C._functions.ToCopyBackward0",
 }
 tensor_type, parameter_type, module_type = torch.Tensor, torch.nn.Parameter, torch.nn.Module
+parameters_name, children_name = "_parameters", "_modules"  # of a module's own dicts
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
 top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
 with torch.inference_mode(False):
