@@ -333,6 +333,6 @@ int main(int count, char** arguments) {
   std::printf("%u programs: %ld copies, %ld plans read, %ld disk errors, %ld budgets refused\n", seeds,
               tally.copies, tally.planned_steps, tally.disk_errors, tally.budget_errors);
   require(seeds < 100 || (tally.copies && tally.planned_steps && tally.disk_errors && tally.budget_errors &&
-                          tally.uses_on_host),
+                          tally.uses_on_host && tally.followed_ops),
           "the programs missed a path");
 }

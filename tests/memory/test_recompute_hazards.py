@@ -254,7 +254,11 @@ def fail_unseen_counted_write(model, monkeypatch):
 
 
 def fail_call(model, monkeypatch):
-    monkeypatch.setattr(torch, "empty", None)  # with which a replay builds its inputs
+    # A replay builds its inputs with this.
+    empty = torch.empty
+    monkeypatch.setattr(
+        torch, "empty", lambda *given, **named: empty(*given, **named) if "device" not in named else empty()
+    )
 
 
 @pytest.mark.parametrize(

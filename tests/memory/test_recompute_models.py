@@ -95,7 +95,7 @@ def test_checkpointing_s_peak_is_met_without_swapping(on, name, stride):
     growth = theirs.peaks[0] - theirs.before
     gc.collect()
     ours = on.run(small(name), plain_step, lambda model: on.budget(on.level() + growth, swap=False), 4)
-    assert ours.results[0] == theirs.results[0]
+    assert ours.results[0][0] == theirs.results[0][0]  # the loss; checkpointing updates statistics twice
     assert ours.peaks[-1] - ours.before <= growth
     assert ours.reports[-1].moved_bytes == 0
 

@@ -150,7 +150,7 @@ class MemoryAccounting:
         self._gradient_hooks.cancel()
 
     def after_update(self, optimizer: Any) -> None:
-        if not (self._has_all_state or self._state.swapper.is_following) and self._step.is_here():
+        if not self._state.swapper.is_following and self._step.is_here():
             self._see_optimizer(optimizer)
 
     def explain(self, needed: int, op_has_ended: bool) -> str:

@@ -251,7 +251,10 @@ class Budget(Swapping):
         state_dicts = [patches.STATE_DICT] if self._weights else []
         self._events.add(self._step, patches.MODULE_CALL, patches.BACKWARD, *state_dicts)
         before = self._recomputer.before_update if self._recomputer else lambda update: None
-        self._events.add_updates(None, before, self._accounting.after_update)
+        # `stepkit run` ends its steps in a hook after the update, which cannot remove another such hook.
+        self._events.add_updates(
+            None, before, None if self._finds_all_state else self._accounting.after_update
+        )
 
     def _end_step(self, error: type[BaseException] | None, request: int = 0) -> None:
         assert self._state
