@@ -73,7 +73,7 @@ int64_t Allocator::wanted_in_arena(int64_t coming) const {
     const int64_t most = std::max(now, *limit + array_bytes_ - foreign_bytes_);
     // Punching pages costs faults at every step. A small budget pays that, since libraries' own buffers
     // already take a large share on top of it.
-    const int64_t slack = std::clamp(most / 8 - 4 * kLargePage, kLargePage, 16 * kLargePage + most / 64);
+    const int64_t slack = std::clamp(most / 8 - 6 * kLargePage, kLargePage, 16 * kLargePage + most / 64);
     wanted = std::min(wanted, most + slack);
   }
   return wanted - malloced_bytes_;

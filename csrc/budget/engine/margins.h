@@ -10,9 +10,11 @@ namespace stepkit::budget {
 inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
 
 // What a step that does not fit leaves free, where all tensors are counted. Besides the drift, it covers the
-// memory that libraries take from elsewhere. It is small where recomputing has to make all of the room.
+// memory that libraries take from elsewhere, and on the CPU the holes between the allocator's blocks. It is
+// small where recomputing has to make all of the room.
 inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
-  return drift_of(budget + budget / 2) / (is_on_cpu && !may_swap ? 32 : 1);
+  if (!is_on_cpu) return drift_of(budget + budget / 2);
+  return may_swap ? drift_of(2 * budget) : drift_of(budget + budget / 2) / 32;
 }
 
 // A plan leaves more than the engine does, because one that underestimates would force unplanned swaps.
@@ -22,6 +24,12 @@ inline Bytes plan_margin_of(Bytes margin) { return margin + margin / 8; }
 // dropped.
 inline Bytes room_for_mapped_pages(Bytes budget, Bytes absent) {
   return std::min({absent, budget / 3, Bytes{96} << 20});
+}
+
+// The most memory that the CPU's allocator may keep, spare pages included. What it gives back within a step
+// costs page faults in every step. So it may fill most of the margin, unless state's host copies need that.
+inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state) {
+  return budget - (has_state ? margin : margin / 3);
 }
 
 // In a step with no plan, this much is copied ahead of its eviction, and twice as much ahead of its use.
