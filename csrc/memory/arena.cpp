@@ -110,7 +110,23 @@ Arena::Move Arena::move_spare_to(int64_t target) {
 }
 
 int64_t Arena::take(int64_t bytes, int64_t wanted, std::vector<Range>* dirty) {
-  int64_t begin = free_.take(bytes).value_or(0);
+  // A block that shares its first and last pages with others leaves the fewest partly used pages. But where
+  // those have been punched it would take many faults, and at every step.
+  const auto cost_at = [&](int64_t at) {
+    const int64_t first = round_down(at, kLargePage), last = round_down(at + bytes - 1, kLargePage);
+    const auto cost_of = [&](int64_t address) {
+      const auto page = pages_.find(address);
+      if (page == pages_.end() || page->second.used == 0) return 1;
+      const int64_t from = std::max(at - address, int64_t{0}),
+                    to = std::min(at + bytes - address, kLargePage);
+      return (page->second.punched & small_pages(round_up(from, page_bytes()), round_down(to, page_bytes())))
+                     .any()
+                 ? 3
+                 : 0;
+    };
+    return cost_of(first) + (last > first ? (last - first) / kLargePage - 1 + cost_of(last) : 0);
+  };
+  int64_t begin = free_.take_cheapest(bytes, cost_at).value_or(0);
   bool has_too_many_addresses = false;
   if (!begin) {
     const bool sparingly = addresses_are_scarce();

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <tuple>
 
 namespace stepkit {
 
@@ -28,6 +29,27 @@ class FreeList {
     if (best == by_size_.end()) return std::nullopt;
     const int64_t offset = best->second;
     add(offset + bytes, remove(offset) - bytes);
+    return offset;
+  }
+
+  // The same, but from either end of one of the smallest few holes: wherever `cost(offset)` is least.
+  template <class Cost>
+  std::optional<int64_t> take_cheapest(int64_t bytes, Cost cost) {
+    constexpr int kMostHoles = 16;
+    std::optional<std::tuple<int64_t, int64_t, int64_t>> best;  // the cost, the hole and the offset
+    auto hole = by_size_.lower_bound({bytes, 0});
+    for (int tried = 0; hole != by_size_.end() && tried < kMostHoles; ++hole, ++tried) {
+      for (const int64_t offset : {hole->second, hole->second + hole->first - bytes}) {
+        if (const int64_t own = cost(offset); !best || own < std::get<0>(*best))
+          best = {own, hole->second, offset};
+      }
+      if (std::get<0>(*best) == 0) break;
+    }
+    if (!best) return std::nullopt;
+    const auto [least, start, offset] = *best;
+    const int64_t end = start + remove(start);
+    add(start, offset - start);
+    add(offset + bytes, end - offset - bytes);
     return offset;
   }
 
