@@ -1,5 +1,6 @@
 """One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
 
+import gc
 import os
 from types import SimpleNamespace
 
@@ -63,6 +64,16 @@ def pytest_collection_modifyitems(config, items):
         filter(applies, items),
         key=lambda item: item.path.parent.name == "memory" or "cpu, all counted" in item.name,
     )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections(request):
+    """Tests of budgets collect garbage often, which takes a second once the frameworks have been loaded."""
+    if request.path.parent.name in ("budget", "memory"):
+        gc.collect()
+        gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -13,7 +13,9 @@ constexpr size_t kGpuReadingsInStep = 4;
 
 uint64_t Engine::signature_of_request(uint64_t details) const {
   const uint64_t own = mix_hash(request_signature_ + 1, static_cast<int64_t>(details));
-  return mix_hash(mix_hash(own, store_.resident_bytes()), recording_->new_ids);
+  const uint64_t buffers =
+      mix_hash(mix_hash(own, recording_->new_ids), static_cast<int64_t>(recording_->ids.size()));
+  return mix_hash(buffers, store_.resident_bytes());
 }
 
 void Engine::record_request(uint64_t details) {
