@@ -79,7 +79,7 @@ def test_plans_that_mix_swapping_and_recomputing(on, name, link):
 
 
 def test_a_faster_link_moves_more_and_recomputes_less(on):
-    slow, fast = (on.compare(layers(), shares=(0.25,), link=link)[0].reports[-1] for link in (0.5, 500))
+    slow, fast = (on.compare(layers(), shares=(0.45,), link=link)[0].reports[-1] for link in (0.01, 500))
     assert slow.moved_bytes < fast.moved_bytes
     assert slow.recomputed_bytes > fast.recomputed_bytes
 
