@@ -30,6 +30,10 @@ def tier(request, monkeypatch):
     yield from swap_tiers.prepare(request.param, monkeypatch)
 
 
+# On the CPU, what earlier tests have left alive counts too, and a budget above it has room for the model.
+without_other_tensors = pytest.mark.parametrize("tier", swap_tiers.TIERS, indirect=True)
+
+
 class Chain(nn.Module):
     """`between(model, index, x)` runs before each layer, and may stand in for it."""
 
@@ -160,6 +164,7 @@ def test_a_fused_update_of_frozen_weights_and_a_teacher_that_follows_through_sta
     both_ways(tier, program, layers=20)
 
 
+@without_other_tensors
 def test_views_that_the_program_keeps_go_on_following_the_weights(tier):
     def program(make):
         model = Chain(tier.device)
@@ -298,6 +303,7 @@ def test_close_leaves_an_ordinary_model_and_optimizer(tier, tmp_path):
     assert ("data" in vars(torch.Tensor), nn.Module._compiled_call_impl) == (False, None)
 
 
+@without_other_tensors
 def test_the_model_outlives_a_dropped_scheduler_and_the_file_does_not_outlive_the_model(tier, tmp_path):
     model = Chain(tier.device)
     optimizer = ADAM(model.parameters())
