@@ -1,59 +1,89 @@
-// Waiting for native calls that the program's other threads have under way.
+// Finds the native calls that the program's other threads have under way on some objects.
 //
 // A tensor's own method, such as `weight.add_(1)`, runs without the GIL and without raising any count that
 // would show it. While this thread keeps the GIL no such call can start, and a thread whose call has ended
-// goes to sleep until it gets the GIL. So once no other thread is running, none is inside such a call.
+// goes to sleep until it gets the GIL. So short calls are waited for. A long one has its arguments' addresses
+// on its stack, which is searched as a conservative garbage collector does: it may find too much, but is
+// safe.
 #pragma once
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 
-#include <chrono>
+#include <algorithm>
 #include <cstring>
 #include <fstream>
-#include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "core/array.h"
+
 namespace stepkit::python {
 
-class OtherThreads {
+class OtherThread {
  public:
-  // Takes the system's ids of the other Python threads. `bytes` is the size of the memory that they may be
-  // working on. A call that lasts far longer than any on that memory could is some other work, such as
-  // compressing a file, and is not waited for again.
-  void wait_until_still(const std::vector<long>& ids, int64_t bytes) {
-    const auto deadline = Clock::now() + std::chrono::milliseconds(50 + bytes / kSlowestBytesPerMs);
-    std::set<long> still_busy;
-    for (const long id : ids) {
-      bool is_busy = is_running(id);
-      for (; is_busy && !busy_elsewhere_.count(id) && Clock::now() < deadline; is_busy = is_running(id))
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
-      if (is_busy) still_busy.insert(id);
+  // `id` is the system's, and `handle` is what threading.get_ident gives.
+  OtherThread(long id, unsigned long handle) : id_(id), handle_(handle) {}
+
+  // Whether it is in a long call that may be using one of these addresses, which are sorted.
+  bool may_be_using(const std::vector<Address>& addresses) const {
+    // The thread's own clock counts, so a thread that the system holds up is waited for.
+    constexpr int64_t kShortCallNs = 500'000;
+    const int64_t start = busy_ns();
+    for (; is_running(); std::this_thread::sleep_for(std::chrono::microseconds(20))) {
+      if (busy_ns() - start > kShortCallNs || is_waiting_for_team_) return has_on_stack(addresses);
     }
-    busy_elsewhere_ = std::move(still_busy);
+    return false;
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr int64_t kSlowestBytesPerMs = 50'000;
+  int64_t busy_ns() const {
+    timespec time{};
+    clock_gettime(static_cast<clockid_t>(~static_cast<unsigned long>(id_) << 3 | 6), &time);  // Linux's id
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+  }
 
   // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. The file says
   // "running", or gives the system call's number (-1 in a page fault), and ends with the caller's address.
-  static bool is_running(long id) {
+  bool is_running() const {
     std::string line;
-    std::getline(std::ifstream("/proc/self/task/" + std::to_string(id) + "/syscall"), line);
+    std::getline(std::ifstream("/proc/self/task/" + std::to_string(id_) + "/syscall"), line);
     if (line.empty() || line == "running") return !line.empty();
     for (const long call : {-1, SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mprotect}) {
       if (std::stol(line) == call) return true;
     }
     const auto caller = reinterpret_cast<void*>(std::stoul(line.substr(line.rfind(' ')), nullptr, 16));
     Dl_info library;
-    return dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
+    return is_waiting_for_team_ = dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
   }
 
-  std::set<long> busy_elsewhere_;
+  // It reads page by page from the stack's start, through a file, since the far end need not be mapped.
+  bool has_on_stack(const std::vector<Address>& addresses) const {
+    constexpr size_t kMostBytes = 512 << 10;
+    pthread_attr_t attributes;
+    if (pthread_getattr_np(handle_, &attributes) != 0) return true;
+    void* lowest = nullptr;
+    size_t bytes = 0;
+    pthread_attr_getstack(&attributes, &lowest, &bytes);
+    pthread_attr_destroy(&attributes);
+    std::ifstream memory("/proc/self/mem", std::ios::binary);
+    const auto is_wanted = [&](Address word) {
+      return std::binary_search(addresses.begin(), addresses.end(), word);
+    };
+    Address page[512];
+    for (size_t depth = sizeof page; depth <= std::min(bytes, kMostBytes); depth += sizeof page) {
+      memory.seekg(static_cast<std::streamoff>(reinterpret_cast<Address>(lowest) + bytes - depth));
+      if (!memory.read(reinterpret_cast<char*>(page), sizeof page)) return depth == sizeof page;
+      if (std::any_of(std::begin(page), std::end(page), is_wanted)) return true;
+    }
+    return false;
+  }
+
+  long id_;
+  pthread_t handle_;
+  mutable bool is_waiting_for_team_ = false;
 };
 
 }  // namespace stepkit::python

@@ -97,7 +97,8 @@ void Swapper::remove_queued() noexcept {
 }
 
 bool Swapper::is_in_other_stream(Id id) {
-  return engine_->alloc_stream_of(id).value_or(stream()) != stream();
+  const Buffer* const buffer = engine_->find(id);
+  return buffer && buffer->alloc_stream != stream();
 }
 
 void Swapper::while_waiting(const std::function<void()>& wait) {
@@ -206,11 +207,19 @@ py::list use_all(Swapper& swapper, const std::vector<std::pair<const Handle*, bo
   return memories;
 }
 
+// How many copies of an array to the host have been started, and how many of those have ended.
+std::pair<int64_t, int64_t> count_copies(Swapper& swapper, const Handle& handle) {
+  const Exclusive engine(swapper);
+  if (!handle.swapper) throw std::invalid_argument("an array has been freed");
+  const Buffer& buffer = *engine->find(handle.slot.id);
+  return {buffer.copies_out, buffer.copies_out - (buffer.copy_out && !buffer.copy_out->done())};
+}
+
 // Comes before a part of an update, which will take `coming` bytes. The last part made `made` bytes of state.
 // For `indivisible`, see Engine::note_divisible.
 void before_update(Swapper& swapper, Bytes made, Bytes coming, double indivisible) {
   const Exclusive engine(swapper);
-  engine->note_new_state(made);
+  engine->note_avoidable(made);
   engine->use({}, OpKind::kUpdate, coming);
   engine->note_divisible(indivisible);
 }
@@ -297,6 +306,7 @@ void bind_swapper(py::module_& module) {
       .def_readonly("unmanaged", &Swapper::unmanaged)
       .def("create", create, "bytes"_a)
       .def("use", use_all, "handles"_a)
+      .def("count_copies", count_copies, "handle"_a)
       .def("before_update", before_update, "made"_a, "coming"_a, "indivisible"_a = 1.0)
       .def("take_overrun", take_overrun)
       .def_property_readonly("was_refused", [](const Swapper& self) { return self.engine().was_refused(); })

@@ -3,6 +3,7 @@
 
 #include <pybind11/stl.h>
 
+#include "python/other_threads.h"
 #include "torch/storage.h"
 
 namespace stepkit::torch {
@@ -126,6 +127,19 @@ class StateStorage : public Storage {
                        [this](py::handle each) { return has_cpp_holder(each); });
   }
 
+  using Threads = std::vector<std::pair<long, unsigned long>>;
+  bool is_used_by(const Threads& threads, const py::list& aliases) const {
+    if (threads.empty()) return false;
+    std::vector<Address> addresses;
+    for (const py::handle each : aliases) {
+      for (const Address address : storages->layout.addresses_of(each)) addresses.push_back(address);
+    }
+    std::sort(addresses.begin(), addresses.end());
+    return std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
+      return OtherThread(thread.first, thread.second).may_be_using(addresses);
+    });
+  }
+
   // Kernels can round differently at another alignment, so the memory starts where the first did.
   void receive(py::object allocated) override {
     spare_ = LooseMemory(storages->layout.memory_of(allocated));
@@ -142,11 +156,11 @@ class StateStorage : public Storage {
 
   bool repoint(const budget::HostBlock& block, Bytes bytes, const std::function<void()>& copy) override {
     const OutsideModes unrecorded;
-    const auto threads = storages->memory.attr("other_threads")().cast<std::vector<long>>();
+    const auto threads = storages->memory.attr("other_threads")().cast<Threads>();
     const py::list moving = tensors();
     if (any_has_cpp_holder(moving)) return false;
     // From here on this thread keeps the GIL, so no other can take hold of the state.
-    storages->other_threads.wait_until_still(threads, bytes);
+    if (is_used_by(threads, moving)) return false;
     if (!std::exchange(is_new_and_empty, false) && has_holder_besides(moving.size())) return false;
     copy();
     if (block) spare_ = LooseMemory(block, block.get(), bytes);

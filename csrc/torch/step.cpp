@@ -87,7 +87,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const py::object viewed = py::getattr(in_graph, api().base_name);
     const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
     if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;
-    if (!is_activation(base)) origin = Origin::kBorrowed;
+    if (!view.is_watched && !is_activation(base)) origin = Origin::kBorrowed;
   }
   if (view.is_the_given_tensor() || (is_capturing_ && holds(is_capturing_))) return;
 
@@ -101,7 +101,33 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     record.note_saved_by(layers_[layer()].saved);
   }
   view.attach(handle);
-  engine->use({{record.id, true}}, budget::OpKind::kSave);
+  if (!view.is_watched) engine->use({{record.id, true}}, budget::OpKind::kSave);
+}
+
+// Under a budget each would have begun an op as it was saved, and all but the largest could have left by now.
+std::vector<std::shared_ptr<KeptView>> Step::watch(const py::list& tensors) {
+  std::vector<std::shared_ptr<KeptView>> views;
+  Bytes total = 0, largest = 0;
+  for (const py::handle each : tensors) {
+    const Bytes before = swapper_->engine().resident_bytes();
+    save(*views.emplace_back(std::make_shared<KeptView>(each, KeptView::Watched{})), each, each);
+    total += swapper_->engine().resident_bytes() - before;
+    largest = std::max(largest, swapper_->engine().resident_bytes() - before);
+  }
+  const Swapper::Exclusive engine(*swapper_);
+  engine->note_avoidable(total - largest);
+  for (const std::shared_ptr<KeptView>& view : views) {
+    if (view->handle() && !StateStorage::of(view->handle()))
+      engine->use({{view->handle()->slot.id, true}}, budget::OpKind::kSave);
+  }
+  return views;
+}
+
+void Step::read_graph_below(const py::object& values) {
+  if (graph_reader.is_none() || !values) return;
+  const OutsideCompiler untraced;
+  const OutsideModes unrecorded;
+  graph_reader(values);
 }
 
 // The tape starts at the step's first saved buffer, and again at the first save after an update.
@@ -218,11 +244,16 @@ void Step::leave(size_t number, const py::object& output) {
   if (weights_ && (output || calls_.empty())) lock_weights(py::list());
 }
 
-py::object Step::module_call(py::handle module, const Arguments&, const Proceed& proceed) {
+py::object Step::module_call(py::handle module, const Arguments& inputs, const Proceed& proceed) {
   if (!is_here()) return proceed();
   const size_t number = ++count_;
-  return around([&] { enter(module, number); }, proceed,
-                [&](const py::object& output) { leave(number, output); });
+  const auto begin_call = [&] {
+    for (size_t i = 0; i < inputs.size(); ++i)
+      read_graph_below(py::reinterpret_borrow<py::object>(inputs.values[i]));
+    enter(module, number);
+  };
+  return around(begin_call, proceed,
+                [&](const py::object& output) { read_graph_below(output), leave(number, output); });
 }
 
 py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
@@ -231,6 +262,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
   const auto begin_pass = [&] {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
+    read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
     passes_.push_back(number);
     phase_ = "in backward";
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
@@ -282,6 +314,7 @@ size_t Step::foreign_tensors_on(py::handle storage) const {
 }
 
 void bind_step(py::module_& module) {
+  py::class_<KeptView, std::shared_ptr<KeptView>>(module, "KeptView", py::module_local());
   py::class_<Step, Subscriber, std::shared_ptr<Step>>(module, "Step", py::module_local())
       .def(py::init([](const std::shared_ptr<State>& state, std::optional<std::shared_ptr<Tape>> tape,
                        const py::object& parts) {
@@ -290,6 +323,10 @@ void bind_step(py::module_& module) {
            "state"_a, "tape"_a, "parts"_a)
       .def("begin", &Step::begin, "accounting"_a, "weights"_a, "recomputer"_a)
       .def("end", &Step::end)
+      .def("watch", &Step::watch, "tensors"_a)
+      .def("restore", &Step::restore, "view"_a, "layer"_a)
+      .def("layer", &Step::layer)
+      .def_readwrite("graph_reader", &Step::graph_reader)
       .def("is_here", &Step::is_here)
       .def("is_in_forward", &Step::is_in_forward)
       .def("hides_calls", &Step::hides_calls)

@@ -25,6 +25,9 @@ class Step : public Subscriber {
   // Comes after each save. Returns the layer.
   Address note_saved(py::handle tensor, const KeptView& view);
   py::object restore(const KeptView& view, Address layer);
+  // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
+  std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
+  Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
 
   py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override;
   py::object backward(const Arguments& arguments, const Proceed& proceed) override;
@@ -42,6 +45,8 @@ class Step : public Subscriber {
   size_t foreign_tensors_on(py::handle storage) const;
 
   Bytes smallest_noted = 0;  // the accounting is told of tensors from this size
+  py::object graph_reader =
+      py::none();  // is given each module's inputs and output, and where backward starts
   bool saw_own_device = false;
   py::object other_device = py::none();
 
@@ -61,7 +66,7 @@ class Step : public Subscriber {
   bool is_own_thread() const;
   bool is_ordinary(py::handle module);
   bool is_ordinary_type(py::handle module);
-  Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
+  void read_graph_below(const py::object& values);
   bool is_activation(py::handle base) const;
   void enter(py::handle module, size_t number);
   void leave(size_t number, const py::object& output);

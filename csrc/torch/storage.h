@@ -4,7 +4,6 @@
 // keeps on it never have to be built again. While it has no memory, nothing else can reach those tensors.
 #pragma once
 
-#include "python/other_threads.h"
 #include "torch/events.h"
 #include "torch/replay_checks.h"
 #include "torch/tensor_allocator.h"
@@ -79,7 +78,6 @@ struct Storages : std::enable_shared_from_this<Storages> {
   const StorageLayout layout;
   const bool counts_cpu;
   ReplayChecks checks{swapper, layout};
-  OtherThreads other_threads;
   std::unordered_map<PyObject*, Storage*> index;
   std::function<void(py::handle storage)> on_discard;
 
@@ -156,6 +154,10 @@ class KeptView {
       : is_own_(!has_type(given, api().parameter_type) || !is_true(given, attribute().is_leaf)),
         tensor_(is_own_ ? call_method(given, attribute().detach) : py::reinterpret_borrow<py::object>(given)),
         version_(version_of(given)) {}
+  // For a step that only watches: the very tensor that autograd keeps, or the one that this is a view of.
+  struct Watched {};
+  KeptView(py::handle kept, Watched)
+      : is_watched(true), is_own_(true), tensor_(py::reinterpret_borrow<py::object>(kept)), version_(0) {}
   KeptView(const KeptView&) = delete;
   ~KeptView() {
     if (!handle_ || !is_own_) return;
@@ -167,7 +169,7 @@ class KeptView {
   void attach(HandleRef handle) {
     if (!(handle_ = std::move(handle)) || !is_own_) return;
     ++Storage::of(handle_).views_;
-    PyObject_GC_UnTrack(tensor_.ptr());
+    if (!is_watched) PyObject_GC_UnTrack(tensor_.ptr());
     // A dispatch mode has seen it being made, and may have kept it.
     if (is_lent(Storage::of(handle_).storages->layout)) lend();
   }
@@ -177,6 +179,7 @@ class KeptView {
     return tensor_;
   }
   bool is_lent(const StorageLayout& layout) const {
+    if (is_watched) return layout.python_references(tensor_, layout.cpp_references(tensor_)) > 1;
     return tensor_.ref_count() > 1 || layout.cpp_references(tensor_) > 0;
   }
 
@@ -186,6 +189,8 @@ class KeptView {
   bool is_the_given_tensor() const { return !is_own_; }
   int64_t version() const { return version_; }
   bool has_changed() const { return version_of(tensor_) != version_; }
+
+  const bool is_watched = false;
 
  private:
   HandleRef handle_;

@@ -108,11 +108,17 @@ class StorageLayout {
   }
   // Slices of the storage count as tensors.
   static size_t tensors_on(void* handle) { return users_of(handle) - 1; }
+  // What a call of one of the tensor's methods has: a reference to its handle, and PyTorch's own object.
+  std::array<Address, 2> addresses_of(py::handle tensor) const {
+    return {reinterpret_cast<Address>(tensor.ptr()) + tensor_offset_,
+            reinterpret_cast<Address>(impl_of(tensor))};
+  }
   // The C++ references to a tensor, without that of its Python object.
   size_t cpp_references(py::handle tensor) const { return users_of(impl_of(tensor)) - 1; }
-  // The references to a storage's Python object, without the one that PyTorch keeps while tensors are on it.
-  Py_ssize_t python_references(py::handle storage, size_t tensors) const {
-    return storage.ref_count() - (tensors > 0 ? references_of_tensors_ : 0);
+  // The references to a storage's or tensor's Python object, without the one that PyTorch keeps while the
+  // object has `cpp_users`.
+  Py_ssize_t python_references(py::handle object, size_t cpp_users) const {
+    return object.ref_count() - (cpp_users > 0 ? references_of_tensors_ : 0);
   }
 
   // Whether the storage is the only way to its memory. It is not for a DLPack import, for memory that other

@@ -185,6 +185,19 @@ def test_a_write_that_gets_past_the_read_only_flag_reaches_the_pool():
     assert [value(array) for array in (second, first)] == [1, 5]
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_writes_past_the_read_only_flag_that_cancel_around_an_eviction():
+    pool = Pool(BYTES)
+    second, first = filled(pool, 2)  # `first` has never been copied out
+    with pool.use(read=[first]) as (values,):
+        kept = as_tensor(values)
+    kept += 5
+    value(second)
+    kept -= 5
+    del kept, values
+    assert [value(array) for array in (second, first)] == [0, 1]
+
+
 def test_kept_names_cause_no_rewriting_of_what_is_only_read(place):
     pool = Pool(2 * BYTES, place)
     arrays = filled(pool, 6)

@@ -452,6 +452,29 @@ def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
     assert (counter.unique().tolist(), set(sums)) == ([len(sums) - 1], {sums[0]})
 
 
+@on_cpu
+def test_another_thread_s_long_calls_on_a_weight_are_not_disturbed(on):
+    def work():
+        while not done.is_set():
+            products.append(constant.mm(wide).sum().item())
+
+    wide = torch.ones(1, 1).expand(512, 4096).contiguous()
+    size = on.level() + 24 * 2**20
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(48)))
+    constant = model[9].weight.requires_grad_(False)
+    budget, done, products = on.budget(size, model), threading.Event(), [constant.mm(wide).sum().item()]
+    (thread := threading.Thread(target=work)).start()
+    try:
+        for _ in range(6):
+            with budget, torch.no_grad():
+                model(torch.ones(512))
+    finally:
+        done.set()
+        thread.join()
+    assert len(products) > 2
+    assert set(products) == {products[0]}
+
+
 @on_both
 def test_a_scripted_model_s_weights_move(on):
     def program(make):

@@ -10,6 +10,7 @@ import pytest
 
 from stepkit.swap import Trace
 from stepkit.swap._sizes import parse_size
+from stepkit.torch._compat import private
 
 pytestmark = pytest.mark.subprocess
 
@@ -219,6 +220,56 @@ def test_a_script_that_shares_and_transforms_runs_as_under_python(tmp_path):
     for options in ([], ["--budget", "5MiB"]):
         ours = python(tmp_path, "-m", "stepkit", "run", *options, "train.py")
         assert (ours.returncode, re.findall("weights [^ ].*", ours.stdout)) == (0, expected), ours.stderr
+
+
+LOOKS_AT_AUTOGRAD = """
+    import weakref
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Lister(TorchDispatchMode):
+        def __torch_dispatch__(self, function, kinds, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    model, seen = stack(), []
+    for step in range(8):
+        with Lister():
+            hidden = model(torch.ones(64, 256))
+            loss = model[0](sine := hidden.sin()).sum()
+            seen.append(sine.grad_fn._saved_self is hidden)
+            saved = weakref.ref(hidden.untyped_storage())
+            del hidden, sine
+            loss.backward(retain_graph=step == 1)
+        seen += [saved() is None, torch._C._autograd._top_saved_tensors_default_hooks(True)]
+    seen.append(make_fx(lambda x: torch.autograd.grad(model(x).sum(), x))(torch.ones(256).requires_grad_()).code)
+    seen.append(type(vars(torch.Tensor).get("data")))
+    print("weights give", repr(seen))
+"""
+
+
+@pytest.mark.skipif(not private.shows_saved_tensors, reason="needs PyTorch 2.8")
+def test_without_a_budget_autograd_is_as_under_python(tmp_path):
+    (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(LOOKS_AT_AUTOGRAD))
+    plain, ours = python(tmp_path, "train.py"), python(tmp_path, "-m", "stepkit", "run", "train.py")
+    assert len(expected := re.findall("weights [^ ].*", plain.stdout)) == 1, plain.stderr
+    assert (ours.returncode, re.findall("weights [^ ].*", ours.stdout)) == (0, expected), ours.stderr
+
+
+def test_without_a_budget_the_report_is_that_of_a_budget_that_fits(tmp_path):
+    loop = "model = stack()\nfor _ in range(4): model(torch.ones(2048, 256)).square().sum().backward()"
+    (tmp_path / "train.py").write_text(COMMON + loop)
+
+    def figures(*options):
+        done = python(tmp_path, "-m", "stepkit", "run", *options, "train.py")
+        found = re.search(
+            r"needs (.*?)[,)].*?peak +(.*?) \(.*?saved +(.*?B).*?swapping:\n(.*?)\n\n", done.stdout, re.S
+        )
+        assert found, done.stdout + done.stderr
+        return [parse_size("", "", size).on(-1) for size in found.groups()[:3]], found[4]
+
+    (watched, layers), (hooked, expected) = figures(), figures("--budget", "100%")
+    assert (watched, layers) == (pytest.approx(hooked, rel=0.2), expected)
 
 
 GREEDY = f"""{COMMON}

@@ -42,11 +42,6 @@ void Engine::remove(Id id) {
   store_.remove(*buffer);
 }
 
-std::optional<Stream> Engine::alloc_stream_of(Id id) {
-  const Buffer* buffer = store_.find(id);
-  return buffer ? std::optional(buffer->alloc_stream) : std::nullopt;
-}
-
 // Leaves out the buffers that are outside the budget, and the state that has to stay on the host.
 std::vector<Use> Engine::fetchable(const std::vector<Use>& uses) {
   std::vector<Use> own;
@@ -84,11 +79,11 @@ void Engine::lock(const std::vector<Use>& uses, OpKind kind) {
   for (const Use& used : uses) uses_.locked.insert(used.buffer);
 }
 
-void Engine::note_new_state(Bytes bytes) {
+void Engine::note_avoidable(Bytes bytes) {
   if (!recording_ || !recording_->op_is_open || !recording_->complete) return;
   Recording::Entry& entry = recording_->entries.back();
   if (meter_.usage()) {
-    entry.new_state = bytes;
+    entry.avoidable = bytes;
   } else {
     entry.other_bytes = std::max(entry.other_bytes, bytes);
   }
@@ -406,6 +401,7 @@ void Engine::end_step(Ending ending, Bytes request) {
   mover_.follower.clear();
   const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
   ended->numbers = {};
+  ended->exact_peak = meter_.exact_peak();
   if (ended->complete) ended->finish(store_.queue());
   ended->complete &= succeeded && !failure;
   last_ = {ended, plans_.insert(ended)};

@@ -45,8 +45,9 @@ class Engine {
   void add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
   // See StatePolicy.
   void prepare_for_holders(const std::vector<Use>& uses);
-  // Says that the current op has made this much optimizer state, which later steps will not make again.
-  void note_new_state(Bytes bytes);
+  // Says that the current op need not have grown by this much. New optimizer state, for one, is made only
+  // once.
+  void note_avoidable(Bytes bytes);
   // Says that under a smaller budget the current op would be cut up, down to this share of its growth.
   void note_divisible(double share);
 
@@ -90,7 +91,8 @@ class Engine {
 
   // Brings everything back for good. Returns the bytes of state that stay on the host.
   Bytes close();
-  std::optional<Stream> alloc_stream_of(Id buffer);
+  // Null for one that is outside the budget.
+  const Buffer* find(Id buffer) { return store_.find(buffer); }
 
  private:
   struct Borrowed {

@@ -16,7 +16,7 @@ class Meter {
   void read() {
     usage_ = client_.usage();
     peak_since_last_read_ = client_.take_peak();
-    if (usage_) note_level(usage_->current);
+    if (usage_) note_level(peak_since_last_read_.value_or(usage_->current));
     other_ = usage_ ? std::max<Bytes>(usage_->current - store_.resident_bytes(), 0) : 0;
   }
   const std::optional<Usage>& usage() const { return usage_; }
@@ -32,10 +32,17 @@ class Meter {
   // What the allocator says it could hand out wavers, and each change of the ceiling costs new plans.
   void begin_step() {
     reached_ = 0;
+    client_.take_peak();  // which is from before the step
     const std::optional<Usage> now = client_.usage();
     if (!now) return;
     const Bytes usable = now->capacity >= budget_ ? budget_ : now->capacity - drift_of(now->capacity);
     if (now->capacity < offered_ || usable == budget_ || usable > offered_ + offered_ / 16) offered_ = usable;
+  }
+
+  // The step's true peak, with what the engine's own moves took. Nothing if the allocator cannot tell.
+  std::optional<Bytes> exact_peak() {
+    const std::optional<Bytes> latest = client_.take_peak();
+    return latest ? (note_level(*latest), std::optional(reached_)) : std::nullopt;
   }
 
   // The device has certainly given this much.

@@ -127,6 +127,7 @@ Peaks Recording::peaks() const {
     most.unswapped = std::max(most.unswapped, entry.alive + entry.other_bytes);
     most.min_budget = std::max(most.min_budget, entry.least_needed());
   }
+  most.peak = exact_peak.value_or(most.peak);
   return most;
 }
 
@@ -243,7 +244,7 @@ const Measured& Recording::measure() {
   const double leaving_ms = leaving_ ? ms_between(*leaving_, ended_) : 0;
   timeline.total_ms += leaving_ms;
   timeline.stall_ms += leaving_ms;
-  timeline.peak_is_exact = sure_peak == timeline.peak_bytes;
+  timeline.peak_is_exact = exact_peak || sure_peak == timeline.peak_bytes;
   std::unordered_set<Id> held;
   for (size_t v = 0; calls && v < calls->values.size(); ++v) {
     if (calls->values[v].is_held) held.insert(calls->values[v].buffer);

@@ -64,14 +64,14 @@ class Recording {
     Bytes in_use = 0;
     Bytes uncertainty = 0;   // by how much other_bytes may be too high
     double indivisible = 1;  // the share of its growth that the op would have under any budget
-    Bytes new_state = 0;     // the part of its growth that is optimizer state, which is made only once
+    Bytes avoidable = 0;     // the part of its growth that it need not have
 
     bool has_calls_of(const Figures& other) const {
       return calls_key == other.calls_key || !calls_key || !other.calls_key;
     }
     Bytes growth() const { return other_bytes - other_at_start; }
     Bytes least_needed() const {
-      const auto sure_growth = static_cast<double>(std::max<Bytes>(growth() - uncertainty - new_state, 0));
+      const auto sure_growth = static_cast<double>(std::max<Bytes>(growth() - uncertainty - avoidable, 0));
       return in_use + other_at_start + static_cast<Bytes>(sure_growth * indivisible);
     }
   };
@@ -139,7 +139,8 @@ class Recording {
   int inherited = 0;   // buffers that the step inherits
   Bytes baseline = 0;  // other bytes at the start
   Bytes saved_so_far = 0, recomputed_bytes = 0;
-  Bytes moved_bytes = 0;  // by the copies that are not timed
+  Bytes moved_bytes = 0;            // by the copies that are not timed
+  std::optional<Bytes> exact_peak;  // of a step that has ended, where the allocator tells it
   bool complete = true;
   // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
   // peak.

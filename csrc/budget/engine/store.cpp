@@ -215,6 +215,7 @@ bool Store::copy_out(Buffer& buffer) {
     drop_host_copy(buffer);
     throw;
   }
+  ++buffer.copies_out;
   moves_.push_back({Move::kCopyOut, buffer.id});
   return true;
 }

@@ -24,6 +24,7 @@ struct Buffer {
   std::vector<Extent> extents{};  // its host copy, valid or being made
   std::shared_ptr<Copy> copy_out{};
   std::shared_ptr<Copy> copy_in{};
+  int64_t copies_out = 0;   // that have been started
   bool prefetched = false;  // and not used yet
   bool discarded = false;   // only a replay can bring its contents back
   bool refilled = false;    // by a replay in `alloc_stream`

@@ -32,6 +32,7 @@ class Loan:
         self.lease: weakref.ref[Lease] | None = None
         self.raw: Any = None  # the true contents, if the engine may have missed a write
         self.checksum: object = None  # of the engine's contents, unless they were given out for writing since
+        self.copies = 0  # to the host, which had ended when that checksum was known to hold
 
 
 class Loans:
@@ -52,6 +53,7 @@ class Loans:
             if loan.raw is None:
                 if not writes and loan.checksum is None:
                     loan.checksum = self._backend.checksum(memories[index][0])
+                loan.copies = self._engine.count_copies(loan.handle)[1]
                 loan.raw = memories[index][0]
             # The callback runs no Python code, because a lease can die inside the engine, or during Ctrl-C.
             note_end = functools.partial(self._ended.__setitem__, weakref.ref(loan))
@@ -73,19 +75,31 @@ class Loans:
 
     def _take_back(self, loan: Loan, in_use: set[Loan]) -> bool:
         """Returns false if the arrays in use leave no room for it yet."""
-        # Memory that was given for writing is always copied: it may have been evicted between two writes
-        # that cancel, which a checksum cannot show.
-        if loan.checksum is None or loan.checksum != self._backend.checksum(loan.raw):
-            loan.checksum = None
+        is_same = loan.checksum is not None and loan.checksum == self._backend.checksum(loan.raw)
+        # A copy that was made during the loan may have caught a write that was undone afterwards.
+        if not is_same or self._engine.count_copies(loan.handle)[0] != loan.copies:
             if not self._make_room(in_use | {loan}):
                 return False
-            memories = self._engine.use([(loan.handle, True)])
-            try:
-                self._backend.copy_back(memories[0][0], loan.raw)
-            finally:
-                memories.clear()
+            if not (is_same and self._has_checksum(loan)):
+                self._copy_back(loan)
         loan.raw = None
         return True
+
+    def _has_checksum(self, loan: Loan) -> bool:
+        """Whether the array's host copy has it. The memory of a resident array says nothing about that."""
+        memories = self._engine.use([(loan.handle, False)])
+        try:
+            return memories[0][0] is not loan.raw and self._backend.checksum(memories[0][0]) == loan.checksum
+        finally:
+            memories.clear()
+
+    def _copy_back(self, loan: Loan) -> None:
+        loan.checksum = None
+        memories = self._engine.use([(loan.handle, True)])
+        try:
+            self._backend.copy_back(memories[0][0], loan.raw)
+        finally:
+            memories.clear()
 
     def _make_room(self, in_use: set[Loan]) -> bool:
         """Returns whether these arrays fit. Kept ones stay in place only in room that those do not need."""

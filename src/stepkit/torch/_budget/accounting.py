@@ -27,12 +27,12 @@ class StepFigures(NamedTuple):
 
     def peak_by_name(self) -> dict[str, int]:
         totals = Counter[str]()
-        for layer, size in self.saved_by_layer.items():
-            totals[self.names.get(layer, OUTSIDE_MODULES)] += size
-        return dict(totals.most_common())
+        for layer in dict.fromkeys([*self.names, *self.saved_by_layer]):  # equal ones keep the model's order
+            totals[self.names.get(layer, OUTSIDE_MODULES)] += self.saved_by_layer.get(layer, 0)
+        return dict((+totals).most_common())
 
 
-def _tensors_in(value: object) -> Iterable[object]:
+def tensors_in(value: object) -> Iterable[object]:
     """The candidates among a module's outputs, one level deep."""
     if isinstance(value, dict):
         return dict.values(value)
@@ -126,7 +126,7 @@ class MemoryAccounting:
         self._step.smallest_noted = self._largest.smallest
 
     def note_output(self, output: object, module: nn.Module) -> None:
-        for tensor in _tensors_in(output):
+        for tensor in tensors_in(output):
             if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
                 continue
             if tensor.nbytes >= self._largest.smallest and (storage := self._storage_of(tensor)) is not None:

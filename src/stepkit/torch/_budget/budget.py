@@ -72,7 +72,7 @@ class Budget(Swapping):
         self._recomputer: Recomputer | None = None
         self._updates: list[weakref.ref[UpdateHooks]] = []  # each lives as long as its optimizer
         self._stop_watching_addresses: Callable[[], object] | None = None
-        self._lasting_hooks: SavedTensorHooks | None = None  # if set, steps put on none of their own
+        self._lasting_hooks: Any = None  # if set, steps put on none of their own
         self._events = Subscription()
         self._figures = StepFigures({}, {}, 0)
 

@@ -94,10 +94,14 @@ class TorchMemory:
 
     @staticmethod
     @uninterrupted
-    def other_threads() -> list[int]:
+    def other_threads() -> list[tuple[int | None, int | None]]:
         """An interrupt inside `enumerate` could leave its lock held, and then no thread could start."""
         own = threading.get_native_id()
-        return [each.native_id for each in threading.enumerate() if each.native_id not in (None, own)]
+        return [
+            (each.native_id, each.ident)
+            for each in threading.enumerate()
+            if each.native_id not in (None, own)
+        ]
 
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether it would have to cross to this device."""

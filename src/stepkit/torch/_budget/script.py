@@ -21,6 +21,7 @@ from .._compat.events import Subscription, Update
 from .._search import MAX_SEARCHES, search
 from .accounting import StepFigures
 from .budget import Budget, before_new_budget
+from .graph_reader import GraphReader
 from .modules import has_wrapper
 from .saved import SavedTensorHooks
 
@@ -89,7 +90,8 @@ class ScriptBudget(Budget):
         """The hooks for saved tensors are a stack, and a step may begin or end inside the script's own. So
         ours go on once, at the bottom.
         """
-        self._lasting_hooks = SavedTensorHooks()
+        reads_graph = self._only_measures and private.shows_saved_tensors
+        self._lasting_hooks = GraphReader() if reads_graph else SavedTensorHooks()
         self._script_events.add_patches(patches.SWAP_TENSORS)
         patches.before_swap.append(self._forget)
         self._script_events.add(self._subscriber, patches.MODULE_CALL, patches.BACKWARD, outermost=True)

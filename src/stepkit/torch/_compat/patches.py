@@ -241,7 +241,7 @@ ORIGINS = (
     DATA,
     _SAVED_TENSORS,
     *(_HOOK_SWITCHES if private.top_hooks else ()),
-    *([_REGISTER_HOOKS] if hasattr(torch._C._autograd.SavedTensor, "unpack_hook") else []),
+    *([_REGISTER_HOOKS] if private.shows_saved_tensors else []),
 )
 ADDRESS_USERS = (
     Patch(None, "Tensor.__cuda_array_interface__", _holding_storage),

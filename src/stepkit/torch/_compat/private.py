@@ -20,6 +20,7 @@ _OBJECTS = {
     "set_data": "_C.TensorBase.data.__set__",  # past any patch
     "is_functorch_wrapper": "_C._functorch.is_functorch_wrapped_tensor",
     "is_in_transform": "_C._are_functorch_transforms_active",
+    "keeps_graph": "_C._autograd._get_current_graph_task_keep_graph",
     "running_node": "_C._current_autograd_node",
     "are_hooks_enabled": "_C._autograd._saved_tensors_hooks_is_enabled",
     "set_grad_enabled": "_C._set_grad_enabled",
@@ -63,6 +64,7 @@ tensor_type, parameter_type, module_type = torch.Tensor, torch.nn.Parameter, tor
 parameters_name, children_name = "_parameters", "_modules"  # of a module's own dicts
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
 top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
+shows_saved_tensors = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # the same
 with torch.inference_mode(False):
     hook_carrier = torch.empty(0, device="cpu")  # lends its `_backward_hooks` to autograd's nodes
 
@@ -269,6 +271,27 @@ def outside_transforms() -> Iterator[None]:
 
 def node_number(node: Any) -> int:
     return int(getattr(node, _this.node_number_name)())
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn`. Asking for that raises for some views whose base has been changed in place."""
+    with contextlib.suppress(RuntimeError):
+        return tensor.grad_fn
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def kept_by(node: Any) -> list[Any]:
+    """The tensors that a node has saved, if not through hooks. Nothing is unpacked."""
+    try:
+        groups = [getattr(node, name) for name in _saved_names(type(node))]
+    except RuntimeError:  # backward has freed them
+        return []
+    saved = (each for group in groups for each in (group if isinstance(group, tuple) else [group]))
+    return [each.data for each in saved if each is not None and each.unpack_hook is None]
 
 
 def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.RemovableHandle) -> bool:
