@@ -242,7 +242,8 @@ LOOKS_AT_AUTOGRAD = """
             del hidden, sine
             loss.backward(retain_graph=step == 1)
         seen += [saved() is None, torch._C._autograd._top_saved_tensors_default_hooks(True)]
-    seen.append(make_fx(lambda x: torch.autograd.grad(model(x).sum(), x))(torch.ones(256).requires_grad_()).code)
+    traced = make_fx(lambda x: torch.autograd.grad(model(x).sum(), x))
+    seen.append(traced(torch.ones(256).requires_grad_()).code)
     seen.append(type(vars(torch.Tensor).get("data")))
     print("weights give", repr(seen))
 """

@@ -64,8 +64,8 @@ class GraphReader:
         with private.without_modes():
             saved = [(node, list(self._kept_by(node))) for node in self._new_nodes(values)]
             ids = [(node, list(map(id, tensors))) for node, tensors in saved if tensors]
-            views = {key: self._views.get(key) for _, keys in ids for key in keys}
-            new = {id(each): each for _, tensors in saved for each in tensors if not views[id(each)]}
+            views = {key: view for _, keys in ids for key in keys if (view := self._views.get(key))}
+            new = {id(each): each for _, tensors in saved for each in tensors if id(each) not in views}
             if new:
                 self._views.update(made := dict(zip(new, self._step.watch(list(new.values())), strict=True)))
                 views |= made

@@ -280,14 +280,14 @@ def node_of(tensor: torch.Tensor) -> Any:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def kept_by(node: Any) -> list[Any]:
     """The tensors that a node has saved, if not through hooks. Nothing is unpacked."""
     try:
-        groups = [getattr(node, name) for name in _saved_names(type(node))]
+        groups = [getattr(node, name) for name in _saved_names(node.__class__)]
     except RuntimeError:  # backward has freed them
         return []
     saved = (each for group in groups for each in (group if isinstance(group, tuple) else [group]))
