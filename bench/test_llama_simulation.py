@@ -8,8 +8,8 @@ These parts are modelled.
 
 - Sizes. The recorded model has an eighth of the real sequence of 4,096 tokens, and an eighth of the widths,
   heads and vocabulary. Every size is multiplied by 64, which is exact for weights, gradients and activations,
-  and eight times too much for the small rotary tables and the norms' statistics. The scratch memory of the
-  CPU's kernels stays in, though a GPU's differs. Arithmetic is multiplied by 512.
+  and eight times too much for the small rotary tables and the norms' statistics. What the CPU's kernels
+  allocate only while they run, such as a float32 copy of a product, is taken out. Arithmetic is multiplied by 512.
 - Times. No measured time is used. A matrix product or causal attention takes its arithmetic over one rate,
   and any other kernel the bytes that it reads and writes over another. The two rates are solved for, so that
   the kernels of the plain step take 146 ms and those of checkpointing every block 186 ms, as on an H100.
@@ -56,6 +56,8 @@ class Kernel(NamedTuple):
     traffic: int
     reads: Counter
     writes: Counter
+    level: int  # The memory in use when it returned.
+    scratch: int  # It took this much more while it ran.
 
     def ms(self, rates):
         return 1e3 * (self.flops / rates[0] + self.traffic / rates[1])
@@ -75,7 +77,9 @@ class KernelLog(TorchDispatchMode):
         return tensor
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        stepkit.reset_peak_memory("cpu")
         result = function(*args, **(kwargs or {}))
+        memory = stepkit.memory_stats("cpu")
         inputs, outputs = ([t for t in tree_leaves(each) if torch.is_tensor(t)] for each in (args, result))
         if function.is_view or function is aten._unsafe_view.default or not outputs:
             return result
@@ -87,7 +91,16 @@ class KernelLog(TorchDispatchMode):
             flops = products * args[place].numel() * args[place].shape[-2]  # The causal mask saves half.
         traffic = 0 if flops else sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in inputs + outputs)
         sizes = (Counter(t.untyped_storage().nbytes() for t in each) for each in (inputs, outputs))
-        self.kernels.append(Kernel(len(self.restored), flops * SHRINK**3, traffic * SHRINK**2, *sizes))
+        self.kernels.append(
+            Kernel(
+                len(self.restored),
+                flops * SHRINK**3,
+                traffic * SHRINK**2,
+                *sizes,
+                memory.allocated_bytes,
+                memory.peak_bytes - memory.allocated_bytes,
+            )
+        )
         return result
 
 
@@ -109,34 +122,35 @@ def calibrated_rates(plain, checkpointed):
     return rates.tolist()
 
 
-def forward_times(trace, log, rates):
-    """Returns the milliseconds of each op's forward kernels, and those of each call.
+def forward_kernels(trace, log):
+    """Returns each op's forward kernels, and each call's.
 
     Each call of this model runs one kernel, which is found by its order and the sizes of its storages. A
     trace splits a call whose results are saved in different ops, and joins the parts by an empty buffer. The
-    first part gets all the time. A kernel that has no call runs in the op of the next call, or of the last.
+    first part gets the kernel. A kernel that has no call runs in the op of the next call, or of the last.
     """
     remaining = deque(kernel for kernel in log.kernels if not kernel.restores)
-    op_ms, call_ms, unmatched = [0.0] * len(trace.ops), [], []
+    by_op, by_call, unmatched = [[] for _ in trace.ops], [], []
     for call in trace.calls:
         reads, writes = (Counter(trace.sizes[b] for b in buffers) for buffers in (call.reads, call.writes))
         del writes[0]
         if reads[0]:
-            call_ms.append(0.0)
+            by_call.append([])
             continue
         while not (reads <= remaining[0].reads and writes <= remaining[0].writes):
             unmatched.append(remaining.popleft())
-            op_ms[call.op] += unmatched[-1].ms(rates)
-        call_ms.append(remaining.popleft().ms(rates))
-        op_ms[call.op] += call_ms[-1]
-    op_ms[trace.calls[-1].op] += sum(kernel.ms(rates) for kernel in remaining)
-    assert not any(kernel.flops for kernel in [*unmatched, *remaining]), "a matrix product has no call"
-    assert sum(call_ms) > 0.98 * sum(op_ms), "the calls do not account for the forward pass"
-    return op_ms, call_ms
+            by_op[call.op].append(unmatched[-1])
+        by_call.append([remaining.popleft()])
+        by_op[call.op] += by_call[-1]
+    by_op[trace.calls[-1].op] += remaining
+    others = [*unmatched, *remaining]
+    assert not any(kernel.flops for kernel in others), "a matrix product has no call"
+    assert sum(k.traffic for k in others) < 0.05 * sum(k.traffic for op in by_op for k in op)
+    return by_op, by_call
 
 
-def backward_times(trace, log, rates):
-    """Returns the milliseconds of each op's backward kernels.
+def backward_kernels(trace, log):
+    """Returns each op's backward kernels.
 
     A kernel runs in the op that restores the last activation before it. Those ops are found from the end of
     the step, by their order and the sizes of their buffers.
@@ -148,29 +162,35 @@ def backward_times(trace, log, rates):
             op -= 1
         ops.appendleft(op)
     assert op > trace.calls[-1].op, "backward's ops do not match the restored activations"
-    op_ms = [0.0] * len(trace.ops)
+    by_op = [[] for _ in trace.ops]
     for kernel in log.kernels:
         if kernel.restores:
-            op_ms[ops[kernel.restores - 1]] += kernel.ms(rates)
-    return op_ms
+            by_op[ops[kernel.restores - 1]].append(kernel)
+    return by_op
 
 
 def on_an_h100(trace, log, rates, foreign_bytes):
     """The trace at the real shape, with modelled times, and without other benchmarks' `foreign_bytes`."""
-    forward_ms, call_ms = forward_times(trace, log, rates)
-    op_ms = map(sum, zip(forward_ms, backward_times(trace, log, rates), strict=True))
     scale = SHRINK**2
+
+    def modelled(work, kernels, least):
+        """`work` is an op or a call. Its peak falls to the highest level that a kernel has left behind."""
+        peak, level = (max((k.level + share * k.scratch for k in kernels), default=0) for share in (1, 0))
+        other = max(work.other_bytes - (peak - level), least)
+        return work._replace(ms=sum(k.ms(rates) for k in kernels), other_bytes=scale * other)
+
+    forward, by_call = forward_kernels(trace, log)
+    ops = zip(trace.ops, forward, backward_kernels(trace, log), trace.other_at_start, strict=True)
     return Trace(
         [scale * size for size in trace.sizes],
         [
-            op._replace(ms=ms, other_bytes=scale * (op.other_bytes - foreign_bytes))
-            for op, ms in zip(trace.ops, op_ms, strict=True)
+            modelled(
+                op._replace(other_bytes=op.other_bytes - foreign_bytes), first + second, least - foreign_bytes
+            )
+            for op, first, second, least in ops
         ],
         trace.persistent,
-        [
-            call._replace(ms=ms, other_bytes=scale * call.other_bytes)
-            for call, ms in zip(trace.calls, call_ms, strict=True)
-        ],
+        [modelled(call, kernels, 0) for call, kernels in zip(trace.calls, by_call, strict=True)],
         trace.overwritten,
         [scale * (size - foreign_bytes) for size in trace.other_at_start],
     )
@@ -189,12 +209,10 @@ def test_llama_1b_simulated_on_an_h100(one_thread, show, device):
         for _ in range(2):  # The first step also tries out replays.
             forward_and_backward(model, batch, budget)
         recorded = budget.trace()
-    model.zero_grad()
-    stepkit.reset_peak_memory("cpu")
-    forward_and_backward(model, batch, checkpointing(blocks_of(model)))
-    their_peak = SHRINK**2 * (stepkit.memory_stats("cpu").peak_bytes - start)
     log = log_of(model, batch, contextlib.nullcontext())
-    rates = calibrated_rates(log, log_of(model, batch, checkpointing(blocks_of(model))))
+    checkpointed = log_of(model, batch, checkpointing(blocks_of(model)))
+    their_peak = SHRINK**2 * (max(kernel.level for kernel in checkpointed.kernels) - start)
+    rates = calibrated_rates(log, checkpointed)
     trace = on_an_h100(recorded, log, rates, foreign_bytes)
 
     plain, label = plan(trace, 2**50, LINK), "SIMULATION of Llama-1B on an H100"
@@ -206,7 +224,6 @@ def test_llama_1b_simulated_on_an_h100(one_thread, show, device):
         f"on a real card the peaks are {PLAIN_BYTES / 1e9} and {CHECKPOINTING_BYTES / 1e9} GB",
         {},
     )
-    # Checkpointing's peak on the recorded model includes the CPU's scratch memory, as the trace does.
     ways = {
         "default options": (CHECKPOINTING_BYTES, True),
         "default options, at checkpointing's modelled peak": (their_peak, True),

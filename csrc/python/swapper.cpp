@@ -299,6 +299,10 @@ void bind_swapper(py::module_& module) {
           [](Swapper& self, Bytes bytes) { return Exclusive(self)->prepare_replay({}, bytes, 0); }, "bytes"_a)
       .def("expects_repeat", [](Swapper& self) { return Exclusive(self)->plans().expects_repeat(); })
       .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
+      .def(
+          "begin_catching_up", [](Swapper& self, Bytes bytes) { Exclusive(self)->begin_catching_up(bytes); },
+          "bytes"_a)
+      .def("end_catching_up", [](Swapper& self) { Exclusive(self)->end_catching_up(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })
       .def(
           "assume_link", [](Swapper& self, double speed) { Exclusive(self)->plans().assume_link(speed); },

@@ -57,7 +57,7 @@ void Engine::use(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   store_.use_current_stream();
   store_.remap_after_fork();
   const bool updates = kind == OpKind::kUpdate;
-  strict_ = !updates && (in_step() || kind == OpKind::kUse);
+  strict_ = !updates && !is_catching_up_ && (in_step() || kind == OpKind::kUse);
   if (updates) state_.unlock();
   std::vector<Use> own = fetchable(uses);
   if (!own.empty() || in_step() || updates) run_op(own, kind, coming);
@@ -83,7 +83,7 @@ void Engine::note_avoidable(Bytes bytes) {
   if (!recording_ || !recording_->op_is_open || !recording_->complete) return;
   Recording::Entry& entry = recording_->entries.back();
   if (meter_.usage()) {
-    entry.avoidable = bytes;
+    entry.avoidable += bytes;
   } else {
     entry.other_bytes = std::max(entry.other_bytes, bytes);
   }
@@ -130,6 +130,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     return mix_hash(own, call_plan() ? static_cast<int64_t>(entry.calls_key) : 0);
   };
   if (is_following() && (admit_held(), repeat_request(details(), uses))) {
+    if (is_coasting()) return;
     const Recording::Figures& known = recording_->reference->entries.at(recording_->entries.size());
     return recording_->entries.push_back({known});
   }
@@ -237,38 +238,6 @@ Bytes Engine::headroom(size_t op, const Recording::Entry& next) const {
   return expected ? *expected + margin() : std::max(most_growth_, (meter_.ceiling() - meter_.other()) / 2);
 }
 
-void Engine::require_fit(const std::vector<Use>& uses) {
-  const auto needed = [this] { return store_.in_use_bytes() + meter_.other(); };
-  if (needed() > limits_.budget) uses_.end_all_finished_but(uses);
-  if (needed() <= limits_.budget) return;
-  Bytes held = store_.in_use_bytes();
-  for (const Use& use : uses) held -= store_.at(use.buffer).bytes;
-  std::string cause = meter_.other()
-                          ? concat("at once, of which ", size_text(meter_.other()), " cannot be swapped")
-                          : "in use at once";
-  if (held > needed() / 2) {
-    cause += concat("; the program still holds ", size_text(held),
-                    " of it, perhaps as kept outputs, a key-value cache",
-                    store_.state().empty() ? "" : ", views of the weights such as a state_dict has,",
-                    " or one large compiled graph");
-  }
-  refuse(refusal(needed(), cause));
-}
-
-void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
-  const auto fits_budget = [&] {
-    return mover_.make_room(bytes) || meter_.level() + bytes <= limits_.budget;
-  };
-  if (closed_ || fits_budget() || !strict_) return;
-  uses_.end_all_finished_but(uses);
-  if (fits_budget()) return;
-  require_fit(uses);
-  const HostMemory& host = store_.host();
-  const Bytes most_on_host = host.budget() < kUnlimited ? host.budget() : host.capacity();
-  refuse(refusal(std::max(limits_.budget + 1, meter_.level() + store_.absent_bytes() - most_on_host),
-                 "while " + host_shortage()));
-}
-
 // A GPU's allocator does not say how high memory went between two calls, unless that set a new peak. But it
 // went no higher than its peak, nor than if nothing had been freed.
 std::optional<Engine::Reading> Engine::read_peak() {
@@ -308,8 +277,9 @@ void Engine::close_op() {
   // moving everything would not have been enough, and since the memory has been had, the step may finish.
   const CachedPlan* const plan = mover_.follower.plan().get();
   const bool repeats = plan && !plan->is_scaled() && entry.uncertainty == 0;
-  const Bytes needed = repeats ? entry.other_bytes + entry.in_use : entry.least_needed();
-  if (needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
+  const Bytes needed =
+      repeats && entry.avoidable == 0 ? entry.other_bytes + entry.in_use : entry.least_needed();
+  if (is_catching_up_ || needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
   overrun_ = refusal(
       needed, concat("at once, of which ", size_text(needed - entry.in_use), " cannot be swapped"), true);
   if (repeats && strict_) refuse(*overrun_);
@@ -335,119 +305,6 @@ void Engine::record(Recording::Entry entry) {
     recording_->complete = false;
     mover_.follower.clear();
   }
-}
-
-void Engine::begin_step() {
-  if (const std::optional<BudgetError> overrun = take_overrun()) throw *overrun;
-  was_refused_ = false;
-  meter_.begin_step();
-  plans_.set_budget(meter_.ceiling());
-  plans_.begin_step();
-  store_.idle().clear_head();
-  state_.begin_step();
-  recording_ = std::make_shared<Recording>();
-  for (const Id id : store_.ids()) {
-    if (!store_.at(id).only_held) recording_->add_buffer(id, store_.at(id).bytes);
-  }
-  recording_->inherited = static_cast<int>(recording_->ids.size());
-  mover_.pressured = false;
-  most_growth_ = 0;
-  request_signature_ = 0;
-}
-
-void Engine::end_step(Ending ending, Bytes request) {
-  const bool succeeded = ending == Ending::kSuccess;
-  // After running out, a step evicts all it can. Its failure then says nothing about the ceiling.
-  const bool has_evicted_all = ran_out_, shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
-  ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
-  bool was_followed = false;
-  std::exception_ptr failure;
-  try {
-    strict_ = false;
-    store_.use_current_stream();
-    was_followed = is_following() && repeat_request(kEnd);
-    stop_following(was_followed);
-    end_pause();
-    // The optimizer may have stepped by now, and an error must mean that it has not.
-    close_op();
-    record_request(kEnd);
-    if (!succeeded) overrun_.reset();
-    if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
-    uses_.locked.clear();
-    if (succeeded) admit_borrowed({}, {}, OpKind::kSave);
-    uses_.end_finished();
-    if (const size_t ops = recording_->entries.size();
-        succeeded && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
-      mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_.state());
-      mover_.start_planned_copies();
-      mover_.prefetch_planned(0);
-    }
-    if (succeeded && !store_.state().empty()) {
-      if (recording_->complete) recording_->begin_leaving(store_.queue());
-      state_.place_for_next_step(*recording_);
-    }
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  state_.end_step();
-  limit_spare(std::nullopt);
-  for (auto& copy : store_.take_copies()) {
-    if (recording_->complete && !recording_->entries.empty())
-      recording_->entries.back().copies.push_back(std::move(copy));
-  }
-  following_.reset();
-  store_.take_moves();
-  const std::shared_ptr<CachedPlan> plan = mover_.follower.plan();
-  mover_.follower.clear();
-  const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
-  ended->numbers = {};
-  ended->exact_peak = meter_.exact_peak();
-  if (ended->complete) ended->finish(store_.queue());
-  ended->complete &= succeeded && !failure;
-  last_ = {ended, plans_.insert(ended)};
-  // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
-  if (std::exchange(departed_from_, nullptr) == last_.plan) {
-    last_.plan->reference = nullptr;
-  } else if (plan == last_.plan && !was_followed && !has_evicted_all && !plan->refusal && !overrun_ &&
-             (!meter_.usage() || meter_.reached() <= meter_.ceiling())) {
-    plan->reference = ended;
-  }
-  min_budget_so_far_ = std::max(min_budget_so_far_, ended->peaks().min_budget);
-  if (store_.host().tier()) store_.host().tier()->expect_direct_use();
-  if (failure) std::rethrow_exception(failure);
-}
-
-Summary Engine::summarise(const EndedStep& step) {
-  plans_.prepare(*step.plan);
-  client_.while_waiting([&] { step.recording->measure(); });
-  return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_};
-}
-
-Bytes Engine::close() {
-  store_.use_current_stream();
-  const Bytes left_on_host = store_.close();
-  closed_ = true;
-  return left_on_host;
-}
-
-BudgetError Engine::refusal(Bytes needed, const std::string& cause, bool op_has_ended) const {
-  return {concat("at least ", size_text(needed), " is needed ", cause, " (budget: ",
-                 size_text(limits_.budget), "). Raise the budget; the rest of the step may need more",
-                 client_.explain(needed, op_has_ended)),
-          needed};
-}
-
-void Engine::refuse(BudgetError error) {
-  was_refused_ = true;
-  overrun_.reset();
-  throw error;
-}
-
-std::string Engine::host_shortage() const {
-  const HostMemory& host = store_.host();
-  if (host.budget() < kUnlimited) return concat("host_budget holds only ", size_text(host.budget()));
-  return concat("the host is close to its memory limit with ", size_text(host.capacity()),
-                " pinned, and no host_budget allows more");
 }
 
 }  // namespace stepkit::budget

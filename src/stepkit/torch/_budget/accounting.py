@@ -69,9 +69,14 @@ class MemoryAccounting:
         for optimizer in optimizers:
             self._see_optimizer(optimizer)
 
-    def end_step(self) -> StepFigures:
+    def end_step(self, last: StepFigures) -> StepFigures:
+        """A step that has coasted is like the `last`."""
         self._gradient_hooks.cancel()
-        return StepFigures(self._step.saved_by_layer(), self.names, self._memory.reserved())
+        return StepFigures(
+            last.saved_by_layer if self._step.has_coasted else self._step.saved_by_layer(),
+            self.names,
+            self._memory.reserved(),
+        )
 
     def _storage_of(self, tensor: Any) -> torch.UntypedStorage | None:
         """None unless it is an ordinary tensor of this device, or a DTensor with such a shard."""

@@ -241,7 +241,7 @@ class Budget(Swapping):
             self._state.swapper.begin_step(with_empty_op=not memory.is_capturing())
             self._subscribe()
             self._hooks = self._lasting_hooks or SavedTensorHooks()
-            self._hooks.give_to(self._step)
+            self._hooks.begin_step(self._step, self._state.swapper)
         except BaseException as error:
             self._end_step(type(error))
             raise
@@ -266,13 +266,14 @@ class Budget(Swapping):
             raise
         finally:
             try:
+                self._step.finish()
                 self._state.swapper.end_step(error, request)
             finally:
                 self._events.cancel()
                 self._step.end()
                 if self._weights:
                     self._weights.unhook_gradients()
-                self._figures = self._accounting.end_step()
+                self._figures = self._accounting.end_step(self._figures)
 
     @uninterrupted
     def stop(self) -> None:
@@ -284,7 +285,7 @@ class Budget(Swapping):
             raise RuntimeError(f"{self._name}.stop: this thread has not started a step")
         try:
             _this_thread.budget = None
-            self._hooks.give_to(None)
+            self._hooks.end_step()
             if self._hooks is not self._lasting_hooks:
                 self._hooks.remove(has_failed=error is not None)
         finally:

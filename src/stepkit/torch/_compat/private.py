@@ -284,14 +284,24 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def kept_by(node: Any) -> list[Any]:
-    """The tensors that a node has saved, if not through hooks. Nothing is unpacked."""
+def saved_without_hooks(node: Any) -> list[Any]:
+    """The node's `SavedTensor`s that have a tensor for their `data`. Nothing is unpacked."""
     try:
         groups = [getattr(node, name) for name in _saved_names(node.__class__)]
     except RuntimeError:  # backward has freed them
         return []
     saved = (each for group in groups for each in (group if isinstance(group, tuple) else [group]))
-    return [each.data for each in saved if each is not None and each.unpack_hook is None]
+    return [each for each in saved if each is not None and each.unpack_hook is None and each.data is not None]
+
+
+def has_unchanged_tensors(node: Any) -> bool:
+    """For a node of PyTorch's own. Unpacking a saved tensor raises if that has been changed in place."""
+    try:
+        for name in _saved_names(node.__class__):
+            getattr(node, name.removeprefix("_raw"))
+    except RuntimeError:
+        return False
+    return True
 
 
 def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.RemovableHandle) -> bool:

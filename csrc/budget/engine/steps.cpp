@@ -1,0 +1,100 @@
+// The start and the end of a step.
+#include "budget/engine/engine.h"
+
+namespace stepkit::budget {
+
+void Engine::begin_step() {
+  if (const std::optional<BudgetError> overrun = take_overrun()) throw *overrun;
+  was_refused_ = false;
+  meter_.begin_step();
+  plans_.set_budget(meter_.ceiling());
+  plans_.begin_step();
+  store_.idle().clear_head();
+  state_.begin_step();
+  recording_ = std::make_shared<Recording>();
+  for (const Id id : store_.ids()) {
+    if (!store_.at(id).only_held) recording_->add_buffer(id, store_.at(id).bytes);
+  }
+  recording_->inherited = static_cast<int>(recording_->ids.size());
+  mover_.pressured = false;
+  most_growth_ = 0;
+  request_signature_ = 0;
+}
+
+void Engine::end_step(Ending ending, Bytes request) {
+  const bool succeeded = ending == Ending::kSuccess;
+  // After running out, a step evicts all it can. Its failure then says nothing about the ceiling.
+  const bool has_evicted_all = ran_out_, shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
+  ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
+  bool was_followed = false;
+  std::exception_ptr failure;
+  try {
+    strict_ = false;
+    store_.use_current_stream();
+    was_followed = is_following() && repeat_request(kEnd);
+    const bool has_coasted = is_coasting();
+    stop_following(was_followed);
+    end_pause();
+    // The optimizer may have stepped by now, and an error must mean that it has not.
+    close_op();
+    record_request(kEnd);
+    if (!succeeded) overrun_.reset();
+    if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
+    uses_.locked.clear();
+    if (succeeded && !has_coasted) admit_borrowed({}, {}, OpKind::kSave);
+    uses_.end_finished();
+    if (const size_t ops = recording_->entries.size();
+        succeeded && !has_coasted && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
+      mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_.state());
+      mover_.start_planned_copies();
+      mover_.prefetch_planned(0);
+    }
+    if (succeeded && !has_coasted && !store_.state().empty()) {
+      if (recording_->complete) recording_->begin_leaving(store_.queue());
+      state_.place_for_next_step(*recording_);
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  state_.end_step();
+  limit_spare(std::nullopt);
+  for (auto& copy : store_.take_copies()) {
+    if (recording_->complete && !recording_->entries.empty())
+      recording_->entries.back().copies.push_back(std::move(copy));
+  }
+  following_.reset();
+  store_.take_moves();
+  const std::shared_ptr<CachedPlan> plan = mover_.follower.plan();
+  mover_.follower.clear();
+  const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
+  ended->numbers = {};
+  ended->exact_peak = meter_.exact_peak();
+  if (ended->complete) ended->finish(store_.queue());
+  ended->complete &= succeeded && !failure;
+  last_ = {ended, plans_.insert(ended)};
+  // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
+  if (std::exchange(departed_from_, nullptr) == last_.plan) {
+    last_.plan->reference = nullptr;
+  } else if (plan == last_.plan && !was_followed && !has_evicted_all && !plan->refusal && !overrun_ &&
+             (!meter_.usage() || meter_.reached() <= meter_.ceiling())) {
+    plan->reference = ended;
+  }
+  min_budget_so_far_ = std::max(min_budget_so_far_, ended->peaks().min_budget);
+  if (store_.host().tier()) store_.host().tier()->expect_direct_use();
+  if (failure) std::rethrow_exception(failure);
+}
+
+Summary Engine::summarise(const EndedStep& step) {
+  plans_.prepare(*step.plan);
+  client_.while_waiting([&] { step.recording->measure(); });
+  return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_};
+}
+
+Bytes Engine::close() {
+  store_.use_current_stream();
+  const Bytes left_on_host = store_.close();
+  closed_ = true;
+  return left_on_host;
+}
+
+}  // namespace stepkit::budget
