@@ -9,7 +9,8 @@ These parts are modelled.
 - Sizes. The recorded model has an eighth of the real sequence of 4,096 tokens, and an eighth of the widths,
   heads and vocabulary. Every size is multiplied by 64, which is exact for weights, gradients and activations,
   and eight times too much for the small rotary tables and the norms' statistics. What the CPU's kernels
-  allocate only while they run, such as a float32 copy of a product, is taken out. Arithmetic is multiplied by 512.
+  allocate only while they run, such as a float32 copy of a product, is taken out. Arithmetic is multiplied
+  by 512.
 - Times. No measured time is used. A matrix product or causal attention takes its arithmetic over one rate,
   and any other kernel the bytes that it reads and writes over another. The two rates are solved for, so that
   the kernels of the plain step take 146 ms and those of checkpointing every block 186 ms, as on an H100.

@@ -21,7 +21,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kLeastDrag = 0.01;
 // The effort of each part of the search, in calls and ops visited. A trace of up to kTiny is searched with
 // the real planner of swaps too.
-constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kFlipWork = 100'000, kTiny = 64;
+constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kFlipWork = 1'000'000, kTiny = 64;
 constexpr int kMostWindows = 24;
 // At this many times the ladder's highest price, a block holds the least that it can.
 constexpr double kCheckpointPrice = 1e6;
@@ -208,16 +208,18 @@ class RecomputeSearch {
     return open;
   }
 
-  // Random changes to a few buffers that are near each other.
+  // Random changes to a few buffers that are near each other. Two such places can trade their memory.
   void flip() {
     const std::vector<int> open = open_values();
     std::mt19937 random;
     Candidate current = goal();
     for (int attempts = std::min(attempts_for(kFlipWork), 3000); attempts > 0; --attempts) {
       Recomputed choice = current.choice;
-      const size_t near = random() % open.size();
-      for (auto changes = 1 + random() % 4; changes > 0; --changes)
-        choice[open[(near + random() % 12) % open.size()]] ^= 1;
+      for (auto places = 1 + random() % 2; places > 0; --places) {
+        const size_t near = random() % open.size();
+        for (auto changes = 1 + random() % 3; changes > 0; --changes)
+          choice[open[(near + random() % 8) % open.size()]] ^= 1;
+      }
       if (const double cost = estimate(choice); cost <= current.cost) current = {std::move(choice), cost};
     }
   }

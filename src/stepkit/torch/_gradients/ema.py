@@ -4,8 +4,8 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from ..._interrupts import block
 from .._compat import patches, private, sharding
 from .._compat.events import Subscription
 from . import weights
-from .ema_state import EMAState, checked_decay, read_state
+from .ema_applied import Shown, put_back, replace_views
+from .ema_state import EMAState, checked_decay, read_state, require_loadable, require_matching
 from .parameters import WIDER, Parameters, distinct, parameters_of
 
 _living: "weakref.WeakSet[EMA]" = weakref.WeakSet()
@@ -227,7 +228,7 @@ class EMA:
         caller = "EMA.copy_to"
         self._follow()
         targets = self._parameters if parameters is None else self._targets_in(caller, parameters)
-        _require_matching(caller, "parameters", targets, self._averages)
+        require_matching(caller, "parameters", targets, self._averages)
         weights.write_weights(caller, targets, self._averages)
         # An export outlasts any `applied` block that it is made in.
         written = dict(zip(map(id, targets), self._averages, strict=True))
@@ -251,13 +252,13 @@ class EMA:
             pairs = zip(parameters, averages, strict=True)
             backup = [torch.empty_like(p, device=average.device) for p, average in pairs]
         weights.copy(caller, backup, parameters)
-        shown = list(map(_Shown, names, parameters, backup, averages, map(private.version_of, averages)))
+        shown = list(map(Shown, names, parameters, backup, averages, map(private.version_of, averages)))
         loaded: set[int] = set()
         self._times_applied += 1
         outer = self._backups
         try:
             self._backups = (*outer, *zip(parameters, backup, strict=True))
-            patched.add_state_dict_editor(lambda state: _replace_views(state, parameters))
+            patched.add_state_dict_editor(lambda state: replace_views(state, parameters))
             patched.add_load_listener(patches.after_load, loaded.update)
             weights.write_weights(caller, parameters, averages)
             yield
@@ -265,7 +266,7 @@ class EMA:
             self._times_applied -= 1
             self._backups = outer
             patched.cancel()
-            written = _put_back(caller, self._model, shown, loaded)
+            written = put_back(caller, self._model, shown, loaded)
         if written and not discard_writes:
             raise RuntimeError(
                 f"{caller}: {written[0]} was written while the model held the averages. The write has been "
@@ -308,8 +309,8 @@ class EMA:
         found = [name for name in saved.names or () if name in named]
         is_by_name = found == saved.names
         parameters = [named[name] for name in found] if is_by_name else self._parameters
-        _require_matching(caller, "averages", saved.averages, parameters)
-        _require_loadable(caller, saved.averages, parameters)
+        require_matching(caller, "averages", saved.averages, parameters)
+        require_loadable(caller, saved.averages, parameters)
         if lost := [name for name in left_out if name in named]:
             warnings.warn(
                 f"{caller}: the checkpoint's average of {lost[0]} was not loaded, because that parameter is "
@@ -332,41 +333,6 @@ class EMA:
         self._averages = averages
         self.decay, self._warmup, self._updates = saved.decay, saved.warmup, saved.updates
         self._is_new, self._round = False, None
-
-
-class _Shown(NamedTuple):
-    """A weight that holds its average."""
-
-    name: str
-    weight: Tensor
-    backup: Tensor
-    average: Tensor
-    version: int  # of the average, which a callback starts again at a loaded weight
-
-
-def _put_back(caller: str, model: nn.Module | None, shown: list[_Shown], loaded: set[int]) -> list[str]:
-    """Restores the weights, except those that a load has changed. Returns the names of other changed ones."""
-    restored, written = {name: (weight, backup) for name, weight, backup, _, _ in shown}, []
-    try:
-        model = nn.Module() if model is None else model
-        named = weights.named_weights(model)
-        present = set(map(id, named.values()))
-        # With max_norm, each forward pass rescales the rows that it reads.
-        layers = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        rescaled = {id(p) for layer in layers if layer.max_norm is not None for p in layer.parameters()}
-        for name, weight, backup, average, version in shown:
-            now = weight if id(weight) in present else named.get(name, weight)
-            if now.shape == backup.shape:
-                restored[name] = now, backup
-            if private.version_of(average) == version and weights.holds(now, average, backup.dtype):
-                continue
-            if id(now) in loaded:
-                del restored[name]
-            elif id(now) not in rescaled:
-                written.append(name)
-    finally:
-        weights.write_weights(caller, [w for w, _ in restored.values()], [b for _, b in restored.values()])
-    return written
 
 
 def tensors_kept_for(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -402,53 +368,3 @@ def offer_shared_weights(parameters: list[Tensor], shared: Mapping[int, Tensor])
         offered = {id(p): shared.get(index, p) for index, p in enumerate(parameters)}
         if not offered.keys().isdisjoint(ema._by_id()):
             ema._shared_weights = {**ema._shared_weights, **offered}
-
-
-def _replace_views(state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
-    """Gives the state copies in place of views of the parameters. Tied weights stay tied."""
-
-    def storage_of(value: Any) -> object:
-        shard = sharding.local(value)
-        is_dense = type(shard) in (Tensor, nn.Parameter) and private.has_storage(shard)
-        return shard.untyped_storage() if is_dense else None
-
-    storages = {id(storage): storage for p in parameters if (storage := storage_of(p)) is not None}
-    copies: dict[object, Tensor] = {}
-    for key, value in state.items():
-        if not isinstance(value, nn.Parameter) and id(storage := storage_of(value)) in storages:
-            view = (
-                id(storage),
-                sharding.local(value).storage_offset(),
-                value.shape,
-                value.stride(),
-                value.dtype,
-            )
-            if view not in copies:
-                copies[view] = value.clone()
-            state[key] = copies[view]
-
-
-def _require_matching(caller: str, argument: str, tensors: Sequence[Tensor], averages: list[Tensor]) -> None:
-    if len(tensors) != len(averages):
-        raise ValueError(f"{caller}: got {len(tensors)} {argument}, but this EMA averages {len(averages)}")
-    for index, (tensor, average) in enumerate(zip(tensors, averages, strict=True)):
-        if tensor.shape != average.shape:
-            raise ValueError(
-                f"{caller}: {argument}[{index}] has shape {tuple(tensor.shape)}, but this EMA's average has "
-                f"{tuple(average.shape)}"
-            )
-        if tensor.is_meta and not average.is_meta:
-            raise TypeError(f"{caller}: {argument}[{index}] is a meta tensor, which has no values")
-        if tensor.layout != average.layout:
-            raise TypeError(f"{caller}: {argument}[{index}] is {tensor.layout}; expected {average.layout}")
-
-
-def _require_loadable(caller: str, averages: Sequence[Any], parameters: Sequence[Any]) -> None:
-    for index, (average, parameter) in enumerate(zip(averages, parameters, strict=True)):
-        if not (average.is_complex() if parameter.is_complex() else average.is_floating_point()):
-            raise TypeError(f"{caller}: averages[{index}] is {average.dtype}; expected {parameter.dtype}")
-        if sharding.is_dtensor(average) and weights.shard_place(average) != weights.shard_place(parameter):
-            raise ValueError(
-                f"{caller}: averages[{index}] is the shard of another rank or another sharding. Load each "
-                "rank's own state, or use torch.distributed.checkpoint"
-            )

@@ -1,13 +1,15 @@
 """An EMA's saved state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._arguments import real_number, whole_number
 from ..._states import require_state
+from .._compat import sharding
 from .._keyed_state import KeyedState
+from . import weights
 
 _VERSION = 2
 
@@ -77,3 +79,29 @@ def read_state(caller: str, given: Any) -> tuple[EMAState, list[str]]:
     (all_names,) = saved if isinstance(saved := dict(given).get("positions"), tuple) else ((),)
     left_out = [name for name in all_names if name not in positions]
     return EMAState(decay, warmup, updates, names, list(averages)), left_out
+
+
+def require_matching(caller: str, argument: str, tensors: Sequence[Tensor], averages: list[Tensor]) -> None:
+    if len(tensors) != len(averages):
+        raise ValueError(f"{caller}: got {len(tensors)} {argument}, but this EMA averages {len(averages)}")
+    for index, (tensor, average) in enumerate(zip(tensors, averages, strict=True)):
+        if tensor.shape != average.shape:
+            raise ValueError(
+                f"{caller}: {argument}[{index}] has shape {tuple(tensor.shape)}, but this EMA's average has "
+                f"{tuple(average.shape)}"
+            )
+        if tensor.is_meta and not average.is_meta:
+            raise TypeError(f"{caller}: {argument}[{index}] is a meta tensor, which has no values")
+        if tensor.layout != average.layout:
+            raise TypeError(f"{caller}: {argument}[{index}] is {tensor.layout}; expected {average.layout}")
+
+
+def require_loadable(caller: str, averages: Sequence[Any], parameters: Sequence[Any]) -> None:
+    for index, (average, parameter) in enumerate(zip(averages, parameters, strict=True)):
+        if not (average.is_complex() if parameter.is_complex() else average.is_floating_point()):
+            raise TypeError(f"{caller}: averages[{index}] is {average.dtype}; expected {parameter.dtype}")
+        if sharding.is_dtensor(average) and weights.shard_place(average) != weights.shard_place(parameter):
+            raise ValueError(
+                f"{caller}: averages[{index}] is the shard of another rank or another sharding. Load each "
+                "rank's own state, or use torch.distributed.checkpoint"
+            )
