@@ -9,7 +9,7 @@ from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
 import stepkit
 
-STEPS, BATCH, SHORTEST, LONGEST = 8, 2, 96, 384
+STEPS, BATCH, SHORTEST, LONGEST = map(int, sys.argv[2:] or (8, 2, 96, 384))
 
 
 def wait(**figures):

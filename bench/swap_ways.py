@@ -28,9 +28,9 @@ def gpt2(device):
     return model.to(device), torch.randint(50_000, (8, 1024), device=device)
 
 
-def llama1b(device, shrink=1):
+def llama1b(device, shrink=1, has_head=False):
     """`shrink` divides the sequence, the vocabulary, the widths and the numbers of heads."""
-    from transformers import LlamaConfig, LlamaModel
+    from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel
 
     sizes = {
         "vocab_size": 128_256,
@@ -40,9 +40,16 @@ def llama1b(device, shrink=1):
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
     }
-    config = LlamaConfig(num_hidden_layers=16, **{name: size // shrink for name, size in sizes.items()})
+    config = LlamaConfig(
+        num_hidden_layers=16,
+        tie_word_embeddings=True,
+        **{name: size // shrink for name, size in sizes.items()},
+    )
     with torch.device(device):
-        return LlamaBody(LlamaModel(config)).bfloat16(), torch.randint(128_000 // shrink, (2, 4096 // shrink))
+        model = (
+            swap_models.CausalLoss(LlamaForCausalLM(config)) if has_head else LlamaBody(LlamaModel(config))
+        )
+        return model.bfloat16(), torch.randint(128_000 // shrink, (2, 4096 // shrink))
 
 
 GPU_WORKLOADS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import swap_models
 import torch
-from workers import Worker, serve, take_turns
+from workers import Worker, finetune, serve, take_turns
 
 import stepkit
 from stepkit.torch import MemoryBudget
@@ -129,25 +129,9 @@ def test_an_eighth_of_a_large_model(show, name):
 def test_half_of_smollm2_in_trainer(show, tmp_path):
     """The whole of `stepkit run`, from before the model is loaded, with no warm-up."""
 
-    def run(*options):
-        script = Path(__file__).with_name("finetune_smollm2.py")
-        command = [sys.executable, "-m", "stepkit", "run", *options, script, tmp_path]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-            def when_it_waits(field):
-                figures = json.loads(next(line for line in process.stdout if line.startswith('{"waits')))
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                print(file=process.stdin, flush=True)
-                return figures, 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
-
-            _, empty = when_it_waits("VmRSS")
-            figures, peak = when_it_waits("VmHWM")
-            process.stdout.read()
-        return figures | {"growth": peak - empty}
-
-    plain = run()
+    plain = finetune(tmp_path)
     budget = plain["peak_bytes"] // 2
-    ours = run("--budget", str(budget))
+    ours = finetune(tmp_path, "--budget", str(budget))
     assert ours["losses"] == plain["losses"]
     show(
         f"SmolLM2-135M in Trainer: {plain['seconds']:.0f} s at {plain['growth'] >> 20} MiB; "

@@ -1,4 +1,4 @@
-"""On a GPU, Llama-1B under a MemoryBudget at the peak of checkpointing every block."""
+"""On a GPU, Llama-1B under a MemoryBudget at the peak of checkpointing every block, and beside Liger."""
 
 import contextlib
 import functools
@@ -59,4 +59,46 @@ def test_llama_1b_against_checkpointing(show, device, seconds):
             f"{MOST_MS} ms": own and ms.value <= MOST_MS,
             "predicted within 10%": abs(report.plan.predicted_ms / ms.value - 1) <= 0.1,
         },
+    )
+
+
+def test_llama_1b_with_its_vocabulary_against_liger(show, device, seconds):
+    if device == "cpu":
+        pytest.skip("for a GPU")
+    fused_loss = pytest.importorskip("liger_kernel.transformers").LigerFusedLinearCrossEntropyLoss()
+    model, batch = llama1b(device, has_head=True)
+
+    def with_liger():
+        with checkpointing(blocks_of(model)):
+            hidden = model.model.model(input_ids=batch, use_cache=False).last_hidden_state
+            fused_loss(
+                model.model.lm_head.weight, hidden[:, :-1].flatten(0, 1), batch[:, 1:].flatten()
+            ).backward()
+
+    def with_budget():
+        with budget:
+            model(batch).backward()
+
+    def step(way):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats(device)
+        way()
+        torch.cuda.synchronize(device)
+        peaks[way] = torch.cuda.max_memory_allocated(device)
+
+    peaks = {}
+    for _ in range(WARM_UP):
+        step(with_liger)
+    budget = MemoryBudget(peaks[with_liger], device=device, exact=False)
+    for _ in range(WARM_UP):
+        step(with_budget)
+    ways = {
+        "Liger": functools.partial(step, with_liger),
+        "MemoryBudget": functools.partial(step, with_budget),
+    }
+    ratio = compare(ways, min(seconds, 20)).ratio("MemoryBudget", "Liger")
+    show(
+        f"Llama-1B with its vocabulary: {cell(ratio)} of the time of Liger's loss with checkpointing, at "
+        f"{peaks[with_budget] / 1e9:.1f} GB against {peaks[with_liger] / 1e9:.1f}",
+        {"no more memory": peaks[with_budget] <= peaks[with_liger], "1.05x": ratio.value <= 1.05},
     )

@@ -82,3 +82,21 @@ def take_turns(workers, rounds):
     for _ in range(rounds):
         for worker in workers:
             worker.step()
+
+
+def finetune(folder, *options, shape=()):
+    """The figures of finetune_smollm2.py under `stepkit run`, with its growth from after its imports."""
+    script = Path(__file__).with_name("finetune_smollm2.py")
+    command = [sys.executable, "-m", "stepkit", "run", *options, script, folder, *map(str, shape)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def when_it_waits(field):
+            figures = json.loads(next(line for line in process.stdout if line.startswith('{"waits')))
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            print(file=process.stdin, flush=True)
+            return figures, 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+        _, empty = when_it_waits("VmRSS")
+        figures, peak = when_it_waits("VmHWM")
+        report = process.stdout.read()
+    return figures | {"growth": peak - empty, "report": report}

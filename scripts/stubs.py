@@ -32,7 +32,7 @@ PRECISE = {
     "distinct": "(caller: str, parameters: Any, tensor_type: type[_Array], trainable: bool) -> list[_Array]",
     "Ledger.enter": "(self, object: Any, bytes: int, account: int | Kind) -> None",
     "Ledger.total": "(self, account: int | Kind) -> int",
-    "outside_compiler": "(function: _Function) -> _Function",
+    "outside_compiler": "(function: _Function, keeps_modes: bool = False) -> _Function",
     "norm": "(caller: str, argument: str, arrays: Any, order: Any) -> tuple[Any, bool]",
     "clip": "(caller: str, argument: str, arrays: Any, max_norm: Any, order: Any) -> tuple[Any, bool]",
 }

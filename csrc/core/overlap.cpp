@@ -6,7 +6,7 @@
 namespace stepkit {
 namespace {
 
-constexpr int kSearchSteps = 1024;
+constexpr int kSearchSteps = 1 << 16;
 
 // Decides whether some sum of stride * x, each x in [0, most], lies in an interval.
 class SumSearch {
@@ -26,7 +26,8 @@ class SumSearch {
     ++count_;
   }
 
-  bool reaches(int64_t low, int64_t high) { return search(0, reach_, low, high); }
+  // A search that is cut short answers yes, since that leads to a refusal and not to a wrong result.
+  bool reaches(int64_t low, int64_t high) { return search(0, reach_, low, high) || steps_ > kSearchSteps; }
 
  private:
   bool search(int i, int64_t reach, int64_t low, int64_t high) {

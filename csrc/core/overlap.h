@@ -1,5 +1,6 @@
 // Whether arrays share memory. Every "yes" is certain. Deciding this for arbitrary strides is NP-hard, so the
-// search is bounded and an undecided case counts as "no"; interleaved views such as x[0::2] and x[1::2] pass.
+// search is bounded and an undecided case counts as "yes"; interleaved views such as x[0::2] and x[1::2]
+// pass.
 #pragma once
 
 #include <optional>

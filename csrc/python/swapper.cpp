@@ -299,10 +299,6 @@ void bind_swapper(py::module_& module) {
           [](Swapper& self, Bytes bytes) { return Exclusive(self)->prepare_replay({}, bytes, 0); }, "bytes"_a)
       .def("expects_repeat", [](Swapper& self) { return Exclusive(self)->plans().expects_repeat(); })
       .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
-      .def(
-          "begin_catching_up", [](Swapper& self, Bytes bytes) { Exclusive(self)->begin_catching_up(bytes); },
-          "bytes"_a)
-      .def("end_catching_up", [](Swapper& self) { Exclusive(self)->end_catching_up(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })
       .def(
           "assume_link", [](Swapper& self, double speed) { Exclusive(self)->plans().assume_link(speed); },
@@ -314,7 +310,20 @@ void bind_swapper(py::module_& module) {
       .def("before_update", before_update, "made"_a, "coming"_a, "indivisible"_a = 1.0)
       .def("take_overrun", take_overrun)
       .def_property_readonly("was_refused", [](const Swapper& self) { return self.engine().was_refused(); })
-      .def("begin_op", [](Swapper& self) { Exclusive(self)->use({}, OpKind::kSave); })
+      .def(
+          "begin_op", [](Swapper& self, Bytes coming) { Exclusive(self)->use({}, OpKind::kSave, coming); },
+          "coming"_a = 0)
+      .def(
+          "expect_growth", [](Swapper& self, Bytes bytes) { Exclusive(self)->expect_growth(bytes); },
+          "bytes"_a)
+      .def_property_readonly("has_plan", [](const Swapper& self) { return self.engine().has_plan(); })
+      .def("unmovable_bytes", [](Swapper& self) { return Exclusive(self)->unmovable_bytes(); })
+      .def(
+          "excuse_overrun",
+          [](Swapper& self, Bytes most) {
+            return !self.is_inherited() && Exclusive(self)->excuse_overrun(most);
+          },
+          "most"_a)
       .def("begin_step", begin_step, "with_empty_op"_a)
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })

@@ -20,10 +20,11 @@ void for_each_leaf(PyObject* object, const Visit& visit, int depth = 0) {
 class CallArguments {
  public:
   // `kwargs` may be null. Instances of the `constant_types` never change. The caller keeps all three alive.
-  CallArguments(const py::tuple& constant_types, PyObject* args, PyObject* kwargs)
+  CallArguments(const py::tuple& constant_types, py::handle deferred_type, PyObject* args, PyObject* kwargs)
       : constant_types_(constant_types), args_(args), kwargs_(kwargs) {
-    const auto see = [this](PyObject* leaf) {
+    const auto see = [&](PyObject* leaf) {
       if (!is_plain_tensor(leaf)) {
+        has_deferred = has_deferred || has_type(leaf, deferred_type);
         are_plain = are_plain && is_constant(leaf);
       } else if (!std::count(tensors.begin(), tensors.end(), leaf)) {
         tensors.push_back(leaf);
@@ -52,6 +53,7 @@ class CallArguments {
 
   std::vector<PyObject*> tensors;  // each once
   bool are_plain = true;           // all else is constants
+  bool has_deferred = false;
 
  private:
   bool is_constant(PyObject* object) const {

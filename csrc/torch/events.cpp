@@ -173,10 +173,11 @@ void load_api(const py::object& names, const py::dict& installed_patches) {
              get("base_name"),          get("parameter_type"),  installed_patches};
 }
 
-py::object outside_compiler(const py::object& function) {
-  return callable([function](const Arguments& arguments) {
+py::object outside_compiler(const py::object& function, bool keeps_modes = false) {
+  return callable([function, keeps_modes](const Arguments& arguments) {
     const OutsideCompiler untraced;
-    const OutsideModes unrecorded;
+    std::optional<OutsideModes> unrecorded;
+    if (!keeps_modes) unrecorded.emplace();
     return arguments.pass_to(function);
   });
 }
@@ -216,7 +217,7 @@ void bind_events(py::module_& module) {
   module.def("load_api", load_api, "names"_a, "installed_patches"_a);
   module.def("hook", hook, "event"_a, "found"_a);
   module.def("reaches", reaches, "event"_a, "trigger"_a);
-  module.def("outside_compiler", outside_compiler, "function"_a);
+  module.def("outside_compiler", outside_compiler, "function"_a, "keeps_modes"_a = false);
   module.def("followed_by", followed_by, "first"_a, "second"_a);
 }
 

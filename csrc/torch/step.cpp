@@ -27,8 +27,6 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
   left_ = restored_ = 0;
   awaits_first_save_ = tape_ != nullptr;
   is_ordinary_type_.clear();
-  last_outline_ = std::exchange(outline_, {});
-  is_like_the_last_ = may_coast_ = true, are_hooks_off_ = has_coasted_ = false;
   for (auto at = layers_.begin(); at != layers_.end();) {
     const Layer& each = at->second;
     const bool is_unused = std::exchange(each.saved->peak, 0) == 0 && each.borrowed_weights.empty();
@@ -37,7 +35,6 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
 }
 
 void Step::end() {
-  hooks = graph_reader = py::none();
   accounting_ = weights_ = recomputer_ = layer_names_ = py::object();
   calls_.clear(), passes_.clear();
   phase_ = "outside a step";
@@ -124,31 +121,6 @@ std::vector<std::shared_ptr<KeptView>> Step::watch(const py::list& tensors) {
       engine->use({{view->handle()->slot.id, true}}, budget::OpKind::kSave);
   }
   return views;
-}
-
-void Step::extend_outline(const Arguments& arguments, Address layer) {
-  if (hooks.is_none() || !passes_.empty()) return;
-  uint64_t hash = layer;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_plain_tensor(arguments.values[i])) continue;
-    const py::object bytes = stolen(PyObject_GetAttr(arguments.values[i], attribute().nbytes.ptr()));
-    bytes ? void(hash = mix_hash(hash, to_int(bytes))) : ignore_error();
-  }
-  is_like_the_last_ &= outline_.size() < last_outline_.size() && last_outline_[outline_.size()] == hash;
-  if (outline_.size() < budget::Recording::kMostOps) outline_.push_back(hash);
-  update_coasting(!is_like_the_last_);
-  if (are_hooks_off_ == has_coasted_) return;
-  const OutsideCompiler untraced;
-  are_hooks_off_ ^= hooks.attr(are_hooks_off_ ? "resume" : "suspend")().cast<bool>();
-  update_coasting(!are_hooks_off_);
-}
-
-void Step::update_coasting(bool departed) {
-  if (!swapper_->engine().is_following()) return void(has_coasted_ = false);
-  if (!has_coasted_ && (departed || !std::exchange(may_coast_, false))) return;
-  const Swapper::Exclusive engine(*swapper_);
-  has_coasted_ ? engine->confirm_coasting(departed) : void(engine->begin_coasting());
-  has_coasted_ = engine->is_coasting();
 }
 
 void Step::read_graph_below(const py::object& values) {
@@ -242,10 +214,13 @@ void Step::enter(py::handle module, size_t number) {
   bool reads_own_weights = is_ordinary(module);
   calls_.push_back({number, module, reads_own_weights});
   if (tape_) tape_->note_depth(calls_.size());
-  if (recomputer_ && tape_->is_on() && !reads_own_weights) recomputer_.attr("update_mode")();
+  const bool is_following = swapper_->engine().is_following();
+  const bool has_turned = std::exchange(was_following_, is_following) != is_following;
+  if (recomputer_ &&
+      (has_turned || !reads_own_weights || (calls_.size() == 1 && (!is_following || tape_->has_deferred))))
+    recomputer_.attr(calls_.size() == 1 ? "enter_model" : "update_mode")();
   if (!weights_) return;
   if (calls_.size() == 1) storages_->memory.attr("refuse_capture")();
-  if (has_coasted_) return;
   if (reads_own_weights) {
     for (const py::handle child : checked(PyMapping_Values(module.attr(children_name_).ptr())))
       reads_own_weights &= child.is_none() || is_ordinary_type(child);
@@ -262,9 +237,9 @@ void Step::leave(size_t number, const py::object& output) {
   if (found != calls_.rend()) call = *found, calls_.erase(std::next(found).base());
   if (tape_) tape_->note_depth(calls_.size());
   if (call) left_ = reinterpret_cast<Address>(call->module.ptr());
-  const bool updates_mode = recomputer_ && tape_->is_on() && !(call && call->is_ordinary);
+  const bool updates_mode = recomputer_ && !(call && call->is_ordinary);
   const bool notes_output = accounting_ && call && output && !swapper_->engine().is_following();
-  if (has_coasted_ || (!updates_mode && !notes_output && !weights_)) return;
+  if (!updates_mode && !notes_output && !weights_) return;
   const OutsideCompiler untraced;
   const OutsideModes unrecorded;
   if (updates_mode) recomputer_.attr("update_mode")();
@@ -275,10 +250,6 @@ void Step::leave(size_t number, const py::object& output) {
 
 py::object Step::module_call(py::handle module, const Arguments& inputs, const Proceed& proceed) {
   if (!is_here()) return proceed();
-  {
-    const OutsideModes unrecorded;
-    extend_outline(inputs, reinterpret_cast<Address>(module.ptr()));
-  }
   const size_t number = ++count_;
   const auto begin_call = [&] {
     for (size_t i = 0; i < inputs.size(); ++i)
@@ -295,19 +266,26 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
   const auto begin_pass = [&] {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
-    extend_outline(arguments, 0);
     read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
     passes_.push_back(number);
+    ++backward_passes;
     phase_ = "in backward";
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
       tape_->replayer.is_in_backward = true;
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
     }
     // Without a model the accounting finds the gradients. The reference of a followed step has found them.
-    if ((weights_ && !has_coasted_) || !swapper_->engine().is_following())
+    if (weights_ || !swapper_->engine().is_following())
       (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
   };
-  return around(begin_pass, proceed, [&](const py::object&) {
+  const auto run_pass = [&] {
+    if (!recomputer_ || !tape_->has_deferred || passes_.size() > 1) return proceed();
+    return stolen(with_python_errors([&] {
+      const Entered block(recomputer_.attr("around_backward")());
+      return proceed().release().ptr();
+    }));
+  };
+  return around(begin_pass, run_pass, [&](const py::object&) {
     passes_.erase(std::remove(passes_.begin(), passes_.end(), number), passes_.end());
     if (!passes_.empty() || !accounting_) return;
     const OutsideCompiler untraced;
@@ -319,6 +297,12 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     tape_->end_round();
     tape_->replayer.finish_checks();
   });
+}
+
+py::object Step::checkpoint(py::object recompute) {
+  if (!recomputer_ || !is_here()) return recompute;
+  const OutsideCompiler untraced;
+  return recomputer_.attr("for_second_run")(recompute);
 }
 
 void Step::state_dict(py::handle module) {
@@ -348,7 +332,8 @@ size_t Step::foreign_tensors_on(py::handle storage) const {
 }
 
 void bind_step(py::module_& module) {
-  py::class_<KeptView, std::shared_ptr<KeptView>>(module, "KeptView", py::module_local());
+  py::class_<KeptView, std::shared_ptr<KeptView>>(module, "KeptView", py::module_local())
+      .def("is_orphaned", &KeptView::is_orphaned);
   py::class_<Step, Subscriber, std::shared_ptr<Step>>(module, "Step", py::module_local())
       .def(py::init([](const std::shared_ptr<State>& state, std::optional<std::shared_ptr<Tape>> tape,
                        const py::object& parts) {
@@ -356,14 +341,13 @@ void bind_step(py::module_& module) {
            }),
            "state"_a, "tape"_a, "parts"_a)
       .def("begin", &Step::begin, "accounting"_a, "weights"_a, "recomputer"_a)
-      .def("finish", &Step::finish)
       .def("end", &Step::end)
-      .def_property_readonly("has_coasted", &Step::has_coasted)
-      .def_readwrite("hooks", &Step::hooks)
       .def("watch", &Step::watch, "tensors"_a)
       .def("restore", &Step::restore, "view"_a, "layer"_a)
       .def("layer", &Step::layer)
       .def_readwrite("graph_reader", &Step::graph_reader)
+      .def("running_module", &Step::running_module)
+      .def_readonly("backward_passes", &Step::backward_passes)
       .def("is_here", &Step::is_here)
       .def("is_in_forward", &Step::is_in_forward)
       .def("hides_calls", &Step::hides_calls)

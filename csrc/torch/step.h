@@ -15,10 +15,7 @@ class Step : public Subscriber {
 
   // The three are the budget's MemoryAccounting, and its WeightHooks and Recomputer or None.
   void begin(py::object accounting, py::object weights, py::object recomputer);
-  // Comes before the engine's step ends.
-  void finish() { may_coast_ = false, update_coasting(outline_.size() != last_outline_.size()); }
   void end();
-  bool has_coasted() const { return has_coasted_; }
 
   // Whether the step wants what is saved now. It does not in a forked child.
   bool wants_saves() const { return accounting_ && forks_ == timing::count_forks(); }
@@ -34,11 +31,13 @@ class Step : public Subscriber {
 
   py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override;
   py::object backward(const Arguments& arguments, const Proceed& proceed) override;
+  py::object checkpoint(py::object recompute) override;
   void state_dict(py::handle module) override;
 
   // Whether this thread is running the step. On a GPU, backward runs in autograd's threads.
   bool is_here() const;
   bool is_in_forward() const { return is_own_thread() && to_int(invoke(api().graph_task_id)) < 0; }
+  py::handle running_module() const { return calls_.empty() ? py::handle(Py_None) : calls_.back().module; }
   // For an error: the phase, the layer, and the layer that has just returned to it.
   std::tuple<const char*, Address, Address> place(bool op_has_ended) const;
   // By layer: the most that its own calls have had saved at once in this step.
@@ -49,8 +48,8 @@ class Step : public Subscriber {
 
   Bytes smallest_noted = 0;  // the accounting is told of tensors from this size
   py::object graph_reader =
-      py::none();                 // is given each module's inputs and output, and where backward starts
-  py::object hooks = py::none();  // the SavedTensorHooks, if they can be taken off while the step coasts
+      py::none();  // is given each module's inputs and output, and where backward starts
+  size_t backward_passes = 0;
   bool saw_own_device = false;
   py::object other_device = py::none();
 
@@ -70,8 +69,6 @@ class Step : public Subscriber {
   bool is_own_thread() const;
   bool is_ordinary(py::handle module);
   bool is_ordinary_type(py::handle module);
-  void extend_outline(const Arguments& arguments, Address layer);
-  void update_coasting(bool departed);
   void read_graph_below(const py::object& values);
   bool is_activation(py::handle base) const;
   void enter(py::handle module, size_t number);
@@ -96,10 +93,7 @@ class Step : public Subscriber {
   // The latest layers to return and to get a saved tensor back, and the one that is getting one back.
   Address left_ = 0, restored_ = 0;
   std::optional<Address> restoring_;
-  // A hash of each module call's layer and sizes. A step coasts only while they are those of the step before.
-  std::vector<uint64_t> outline_, last_outline_;
-  bool is_like_the_last_ = false, may_coast_ = false, are_hooks_off_ = false, has_coasted_ = false;
-  bool awaits_first_save_ = false;
+  bool awaits_first_save_ = false, was_following_ = false;
   std::unordered_map<Address, Layer> layers_;
   std::unordered_map<PyTypeObject*, bool> is_ordinary_type_;
 };

@@ -183,6 +183,13 @@ class KeptView {
     return tensor_.ref_count() > 1 || layout.cpp_references(tensor_) > 0;
   }
 
+  // For a watched view: whether autograd has let go of the tensor, or the program has given it other data.
+  bool is_orphaned() const {
+    if (!handle_) return false;
+    const Storage& record = Storage::of(handle_);
+    return record.storages->layout.cpp_references(tensor_) == 0 || !storage_of(tensor_).is(record.object);
+  }
+
   const HandleRef& handle() const { return handle_; }
   // Only for what does not read its elements, and runs no Python.
   py::handle tensor() const { return tensor_; }

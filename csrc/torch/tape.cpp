@@ -35,6 +35,7 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       is_tuning_(parts.attr("is_tuning")),
       make_input_(parts.attr("replays").attr("input_type")),
       error_type_(parts.attr("replays").attr("error_type")),
+      deferred_type_(parts.attr("deferred_type")),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
       values_(*storages_, [this] { settle(); }) {
@@ -82,10 +83,15 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
-  if (role.is_ignored || !values_.log) return PyObject_Call(function, args, kwargs);
+  if (role.is_ignored || !(values_.log || role.is_product)) return PyObject_Call(function, args, kwargs);
+  const CallArguments arguments(constant_types_, deferred_type_, args, kwargs);
+  if (role.is_product && (has_deferred || !swapper->engine().is_following()) && !arguments.has_deferred) {
+    py::object deferred = ask("before_product", py::handle(function), py::handle(args), or_none(kwargs));
+    if (!deferred.is_none()) return deferred.release().ptr();
+  }
+  if (!values_.log || arguments.has_deferred) return PyObject_Call(function, args, kwargs);
   if (is_trying) ask("poll_trial");
 
-  const CallArguments arguments(constant_types_, args, kwargs);
   const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_);
   const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() && holds(is_grad_enabled_) &&
                          values_.log->calls.size() < kMostCalls;
@@ -152,8 +158,9 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // and it is not kept alive
-  const auto flags = found.cast<std::array<bool, 8>>();
-  roles_.push_back({flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7]});
+  const auto flags = found.cast<std::array<bool, 9>>();
+  roles_.push_back(
+      {flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7], flags[8]});
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;
 }
@@ -414,6 +421,7 @@ void bind_tape(py::module_& module) {
           },
           "recipe"_a, "inputs"_a, "on_save"_a)
       .def_readwrite("is_logging", &Tape::is_logging)
+      .def_readwrite("has_deferred", &Tape::has_deferred)
       .def_readonly("is_trying", &Tape::is_trying)
       .def_property_readonly("is_on", &Tape::is_on)
       .def("has_recipes", &Tape::has_recipes)

@@ -43,13 +43,14 @@ class Tape {
   const std::shared_ptr<Swapper> swapper;
   Replayer replayer;
   bool is_logging = false;
-  bool is_trying = false;  // the step has made a call that no earlier one made at that point
+  bool has_deferred = false;  // lately, so that Python is told of products in a followed step too
+  bool is_trying = false;     // the step has made a call that no earlier one made at that point
 
  private:
   // As stepkit.torch._budget.roles.Role has them.
   struct Role {
     bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
-        is_convolution;
+        is_convolution, is_product;
   };
   struct Operand {
     Sighting seen;
@@ -92,12 +93,12 @@ class Tape {
   void keep_recipe(RunningCall& call);
 
   const std::shared_ptr<Storages> storages_;
-  const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_;
+  const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_, deferred_type_;
   const py::tuple constant_types_, obstacles_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
   // The first is of foreign functions.
-  std::vector<Role> roles_{{false, true, false, false, false, false, false, false}};
+  std::vector<Role> roles_{{false, true, false, false, false, false, false, false, false}};
   std::unordered_map<uint64_t, double> verdicts_;  // by key: the growth of a replay
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;

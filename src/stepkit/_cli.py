@@ -36,6 +36,12 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run an unmodified PyTorch script within a memory budget")
     run.add_argument("--budget", metavar="SIZE", help="such as 8GiB, 500MB or 80%% (default: only measure)")
+    run.add_argument(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="never run wide layers in chunks, which changes the last bits; "
+        "or do so wherever it is quicker (default: only where a step would not fit)",
+    )
     run.add_argument("-o", "--output", metavar="DIR", help="also write a chart and a trace there")
     for command in (profile, run):
         command.add_argument(
@@ -85,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif options.command in ("profile", "run"):
             program = Program(options.script, options.is_module)
             if options.command == "run":
-                status = run(program, options.budget, options.output)
+                status = run(program, options.budget, options.output, options.exact)
             else:
                 status = profile(program, options.output, options.steps, options.warmup, options.depth)
             program.pass_on_interrupt()

@@ -45,7 +45,7 @@ def _report(budget: "ScriptBudget", folder: Path | None, failed: bool) -> None:
         print_result(f"\nWrote {page.name}, {steps_file.name} in {folder}")
 
 
-def run(program: Program, budget: str | None, output: str | None) -> int:
+def run(program: Program, budget: str | None, output: str | None, exact: bool | None) -> int:
     size: Size = UNLIMITED if budget is None else budget
     parse_size("run", "--budget", size)
     folder = None if output is None else output_folder(output)
@@ -54,7 +54,7 @@ def run(program: Program, budget: str | None, output: str | None) -> int:
     def begin() -> None:
         from .torch._budget.script import ScriptBudget
 
-        budgets.append(ScriptBudget(size))
+        budgets.append(ScriptBudget(size, exact))
         budgets[0].follow()
 
     if budget is None:

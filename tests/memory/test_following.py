@@ -12,7 +12,6 @@ from same_bits import layers, plain_step
 
 from stepkit.swap import BudgetError
 from stepkit.torch import MemoryBudget, SwapScheduler
-from stepkit.torch._compat import private
 
 on_both = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
@@ -147,90 +146,6 @@ def test_a_followed_step_that_cannot_fit_is_refused(on):
     with pytest.raises(BudgetError) as refusal:
         greedy_steps()
     assert refusal.value.min_budget > 2**24
-
-
-def coasting_steps(on, middle, steps=8):
-    """`middle(x, number)` runs in each layer. Returns the run, and whether each step coasted to its end."""
-
-    def step(model, batch, block, number):
-        now[:] = [number]
-        results = plain_step(model, batch, block, number)
-        if isinstance(block, MemoryBudget):
-            coasted.append(block._step.has_coasted)
-        return results
-
-    now, coasted = [], []
-    build = layers(lambda x, layer: middle(x, layer, now[0]), depth=12)
-    model, batch = (each.to(on.name) for each in build())
-    peak = on.watch_peak()
-    start = on.level()
-    step(model, batch, contextlib.nullcontext(), 0)
-    size = 5 * (peak() - start) // 2
-    del model, batch
-    plain = on.run(build, step, lambda model: contextlib.nullcontext(), steps)
-    gc.collect()
-    run = on.run(build, step, lambda model: on.budget(2 * on.level() + size), steps)
-    assert run.results == plain.results
-    return run, coasted
-
-
-needs_saved_tensors = pytest.mark.skipif(not private.shows_saved_tensors, reason="needs PyTorch 2.8")
-
-
-@on_both
-@needs_saved_tensors
-def test_a_step_with_room_to_spare_runs_without_hooks(on):
-    hooks = {}
-    run, coasted = coasting_steps(on, lambda x, _, n: hooks.update({n: private.top_hooks(True)}) or x)
-    assert coasted == [False] * 5 + [True, True, False]
-    assert [pair is None for pair in hooks.values()] == coasted
-    assert run.reports[6].peak_by_layer == run.reports[4].peak_by_layer != {}
-    assert run.reports[6].min_budget == pytest.approx(run.reports[4].min_budget, rel=0.02)
-
-
-@on_both
-@needs_saved_tensors
-def test_a_step_that_grows_while_it_coasts_hands_over_what_it_has_saved(on):
-    def middle(x, layer, number):
-        calls[number] += 1
-        if number == 6 and calls[number] % 12 in (10, 11, 0):
-            wide = layer.extra(x.repeat(4, 1))
-            for _ in range(6):
-                wide = layer.extra(wide.sin())
-            x = wide[: len(x)].clone()
-        if number == 6 and calls[number] % 12 == 0:
-            first.append(nodes[-11]._raw_saved_self.unpack_hook is not None)
-        nodes.append((x := x.cos()).grad_fn)
-        return x
-
-    calls, nodes, first = collections.Counter(), [], []
-    run, coasted = coasting_steps(on, middle)
-    assert coasted[5:7] == [True, False]
-    assert first == [False, True]
-    assert run.reports[6].moved_bytes > 0
-    assert run.peaks[6] <= run.reports[6].budget
-
-
-@on_both
-@needs_saved_tensors
-def test_a_tensor_that_was_changed_while_the_step_coasted_is_still_refused(on):
-    def middle(x, layer):
-        if not is_odd:
-            return x.cos()
-        y = x.cos()
-        if layer is model.layers[1]:
-            x.add_(1)
-        return layer.extra(y.repeat(2, 1))[: len(x)] if layer is model.layers[3] else y
-
-    is_odd = []
-    model, batch = (each.to(on.name) for each in layers(middle)())
-    budget = on.budget("100%")
-    for number in range(6):
-        plain_step(model, batch, budget, number)
-    assert budget._step.has_coasted
-    is_odd.append(True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        plain_step(model, batch, budget, 6)
 
 
 @on_both

@@ -244,6 +244,20 @@ LOOKS_AT_AUTOGRAD = """
         seen += [saved() is None, torch._C._autograd._top_saved_tensors_default_hooks(True)]
     traced = make_fx(lambda x: torch.autograd.grad(model(x).sum(), x))
     seen.append(traced(torch.ones(256).requires_grad_()).code)
+
+    class ChangesABase(nn.Linear):
+        def forward(self, x):
+            view = (base := super().forward(x))[:]
+            return base.mul_(3), view
+
+    base, view = ChangesABase(256, 256)(hidden := model(torch.randn(64, 256)))
+    (base.sin().sum() + base.cos().sum() + view.tanh().sum()).backward()
+    seen.append(model[0].weight.grad.tolist())
+    sine, saved = (hidden := model(torch.ones(64, 256)) * 2).sin(), weakref.ref(hidden.untyped_storage())
+    model[0](sine)
+    hidden.data = torch.empty(0)
+    model[0](sine)
+    seen.append(saved() is None)
     seen.append(type(vars(torch.Tensor).get("data")))
     print("weights give", repr(seen))
 """

@@ -57,7 +57,7 @@ void Engine::use(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   store_.use_current_stream();
   store_.remap_after_fork();
   const bool updates = kind == OpKind::kUpdate;
-  strict_ = !updates && !is_catching_up_ && (in_step() || kind == OpKind::kUse);
+  strict_ = !updates && (in_step() || kind == OpKind::kUse);
   if (updates) state_.unlock();
   std::vector<Use> own = fetchable(uses);
   if (!own.empty() || in_step() || updates) run_op(own, kind, coming);
@@ -83,7 +83,7 @@ void Engine::note_avoidable(Bytes bytes) {
   if (!recording_ || !recording_->op_is_open || !recording_->complete) return;
   Recording::Entry& entry = recording_->entries.back();
   if (meter_.usage()) {
-    entry.avoidable += bytes;
+    entry.avoidable = bytes;
   } else {
     entry.other_bytes = std::max(entry.other_bytes, bytes);
   }
@@ -92,6 +92,28 @@ void Engine::note_avoidable(Bytes bytes) {
 void Engine::note_divisible(double share) {
   if (recording_ && recording_->op_is_open && recording_->complete)
     recording_->entries.back().indivisible = share;
+}
+
+void Engine::expect_growth(Bytes bytes) {
+  if (!in_step() || has_plan()) return;
+  most_growth_ = std::max(most_growth_, bytes);
+  pause(false);
+  try {
+    prepare_replay({}, bytes, 0);
+  } catch (...) {
+    resume();
+    throw;
+  }
+  resume();
+}
+
+Bytes Engine::unmovable_bytes() {
+  Bytes bytes = client_.usage().value_or(Usage{}).current;
+  for (const Id id : store_.ids()) {
+    if (store_.at(id).resident && !client_.is_held(id, true)) bytes -= store_.at(id).bytes;
+  }
+  for (const auto& [id, borrowed] : borrowed_) bytes -= client_.is_held(id, true) ? 0 : borrowed.bytes;
+  return bytes;
 }
 
 // Takes in the borrowed buffers that the program no longer refers to. Each gets an op of its own, because
@@ -130,7 +152,6 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     return mix_hash(own, call_plan() ? static_cast<int64_t>(entry.calls_key) : 0);
   };
   if (is_following() && (admit_held(), repeat_request(details(), uses))) {
-    if (is_coasting()) return;
     const Recording::Figures& known = recording_->reference->entries.at(recording_->entries.size());
     return recording_->entries.push_back({known});
   }
@@ -277,9 +298,8 @@ void Engine::close_op() {
   // moving everything would not have been enough, and since the memory has been had, the step may finish.
   const CachedPlan* const plan = mover_.follower.plan().get();
   const bool repeats = plan && !plan->is_scaled() && entry.uncertainty == 0;
-  const Bytes needed =
-      repeats && entry.avoidable == 0 ? entry.other_bytes + entry.in_use : entry.least_needed();
-  if (is_catching_up_ || needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
+  const Bytes needed = repeats ? entry.other_bytes + entry.in_use : entry.least_needed();
+  if (needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
   overrun_ = refusal(
       needed, concat("at once, of which ", size_text(needed - entry.in_use), " cannot be swapped"), true);
   if (repeats && strict_) refuse(*overrun_);

@@ -51,6 +51,12 @@ class Engine {
   // Says that under a smaller budget the current op would be cut up, down to this share of its growth.
   void note_divisible(double share);
 
+  // In a step with no plan of its own: makes room for this much, now and before each later op.
+  void expect_growth(Bytes bytes);
+  bool has_plan() const { return mover_.follower.plan() && !mover_.follower.plan()->is_scaled(); }
+  // The memory in use, without the buffers that could leave now.
+  Bytes unmovable_bytes();
+
   // A step is recorded, and follows the plan of an earlier one that began the same way.
   void begin_step();
   // `request` is the size of the allocation that ran out of memory, where that is known.
@@ -60,18 +66,11 @@ class Engine {
   // A step that needed more than the budget, and was not stopped, leaves an error for the next step's start
   // to throw. This takes it instead.
   std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
+  // Drops that error, and returns true, if the step needed no more than this.
+  bool excuse_overrun(Bytes most) { return overrun_ && overrun_->min_budget <= most && take_overrun(); }
   bool in_step() const { return recording_ != nullptr; }
   // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.
   bool is_following() const { return following_.has_value(); }
-  // A followed step with room to spare may *coast*: the front end then stops telling of its saves and uses.
-  // Returns whether it does.
-  bool begin_coasting();
-  // Ends the coasting if the step has `departed`, or has used more memory than its reference.
-  void confirm_coasting(bool departed);
-  bool is_coasting() const { return following_ && following_->coasts; }
-  // Between these two the front end adds `bytes` that were saved while the step coasted. No op is refused.
-  void begin_catching_up(Bytes bytes);
-  void end_catching_up() { is_catching_up_ = false; }
   Bytes resident_bytes() const { return store_.resident_bytes(); }
   // Its recording is null until a step has ended.
   const EndedStep& last_step() const { return last_; }
@@ -111,12 +110,10 @@ class Engine {
 
   struct Following {
     size_t requests;        // that have been served
-    Bytes peak;             // the reference's
     Bytes tolerance;        // by how much the level may exceed the reference's
     Bytes extra_allocated;  // ever, beyond the reference's count, at the last reading
     Bytes most_excess = 0;
     std::optional<Bytes> unexpected_peak{};
-    bool coasts = false;
   };
 
   // `details` is a hash of a request's arguments, or one of these.
@@ -129,7 +126,6 @@ class Engine {
   bool repeat_request(uint64_t details, const std::vector<Use>& uses = {});
   bool repeat_move(const Recording::PlacedMove& move);
   bool confirm_level(const Usage& expected);
-  bool has_kept_its_level(bool at_end);
   void stop_following(bool is_whole = false);
 
   std::vector<Use> fetchable(const std::vector<Use>& uses);
@@ -183,8 +179,6 @@ class Engine {
   bool strict_ = false;   // an unmet budget is an error
   bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
   bool was_refused_ = false;
-  bool may_coast_ = true;  // no step has departed while it coasted
-  bool is_catching_up_ = false;
   std::optional<BudgetError> overrun_;  // see take_overrun
   Bytes most_growth_ = 0;               // of any op in the latest step
   Bytes min_budget_so_far_ = 0;

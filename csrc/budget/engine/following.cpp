@@ -1,9 +1,6 @@
 // The follow mode. A step that is like an earlier one, its *reference*, repeats that step's moves request by
 // request. It decides nothing, polls only the buffers that it moves, and times nothing. At the first request
 // that differs it goes back to recording, and takes what it has not recorded from the reference.
-//
-// A step that needs at most half of the budget has nothing to repeat, and may coast. Its requests are not
-// compared, and most never come. Only its level is checked, while the front end watches its shapes.
 #include "budget/engine/engine.h"
 
 namespace stepkit::budget {
@@ -46,8 +43,7 @@ void Engine::start_following() {
   const std::vector<Recording::Request>& known = plan->reference->requests;
   if (done > known.size() || known[done - 1].signature != request_signature_) return;
   client_.while_waiting([&] { plan->reference->measure(); });
-  const Bytes peak = plan->reference->peaks().peak;
-  following_ = {done, peak, std::max<Bytes>(meter_.ceiling() - peak, 0) / 2,
+  following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2,
                 recording_->requests.back().before.ever_allocated - known[done - 1].before.ever_allocated};
   recording_->begin_following(plan->reference);
 }
@@ -65,43 +61,12 @@ bool Engine::confirm_level(const Usage& expected) {
       step.unexpected_peak = level->surely;
   } else if (more > step.tolerance) {
     // A GPU's count does not say how high memory went between two readings, only how much was allocated.
-    step.unexpected_peak = std::min(step.peak + more, level->most);
+    step.unexpected_peak = std::min(recording_->reference->peaks().peak + more, level->most);
   }
   if (level->surely > meter_.ceiling()) step.unexpected_peak = level->surely;
   if (step.unexpected_peak || excess > step.tolerance || -excess > drift_of(limits_.budget)) return false;
   step.most_excess = std::max(step.most_excess, excess);
   return true;
-}
-
-bool Engine::begin_coasting() {
-  const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan();
-  if (!following_ || !may_coast_ || plan != last_.plan || !meter_.usage() || recording_->calls) return false;
-  const Recording& known = *recording_->reference;
-  const auto moves = [](const Recording::Request& request) { return !request.moves.empty(); };
-  return following_->coasts = plan->fits && 2 * following_->peak <= meter_.ceiling() &&
-                              std::none_of(known.requests.begin(), known.requests.end(), moves);
-}
-
-bool Engine::has_kept_its_level(bool at_end) {
-  if (!policy_.is_on_cpu && !at_end) return true;
-  read_peak();
-  const Recording& known = *recording_->reference;
-  const Bytes peak = following_->peak, tolerance = peak / 64;
-  if (meter_.reached() > peak + tolerance) return false;
-  const Usage &now = *meter_.usage(), &then = known.requests.back().before;
-  return !at_end ||
-         (std::abs(now.current - then.current) <= tolerance &&
-          std::abs(now.ever_allocated - then.ever_allocated - following_->extra_allocated) <= tolerance);
-}
-
-void Engine::confirm_coasting(bool departed) {
-  if (is_coasting() && (departed || !has_kept_its_level(false))) stop_following();
-}
-
-void Engine::begin_catching_up(Bytes bytes) {
-  note_avoidable(bytes);
-  close_op();
-  is_catching_up_ = true;
 }
 
 bool Engine::repeat_move(const Recording::PlacedMove& move) {
@@ -124,7 +89,6 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
   const size_t place = following_->requests;
   const uint64_t signature = signature_of_request(details);
   const auto is_served = [&] {
-    if (is_coasting()) return has_kept_its_level(details == kEnd);
     if (place == known.size() || known[place].signature != signature) return false;
     const Recording::Request& request = known[place];
     const bool reads =
@@ -144,7 +108,8 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
                                     [this](const Use& use) { return store_.at(use.buffer).resident; });
   };
   if (!is_served()) return stop_following(), false;
-  if (!is_coasting()) ++following_->requests, request_signature_ = signature;
+  ++following_->requests;
+  request_signature_ = signature;
   for (const Use& use : uses) store_.begin_use(store_.at(use.buffer), use.writes);
   await(uses);
   return true;
@@ -157,15 +122,9 @@ void Engine::stop_following(bool is_whole) {
   const bool is_exact = meter_.peak_since_last_read().has_value();
   if (level && !is_whole && !followed.unexpected_peak && (is_exact || level->surely > meter_.ceiling()))
     followed.unexpected_peak = level->surely;
-  if (followed.coasts && is_whole) recording_->take_the_reference_s_ops();
-  if (followed.coasts && !is_whole) {
-    const Peaks known = recording_->reference->peaks();
-    recording_->entries.back().avoidable = std::max<Bytes>(known.unswapped - known.min_budget, 1);
-    followed.unexpected_peak = meter_.reached();
-    may_coast_ = false;
-  }
-  recording_->end_following(store_.queue(), is_whole ? 0 : followed.requests,
-                            is_whole && is_exact ? meter_.reached() - followed.peak : followed.most_excess);
+  recording_->end_following(
+      store_.queue(), is_whole ? 0 : followed.requests,
+      is_whole && is_exact ? meter_.reached() - recording_->reference->peaks().peak : followed.most_excess);
   if (!is_whole) departed_from_ = mover_.follower.plan();
   if (recording_->calls) recording_->earlier = mover_.follower.plan()->recording;
 

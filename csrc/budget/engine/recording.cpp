@@ -99,14 +99,6 @@ void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes exc
   op_is_open = true;
 }
 
-void Recording::take_the_reference_s_ops() {
-  for (size_t op = entries.size(); op < reference->entries.size(); ++op)
-    entries.push_back({static_cast<const Figures&>(reference->entries[op])});
-  numbers.clear();
-  lives_ = reference->lives_;
-  ids.resize(lives_.size(), -1);
-}
-
 void Recording::count_untimed(const std::vector<std::shared_ptr<Copy>>& copies) {
   for (const std::shared_ptr<Copy>& copy : copies) moved_bytes += copy->outward ? copy->bytes : 0;
 }

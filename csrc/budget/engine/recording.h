@@ -116,8 +116,6 @@ class Recording {
   // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
   void begin_following(std::shared_ptr<Recording> earlier_run);
   void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
-  // For a step that has coasted to its end: those that it has not seen, and their buffers.
-  void take_the_reference_s_ops();
   void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
   // From here to the end the step only waits for copies.
   void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }

@@ -32,7 +32,6 @@ void Engine::end_step(Ending ending, Bytes request) {
     strict_ = false;
     store_.use_current_stream();
     was_followed = is_following() && repeat_request(kEnd);
-    const bool has_coasted = is_coasting();
     stop_following(was_followed);
     end_pause();
     // The optimizer may have stepped by now, and an error must mean that it has not.
@@ -41,15 +40,15 @@ void Engine::end_step(Ending ending, Bytes request) {
     if (!succeeded) overrun_.reset();
     if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
     uses_.locked.clear();
-    if (succeeded && !has_coasted) admit_borrowed({}, {}, OpKind::kSave);
+    if (succeeded) admit_borrowed({}, {}, OpKind::kSave);
     uses_.end_finished();
     if (const size_t ops = recording_->entries.size();
-        succeeded && !has_coasted && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
+        succeeded && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
       mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_.state());
       mover_.start_planned_copies();
       mover_.prefetch_planned(0);
     }
-    if (succeeded && !has_coasted && !store_.state().empty()) {
+    if (succeeded && !store_.state().empty()) {
       if (recording_->complete) recording_->begin_leaving(store_.queue());
       state_.place_for_next_step(*recording_);
     }

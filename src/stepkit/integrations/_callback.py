@@ -39,6 +39,7 @@ class CallbackBase:
         self,
         *,
         budget: Size | None = None,
+        exact: bool | None = None,
         max_norm: float | None = None,
         ema_decay: float | None = None,
         profile: bool = False,
@@ -53,6 +54,7 @@ class CallbackBase:
         if profile not in (True, False):
             raise TypeError(f"{NAME}: profile is {profile!r}; expected True or False")
         self.budget, self.profile = budget, bool(profile)
+        self.exact = memory_budget.checked_exact(NAME, exact)
         self.max_norm = None if max_norm is None else float(max_norm)
         self.ema_decay = None if ema_decay is None else checked_decay(NAME, ema_decay)
         self._averages = Averages(bool(discard_writes))
@@ -82,7 +84,9 @@ class CallbackBase:
             self._run.enter_context(self._averages.training())
         if self.budget is not None:
             self._swaps_weights = not has_wrapper(wrapped)
-            self._memory_budget = MemoryBudget(self.budget, model if self._swaps_weights else None, optimizer)
+            self._memory_budget = MemoryBudget(
+                self.budget, model if self._swaps_weights else None, optimizer, exact=self.exact
+            )
             self._run.callback(self._close_budget, self._memory_budget)
         if self.profile:
             self.profiler = self._run.enter_context(LayerProfiler(model, optimizer))

@@ -56,6 +56,9 @@ class Report:
     """Bytes of saved tensors that were discarded and made again."""
     recompute_ms: float = 0
     """The part of `step_ms` spent on replays; in a new kind of step, also on checking that they are safe."""
+    approximations: list[str] = field(default_factory=list)
+    """A line for each thing that changed the rounding. If it is empty, the step had the plain run's bits."""
+    _remark: str = field(default="", repr=False)
     _replays: Sequence[_chart.Work] = field(default=(), repr=False)
     _drag: float = field(default=0, repr=False)
     _may_swap: bool = field(default=True, repr=False)
@@ -66,7 +69,7 @@ class Report:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the later fields."""
-        vars(self).update({"peak_by_kind": {}, "peak_by_layer": {}, **state})
+        vars(self).update({"peak_by_kind": {}, "peak_by_layer": {}, "approximations": [], **state})
 
     @functools.cached_property
     def tradeoff(self) -> list[tuple[int, float]]:
@@ -133,7 +136,8 @@ class Report:
         return figures
 
     def _advice(self) -> list[str]:
-        notes = []
+        notes = [f"Not the plain run's bits: {line}." for line in self.approximations]
+        notes += filter(None, [self._remark])
         if self.overshoot_bytes and not self._peak_is_exact:
             notes.append("For an exact peak, call torch.cuda.reset_peak_memory_stats() before the step.")
         # Checkpointing repeats the forward pass. Later steps are expected to stall as the plan predicts.

@@ -24,6 +24,7 @@ class StepFigures(NamedTuple):
     saved_by_layer: dict[int, int]
     names: dict[int, str]
     reserved_bytes: int
+    approximations: tuple[str, ...] = ()
 
     def peak_by_name(self) -> dict[str, int]:
         totals = Counter[str]()
@@ -46,10 +47,12 @@ class MemoryAccounting:
     count those that are older than itself. A step that repeats an earlier one keeps what that one found.
     """
 
-    def __init__(self, state: State, step: _core.Step, model: nn.Module | None, has_all_state: bool) -> None:
+    def __init__(
+        self, state: State, step: _core.Step, model: nn.Module | None, has_all_state: bool, exact: bool | None
+    ) -> None:
         """It `has_all_state` if the engine is given every model and optimizer that it can move."""
         self._state, self._memory, self._step, self._model = state, state.memory, step, model
-        self._has_all_state = has_all_state
+        self._has_all_state, self._exact = has_all_state, exact
         self._unmanaged = state.swapper.unmanaged
         self._gradient_hooks = Subscription()
         self._largest = LargestTensors(least=state.budget // 64)
@@ -69,14 +72,9 @@ class MemoryAccounting:
         for optimizer in optimizers:
             self._see_optimizer(optimizer)
 
-    def end_step(self, last: StepFigures) -> StepFigures:
-        """A step that has coasted is like the `last`."""
+    def end_step(self) -> StepFigures:
         self._gradient_hooks.cancel()
-        return StepFigures(
-            last.saved_by_layer if self._step.has_coasted else self._step.saved_by_layer(),
-            self.names,
-            self._memory.reserved(),
-        )
+        return StepFigures(self._step.saved_by_layer(), self.names, self._memory.reserved())
 
     def _storage_of(self, tensor: Any) -> torch.UntypedStorage | None:
         """None unless it is an ordinary tensor of this device, or a DTensor with such a shard."""
@@ -163,4 +161,4 @@ class MemoryAccounting:
         kinds = _Kind.WEIGHTS, _Kind.GRADIENTS, _Kind.OPTIMIZER
         can_pass_more = self._memory.usage and not self._has_all_state
         unmovable = {kind: self._unmanaged.total(kind) for kind in kinds} if can_pass_more else None
-        return explanation(needed, place, self._largest, self.names, unmovable)
+        return explanation(needed, place, self._largest, self.names, unmovable, self._exact)

@@ -24,6 +24,7 @@ from .accounting import MemoryAccounting, StepFigures
 from .memory import State, TorchMemory, failed_request
 from .modules import StepParts, refuse_wrappers
 from .recomputer import Recomputer
+from .refusal import about_own_loss
 from .saved import SavedTensorHooks
 from .updates import UpdateHooks
 from .weights import WeightHooks
@@ -54,6 +55,7 @@ class Budget(Swapping):
 
     _counts_cpu_tensors = True
     _finds_all_state = False  # so that there is none which the program could pass, and has not
+    _exact: bool | None = True
     _only_measures = False  # nothing is moved or refused
 
     def __init__(
@@ -158,18 +160,26 @@ class Budget(Swapping):
     def _make_parts(self, memory: TorchMemory) -> State:
         # The collector cannot see through the engine, so that must not hold the accounting, which holds it.
         def explain(needed: int, op_has_ended: bool) -> str:
-            return alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
+            text = alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
+            remark = owner._about_own_loss(needed) if (owner := budget()) else ""
+            return f"{text}\n{remark}" if remark else text
 
         def make_step(tape: _core.Tape | None) -> _core.Step:
             return _core.Step(state, tape, StepParts(self._budget))
 
         self._state = state = State(self._open(memory, memory.index, explain), memory, self._budget)
-        self._recomputer = Recomputer(state, make_step) if self._may_recompute else None
+        sees_calls = self._counts_cpu_tensors and not self._only_measures
+        self._recomputer = Recomputer(state, make_step, self._exact) if sees_calls else None
         self._step = self._recomputer.step if self._recomputer else make_step(None)
-        self._accounting = MemoryAccounting(state, self._step, self._model, self._finds_all_state)
-        accounting = weakref.ref(self._accounting)
+        self._accounting = MemoryAccounting(
+            state, self._step, self._model, self._finds_all_state, self._exact
+        )
+        accounting, budget = weakref.ref(self._accounting), weakref.ref(self)
         self._weights = None if self._model is None else WeightHooks(state, self._model)
         return state
+
+    def _about_own_loss(self, needed: int) -> str:
+        return about_own_loss(needed, *self._recomputer.largest_product) if self._recomputer else ""
 
     def _adopt(self) -> None:
         if self._weights:
@@ -213,6 +223,8 @@ class Budget(Swapping):
             hooks.remove()
         if self._state:
             self._state.release()
+        if self._recomputer:
+            self._recomputer.chunker.close()
         if self._stop_watching_addresses:
             self._stop_watching_addresses()
         self._weights, self._updates = None, []
@@ -240,8 +252,10 @@ class Budget(Swapping):
             # An op that is timed inside a graph could not be read until a replay.
             self._state.swapper.begin_step(with_empty_op=not memory.is_capturing())
             self._subscribe()
+            if self._recomputer:
+                self._recomputer.start()
             self._hooks = self._lasting_hooks or SavedTensorHooks()
-            self._hooks.begin_step(self._step, self._state.swapper)
+            self._hooks.give_to(self._step)
         except BaseException as error:
             self._end_step(type(error))
             raise
@@ -266,14 +280,15 @@ class Budget(Swapping):
             raise
         finally:
             try:
-                self._step.finish()
                 self._state.swapper.end_step(error, request)
             finally:
                 self._events.cancel()
                 self._step.end()
                 if self._weights:
                     self._weights.unhook_gradients()
-                self._figures = self._accounting.end_step(self._figures)
+                self._figures = self._accounting.end_step()
+                if self._recomputer:
+                    self._figures = self._figures._replace(approximations=self._recomputer.chunker.end_step())
 
     @uninterrupted
     def stop(self) -> None:
@@ -285,11 +300,18 @@ class Budget(Swapping):
             raise RuntimeError(f"{self._name}.stop: this thread has not started a step")
         try:
             _this_thread.budget = None
-            self._hooks.end_step()
-            if self._hooks is not self._lasting_hooks:
-                self._hooks.remove(has_failed=error is not None)
+            if self._recomputer and error is None:
+                self._recomputer.chunker.make_ordinary()
+        except BaseException as failure:
+            error, request = type(failure), 0
+            raise
         finally:
-            self._end_step(error, request)
+            try:
+                self._hooks.give_to(None)
+                if self._hooks is not self._lasting_hooks:
+                    self._hooks.remove(has_failed=error is not None)
+            finally:
+                self._end_step(error, request)
         if error is None and self._step.other_device and not self._step.saw_own_device:
             warnings.warn(
                 f"{self._name}: the step saved its tensors on {self._step.other_device}, where this "
@@ -302,7 +324,12 @@ class Budget(Swapping):
         if self._counts_cpu_tensors:
             layers, reserved = self._figures.peak_by_name(), self._figures.reserved_bytes
             report = dataclasses.replace(
-                report, _is_whole_step=True, peak_by_layer=layers, reserved_bytes=reserved
+                report,
+                _is_whole_step=True,
+                peak_by_layer=layers,
+                reserved_bytes=reserved,
+                approximations=list(self._figures.approximations),
+                _remark=self._about_own_loss(report.min_budget),
             )
         # Checkpointing does nothing for weights.
         return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report

@@ -5,7 +5,9 @@ Hooks on saved tensors change what a program can see of autograd, and a run that
 
 import functools
 import weakref
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,69 +17,93 @@ from .._compat import private
 from .accounting import tensors_in
 from .memory import is_plain
 
+_LATEST_POLLED, _OLDER_POLLED = 16, 4
 
-class NodeFinder:
-    """Finds each node that autograd makes from now on, once."""
 
-    def __init__(self) -> None:
-        self._first, self._found = private.next_node_number(), set[int]()  # by autograd's numbers
-
-    def new_below(self, values: object) -> list[Any]:
-        """In the order in which they were made."""
-        new, waiting = {}, [private.node_of(each) for each in tensors_in(values) if isinstance(each, Tensor)]
-        while waiting:
-            if (node := waiting.pop()) is None or hasattr(node, "variable"):
-                continue
-            if (number := private.node_number(node)) >= self._first and number not in self._found:
-                self._found.add(number)
-                new[number] = node
-                waiting += (below for below, _ in node.next_functions)
-        return [new[number] for number in sorted(new)]
+@dataclass
+class _Watch:
+    view: _core.KeptView | None  # None once it would keep memory that the plain run frees
 
 
 class GraphReader:
     """It takes the place of `SavedTensorHooks`. A node's hook keeps the views of what that node has saved."""
 
     def __init__(self) -> None:
-        self._views = weakref.WeakValueDictionary[int, _core.KeptView]()  # by the id of the tensor
+        self._step: _core.Step | None = None
+        self._first_node, self._read = 0, set[int]()  # by autograd's numbers
+        self._views = weakref.WeakValueDictionary[int, _Watch]()  # by the id of the tensor
+        self._latest, self._older = deque[int](), deque[int]()
+        self._hooks: list[Any] = []
 
-    def begin_step(self, step: _core.Step, swapper: _core.Swapper) -> None:
-        self._step, self._nodes, self._hooks = step, NodeFinder(), list[Any]()
-        step.graph_reader = self._read_below
+    def give_to(self, step: _core.Step | None) -> None:
+        if self._step:
+            self._step.graph_reader = None
+        if step:
+            step.graph_reader = self._read_below
+        self._step, self._first_node, self._read, self._hooks = step, private.next_node_number(), set(), []
 
-    def end_step(self) -> None:
-        self._hooks.clear()
+    def _new_nodes(self, values: object) -> list[Any]:
+        """In the order in which they were made."""
+        found, waiting = (
+            {},
+            [private.node_of(each) for each in tensors_in(values) if isinstance(each, Tensor)],
+        )
+        while waiting:
+            if (node := waiting.pop()) is None or hasattr(node, "variable"):
+                continue
+            if (number := private.node_number(node)) >= self._first_node and number not in self._read:
+                self._read.add(number)
+                found[number] = node
+                waiting += (below for below, _ in node.next_functions)
+        return [found[number] for number in sorted(found)]
 
     def _kept_by(self, node: Any) -> Iterator[Tensor]:
         """A view keeps its base alive, so the base is no sign that the program holds the memory."""
-        for tensor in (saved.data for saved in private.saved_without_hooks(node)):
+        for tensor in private.kept_by(node):
             if type(tensor) is Tensor and is_plain(tensor):
                 yield tensor
                 if type(base := private.base_of(tensor)) is Tensor:
                     yield base
 
     def _read_below(self, values: object) -> None:
+        assert self._step
         if not private.backward_conditions()[0]:  # the compiler would trace the hooks
             while self._hooks:
                 self._hooks.pop().remove()
             return
         with private.without_modes():
-            saved = [(node, list(self._kept_by(node))) for node in self._nodes.new_below(values)]
+            self._drop_orphans()
+            saved = [(node, list(self._kept_by(node))) for node in self._new_nodes(values)]
             ids = [(node, list(map(id, tensors))) for node, tensors in saved if tensors]
-            views = {key: view for _, keys in ids for key in keys if (view := self._views.get(key))}
-            new = {id(each): each for _, tensors in saved for each in tensors if id(each) not in views}
-            if new:
-                self._views.update(made := dict(zip(new, self._step.watch(list(new.values())), strict=True)))
-                views |= made
+            watches = {key: watch for _, keys in ids for key in keys if (watch := self._views.get(key))}
+            if new := {id(each): each for _, tensors in saved for each in tensors if id(each) not in watches}:
+                made = dict(zip(new, map(_Watch, self._step.watch(list(new.values()))), strict=True))
+                self._views.update(made)
+                self._latest += made
+                watches |= made
         for node, keys in ids:
-            hook = functools.partial(
-                _before_node, self._step, self._step.layer(), [views[key] for key in keys]
-            )
+            own = [watches[key] for key in keys]
+            hook = functools.partial(_before_node, self._step, self._step.layer(), own)
             self._hooks.append(node.register_prehook(_core.outside_compiler(hook)))
 
+    def _drop_orphans(self) -> None:
+        """Nothing reports them, so the latest views are polled every time, and the others in turn."""
 
-def _before_node(step: _core.Step, layer: int, views: list[_core.KeptView], gradients: object) -> None:
-    in_use = [step.restore(view, layer) for view in views if step.is_here()]
+        def stays(key: int) -> bool:
+            if (watch := self._views.get(key)) and watch.view and watch.view.is_orphaned():
+                del self._views[key]
+                watch.view = None
+            return key in self._views
+
+        turn = [self._older.popleft() for _ in range(min(len(self._older), _OLDER_POLLED))]
+        self._older += filter(stays, turn)
+        self._latest = deque(filter(stays, self._latest))
+        while len(self._latest) > _LATEST_POLLED:
+            self._older.append(self._latest.popleft())
+
+
+def _before_node(step: _core.Step, layer: int, watches: list[_Watch], gradients: object) -> None:
+    in_use = [step.restore(each.view, layer) for each in watches if each.view and step.is_here()]
     in_use.clear()
     if not private.keeps_graph():
-        views.clear()
+        watches.clear()

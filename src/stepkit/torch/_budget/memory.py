@@ -64,6 +64,15 @@ class TorchMemory:
         if self.watch:
             _core.count_storage(storage, storage.data_ptr(), storage.nbytes())
 
+    def checksum(self, storage: UntypedStorage) -> Tensor:
+        """One number on the CPU. On a GPU it has one for each piece of the memory, and is not waited for."""
+        data, nbytes = storage.data_ptr(), storage.nbytes()
+        if self.index == CPU or storage.device != self.device or not nbytes:
+            return torch.tensor(_core.checksum(data, nbytes) - 2**63, device="cpu")
+        pieces = torch.empty(_core.count_checksums(nbytes), dtype=torch.int64, device=self.device)
+        _core.take_checksums(data, nbytes, pieces.data_ptr(), self.index, self.stream())
+        return pieces
+
     def reserved(self) -> int:
         return _core.allocator_stats()[2] if self.index == CPU else torch.cuda.memory_reserved(self.index)
 

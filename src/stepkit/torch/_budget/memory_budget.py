@@ -12,8 +12,14 @@ from .budget import Budget
 from .memory import TorchMemory
 
 
+def checked_exact(caller: str, exact: object) -> bool | None:
+    if exact not in (None, True, False):
+        raise TypeError(f"{caller}: exact is {exact!r}; expected None, True or False")
+    return None if exact is None else bool(exact)
+
+
 class MemoryBudget(Budget):
-    """Keeps all of PyTorch's tensors on a device within `budget`, and gives the same bits.
+    """Keeps all of PyTorch's tensors on a device within `budget`.
 
     Put `with budget:` around forward and backward, or around a whole update. Weights, gradients, optimizer
     state, saved tensors and temporaries all count. Each saved tensor is kept, swapped or recomputed,
@@ -24,6 +30,11 @@ class MemoryBudget(Budget):
     With `model`, its weights and gradients move too, and with `optimizer` its state. They stay readable and
     writable throughout. With `device="cuda"`, a model that is on the CPU becomes the GPU's at once, without
     ever being there whole.
+
+    A linear layer whose result is too large, such as a language model's logits, runs in chunks of rows with
+    all that follows it. That changes the last bits, so by default it is done only where the step would be
+    refused, with a warning. With `exact=True` it is never done, and with `exact=False` wherever it is
+    quicker. Every other step has the plain run's bits.
 
     With `recompute=False` nothing is computed twice. With `swap=False` plans move nothing, though a step
     that has no plan yet still may. `max_prefetch_bytes` caps what is fetched ahead of its use, and
@@ -41,6 +52,7 @@ class MemoryBudget(Budget):
         optimizer: Any = None,
         *,
         device: Any = None,
+        exact: bool | None = None,
         recompute: bool = True,
         swap: bool = True,
         max_prefetch_bytes: Size | None = None,
@@ -51,6 +63,7 @@ class MemoryBudget(Budget):
             if flag not in (True, False):
                 raise TypeError(f"{type(self).__name__}: {name} is {flag!r}; expected True or False")
         super().__init__(budget, max_prefetch_bytes, host_budget, spill_dir)
+        self._exact = checked_exact(self._name, exact)
         self._may_recompute, self._may_swap = bool(recompute), bool(swap)
         self._manage(model, optimizer, device)
         if self._choose_device() == CPU:

@@ -1,8 +1,9 @@
 """Turns the tape on and off as a step goes, and does its rare work. See csrc/torch/tape.h."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from .._compat import patches, private
 from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
 from .._compat.settings import tuning_watch
+from .._rewrites import foresight
+from .._rewrites.chunker import Chunker
+from .._rewrites.tensor import Deferred
 from . import roles
 from .memory import State
 from .replays import ReplayParts, Statistic
@@ -27,17 +31,22 @@ class TapeParts(NamedTuple):
     replays: ReplayParts
     obstacles: tuple[Callable[[], object], ...]  # while any is true, calls cannot be replayed
     is_tuning: Callable[[], bool]  # while it is true, convolutions cannot be replayed
+    deferred_type: type = Deferred  # calls on these are left to their own handler
     constant_types: tuple[type, ...] = _CONSTANTS + _TORCH_CONSTANTS
 
 
 class Recomputer:
-    """The mode is on from a step's first saved tensor to its update, and only if the engine wants calls."""
+    """The mode is on until a step's update. A step that follows an earlier one has it only if the engine
+    wants its calls, or if layers are being deferred.
+    """
 
     role_of = staticmethod(roles.role_of)
     complete = staticmethod(roles.complete)
     copy_statistic = Statistic
 
-    def __init__(self, state: State, make_step: Callable[[_core.Tape], _core.Step]) -> None:
+    def __init__(
+        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None
+    ) -> None:
         self._swapper, memory = state.swapper, state.memory
         self._replays = ReplayParts(memory.device)
         obstacles = (
@@ -51,6 +60,9 @@ class Recomputer:
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
         self._mode = CallMode(self.tape.recorder())
+        self.chunker = Chunker(state, self.step, exact, self._mode.record, obstacles)
+        self.largest_product = foresight.LargestProduct()
+        self._is_in_step = self._is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
         self.watch, self.note_buffer, self.note_hidden = (
             verifier.watch,
@@ -67,14 +79,19 @@ class Recomputer:
             self._verifier.forget()
             self._swapper.forget_plans()
 
+    def start(self) -> None:
+        """Comes once the engine's step has begun."""
+        self.chunker.begin_step()
+        self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT)
+        self._is_in_step, self.tape.has_deferred = True, self.chunker.has_deferred
+        self.enter_model()
+
     def end_step(self, succeeded: bool) -> None:
         """Backward may come after the block, where writes are not seen. So nothing stays discarded."""
-        if not self.tape.is_on:
-            return
         try:
             self._mode.switch(False)
-            self._mode.is_on = False
-            if succeeded:
+            self._mode.is_on = self._is_in_step = False
+            if succeeded and self.tape.is_on:
                 self._verifier.check_all()
                 self.tape.settle()
         finally:
@@ -84,30 +101,77 @@ class Recomputer:
 
     @uninterrupted
     def start_logging(self) -> None:
-        if not self.tape.is_on:
-            if not self.tape.begin():
-                return
-            self._patches.add_patches(*patches.FUSED_ATTENTION)
-        self.tape.is_logging = True
+        if self.tape.is_on or self.tape.begin():
+            self.tape.is_logging = True
+        self.enter_model()
+
+    def enter_model(self) -> None:
+        self._is_updating = False
         self.update_mode()
 
     def update_mode(self) -> None:
-        wanted = (self.tape.is_logging or self.tape.has_recipes()) and not self.step.hides_calls()
+        sees_products = not self._is_updating and (
+            self.chunker.has_deferred or not self._swapper.is_following
+        )
+        wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products
+        wanted = wanted and self._is_in_step and not self.step.hides_calls()
         if wanted != self._mode.is_on and self.step.is_in_forward():
             self._mode.switch(wanted)
 
+    def before_product(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        """Returns the deferred result, or None if the call is to run."""
+        with private.without_modes():
+            result = self.chunker.defer(function, args, kwargs or {})
+            self.tape.has_deferred = self.chunker.has_deferred
+            if result is None and not self._swapper.has_plan and self.step.is_in_forward():
+                self.chunker.expect(size := foresight.bytes_for(function.__name__, args, kwargs or {}))
+                if size > self.largest_product.nbytes:
+                    self.largest_product = foresight.LargestProduct(size, foresight.calling_module())
+        return result
+
+    @contextlib.contextmanager
+    def _seeing_products(self) -> Iterator[None]:
+        """For a checkpoint's second run, in which the tape has no part."""
+        mode = CallMode(self._defer_or_run)
+        try:
+            mode.switch(True)
+            yield
+        finally:
+            mode.switch(False)
+
+    def _defer_or_run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        kwargs, role = roles.complete(function, args, kwargs), roles.role_of(function, args, kwargs)
+        is_product = role and role.is_product and not any(isinstance(each, Deferred) for each in args)
+        result = self.before_product(function, args, kwargs) if is_product else None
+        return function(*args, **kwargs) if result is None else result
+
+    def for_second_run(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        policy, answers = self.chunker.policy, self.chunker.policy.answers
+
+        def run_again(*args: Any, **kwargs: Any) -> Any:
+            if not any(answers.values()) and not self.chunker.has_deferred:
+                return run(*args, **kwargs)
+            with policy.repeating(answers), self._seeing_products():
+                return run(*args, **kwargs)
+
+        return run_again
+
+    def around_backward(self) -> object:
+        """A reentrant checkpoint runs its layers again inside backward."""
+        return self._seeing_products()
+
     def before_update(self, update: Update) -> None:
         """An update's many small calls are worth neither the time nor a place in the log."""
-        if not self.tape.is_on or not self.step.is_here():
+        if not self.step.is_here():
             return
         is_in_forward = self.step.is_in_forward()
         with private.without_modes():
             if self.tape.has_recipes() or self.tape.is_trying:
                 self._verifier.check_all()
-            groups = update.optimizer.param_groups if is_in_forward else ()
+            groups = update.optimizer.param_groups if is_in_forward and self.tape.is_on else ()
             self.tape.before_write(p for group in groups for p in group["params"] if p.grad is not None)
         if is_in_forward:
-            self.tape.is_logging = False
+            self.tape.is_logging, self._is_updating = False, True
             self.update_mode()
 
     def generator_state(self) -> Tensor:

@@ -87,6 +87,7 @@ def explanation(
     largest: LargestTensors,
     names: dict[int, str],
     unmovable: dict[_core.Kind, int] | None,
+    exact: bool | None,
 ) -> str:
     """`unmovable` is the state that the program could pass, and has not."""
 
@@ -103,18 +104,31 @@ def explanation(
     for note in notes:
         kind = f"{str(note.dtype).removeprefix('torch.')} {list(note.shape)}"
         lines.append(f"  {size_text(note.size)}, {kind}: {note.role.replace('{}', name_of(note.layer))}")
-    return "\n".join([*lines, *_advice(needed, notes, unmovable)])
+    return "\n".join([*lines, *_advice(needed, notes, unmovable, exact)])
 
 
-def _advice(needed: int, notes: list[_Note], unmovable: dict[_core.Kind, int] | None) -> list[str]:
+def about_own_loss(needed: int, product_bytes: int, module: str) -> str:
+    """A line, if TRL's fused loss sets the least budget. It makes tiles of the logits itself."""
+    if not module.startswith("trl.") or product_bytes <= needed / 8:
+        return ""
+    return (
+        f"TRL's own fused loss ({module}) sets this minimum, and a budget cannot cut it up. Its memory falls "
+        "with the tokens in a batch, so lower per_device_train_batch_size. SFTTrainer(compute_loss_func=...) "
+        "hands the loss to the budget, and then TRL runs its own only for the metrics, which takes less."
+    )
+
+
+def _advice(
+    needed: int, notes: list[_Note], unmovable: dict[_core.Kind, int] | None, exact: bool | None
+) -> list[str]:
     def matters(size: int) -> bool:
         return size > needed / 8
 
     advice = []
-    if any(note.is_logits and matters(note.size) for note in notes):
+    if exact is not False and any(note.is_logits and matters(note.size) for note in notes):
         advice.append(
-            "Use a chunked loss, so that the logits are never whole: apply the output layer and the loss to "
-            "a few tokens at a time, each chunk under torch.utils.checkpoint."
+            "With exact=False (--no-exact), a MemoryBudget runs the output layer and the loss in chunks, so "
+            "that the logits are never whole. That changes the last bits."
         )
     if unmovable and matters(size := unmovable[_core.Kind.WEIGHTS] + unmovable[_core.Kind.GRADIENTS]):
         advice.append(f"Pass model=, so that {size_text(size)} of weights and gradients can be swapped too.")

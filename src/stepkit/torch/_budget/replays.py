@@ -1,6 +1,7 @@
 """What the native replayer needs of PyTorch and of Python. See csrc/torch/replayer.h."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..._frameworks.torch import inference_mode
 from .._compat import private
-from .._compat.settings import kernel_settings
+from .._compat.settings import changed, kernel_settings
 
 
 class ReplayError(RuntimeError):
@@ -56,8 +57,9 @@ class ReplayParts:
     set_autocast_cache_enabled = torch.set_autocast_cache_enabled
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._settings = device, kernel_settings(device.type)
-        self.setting_getters: tuple[Callable[[], object], ...] = tuple(each.read for each in self._settings)
+        self._device, settings = device, kernel_settings(device.type)
+        self.change_settings = functools.partial(changed, settings)
+        self.setting_getters: tuple[Callable[[], object], ...] = tuple(each.read for each in settings)
         self.set_grad_enabled = private.set_grad_enabled
         self.push_hooks, self.pop_hooks = private.push_hooks, private.pop_hooks
 
@@ -82,12 +84,4 @@ class ReplayParts:
     @contextlib.contextmanager
     def usual_autograd() -> Iterator[None]:
         with private.outside_transforms(), inference_mode(False):
-            yield
-
-    @contextlib.contextmanager
-    def change_settings(self, found: tuple[object, ...], wanted: tuple[object, ...]) -> Iterator[None]:
-        with contextlib.ExitStack() as changes:
-            for setting, old, new in zip(self._settings, found, wanted, strict=True):
-                if new != old:
-                    changes.enter_context(setting.change(new))
             yield

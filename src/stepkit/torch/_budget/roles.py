@@ -24,6 +24,8 @@ class Role(NamedTuple):
     drops_arguments: bool = False
     """PyTorch leaves some of its arguments out when it calls a mode."""
     is_convolution: bool = False
+    is_product: bool = False
+    """Its result may be far larger than its arguments."""
 
 
 _IGNORED = re.compile(
@@ -46,6 +48,7 @@ _RANDOM = re.compile(
 )
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
+_PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
 # These add in an order that varies on a GPU, or save a workspace that they write only in part, or only later.
 _UNREPEATABLE = re.compile(
     r"(index|scatter)_(add|reduce|put|copy)_?|scatter_?|put_?|cumsum_?|bincount|histc|embedding_bag|ctc_loss|lstm|gru|rnn_\w+"
@@ -58,8 +61,8 @@ def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None)
     """None for a function of another library's, such as a custom op. Its tensors escape."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if name in ("__get__", "__set__", "__delete__"):
-        escapes = getattr(function.__self__, "__name__", None) in _ESCAPING_ATTRIBUTES
-        return Role(is_ignored=not escapes, escapes=escapes)
+        is_exposing = getattr(function.__self__, "__name__", None) in _ESCAPING_ATTRIBUTES
+        return Role(is_ignored=not is_exposing, escapes=is_exposing)
     if (home, name) in _BACKWARD:
         return Role(is_ignored=True)
     drops = bool(_dropped(function, args, kwargs))
@@ -68,14 +71,23 @@ def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None)
     if _IGNORED.fullmatch(name):
         return Role(is_ignored=True, drops_arguments=drops)
     return Role(
-        escapes=bool(_ESCAPES.fullmatch(name)),
-        is_in_place=bool(_IN_PLACE.fullmatch(name)),
+        escapes=escapes(name),
+        is_in_place=is_in_place(name),
         is_random=bool(_RANDOM.fullmatch(name)),
         has_statistics=bool(_STATISTICS.fullmatch(name)),
         can_replay=not _UNREPEATABLE.fullmatch(name),
         drops_arguments=drops,
         is_convolution=bool(_CONVOLUTION.fullmatch(name)),
+        is_product=bool(_PRODUCT.fullmatch(name)),
     )
+
+
+def is_in_place(name: str) -> bool:
+    return bool(_IN_PLACE.fullmatch(name))
+
+
+def escapes(name: str) -> bool:
+    return bool(_ESCAPES.fullmatch(name))
 
 
 def _dropped(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[str]:
@@ -90,8 +102,10 @@ def _dropped(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 
 def complete(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> dict[str, Any]:
     """Gets the forgotten arguments, such as `l1_loss`'s `weight`, from the call that invoked the mode."""
+    if not (dropped := _dropped(function, args, kwargs)):
+        return kwargs or {}
     frame: Any = sys._getframe(1)
     while frame and frame.f_code is not function.__code__:
         frame = frame.f_back
     given = frame.f_locals if frame else {}
-    return {name: given[name] for name in _dropped(function, args, kwargs) if name in given} | (kwargs or {})
+    return {name: given[name] for name in dropped if name in given} | (kwargs or {})

@@ -62,7 +62,8 @@ class ScriptBudget(Budget):
 
     _finds_all_state = True
 
-    def __init__(self, budget: Size) -> None:
+    def __init__(self, budget: Size, exact: bool | None = None) -> None:
+        self._exact = exact
         self._only_measures = budget == UNLIMITED
         super().__init__(budget, host_budget=0 if self._only_measures else None)
         self._may_recompute = not self._only_measures

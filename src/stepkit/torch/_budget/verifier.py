@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ... import _core
-from ..._devices import CPU
 from ..._interrupts import uninterrupted
 from .._compat import private
 from .memory import State
@@ -68,12 +67,7 @@ class ReplayVerifier:
 
     def _checksum(self, storage: UntypedStorage) -> Fingerprint:
         """It waits for the GPU."""
-        data, nbytes, device = storage.data_ptr(), storage.nbytes(), self._memory.index
-        if device == CPU or not nbytes:
-            return _core.checksum(data, nbytes)
-        pieces = torch.empty(_core.count_checksums(nbytes), dtype=torch.int64, device=storage.device)
-        _core.take_checksums(data, nbytes, pieces.data_ptr(), device, self._memory.stream())
-        return pieces.tolist()
+        return self._memory.checksum(storage).tolist()
 
     @uninterrupted
     def _fingerprint(self, source: UntypedStorage | Tensor) -> Fingerprint:

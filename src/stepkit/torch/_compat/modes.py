@@ -24,7 +24,7 @@ class CallMode(TorchFunctionMode):
 
     def __init__(self, record: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
-        _keep_from_compiler()
+        keep_from_compiler(CallMode.__torch_function__.__code__)
         self.record = record
         self.is_on = False
 
@@ -70,14 +70,15 @@ def unseen_in_evaluation(forward: Any) -> Any:
 
 
 @functools.cache
-def _keep_from_compiler() -> None:
-    """Between its graphs, the compiler would compile the mode, and with it a call that should stay eager."""
-    frames, code = private.find("_C._dynamo.eval_frame"), CallMode.__torch_function__.__code__
+def keep_from_compiler(code: types.CodeType, and_all_it_calls: bool = False) -> None:
+    """Between its graphs, the compiler would compile a handler, and with it a call that should be eager."""
+    frames = private.find("_C._dynamo.eval_frame")
     if hasattr(frames, "skip_code"):  # until PyTorch 2.7
         frames.skip_code(code)
     else:
         action = private.find("_C._dynamo.eval_frame._FrameAction")
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.DEFAULT))
+        below = action.SKIP if and_all_it_calls else action.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, below))
 
 
 def is_pytorchs_own(function: Any) -> bool:

@@ -75,7 +75,8 @@ class Origin:
             if private.revive:
                 private.revive(alive)
             return alive
-        if type(restored) is Tensor and self.kind is not Tensor:
+        is_wrapper = self.kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if type(restored) is Tensor and self.kind is not Tensor and not is_wrapper:
             restored = restored.as_subclass(self.kind)
         for name, value in (self.attributes or {}).items():
             vars(restored).setdefault(name, value)
@@ -125,8 +126,8 @@ def _saved_tensors(found: Any, context: Any) -> tuple[Tensor | None, ...]:
 
 
 def wrap_saved_tensors(found: Any) -> property:
-    """For `ctx.saved_tensors` in a custom Function."""
-    return property(_core.outside_compiler(functools.partial(_saved_tensors, found)))
+    """For `ctx.saved_tensors` in a custom Function. It may rerun a checkpoint, which needs the modes."""
+    return property(_core.outside_compiler(functools.partial(_saved_tensors, found), keeps_modes=True))
 
 
 def _after_new_data(tensor: Tensor, data: Tensor) -> None:

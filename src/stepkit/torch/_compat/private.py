@@ -21,6 +21,11 @@ _OBJECTS = {
     "is_functorch_wrapper": "_C._functorch.is_functorch_wrapped_tensor",
     "is_in_transform": "_C._are_functorch_transforms_active",
     "keeps_graph": "_C._autograd._get_current_graph_task_keep_graph",
+    "swap_tensor_impl": "_C._swap_tensor_impl",
+    "no_torch_function": "_C._disabled_torch_function_impl",
+    "with_modes": "_C._EnableTorchFunction",
+    "leaves_of": "utils._pytree.tree_leaves",
+    "map_leaves": "utils._pytree.tree_map",
     "running_node": "_C._current_autograd_node",
     "are_hooks_enabled": "_C._autograd._saved_tensors_hooks_is_enabled",
     "set_grad_enabled": "_C._set_grad_enabled",
@@ -273,10 +278,55 @@ def node_number(node: Any) -> int:
     return int(getattr(node, _this.node_number_name)())
 
 
+def set_node_number(node: Any, number: int) -> None:
+    _member(node, "_set_sequence_nr", "autograd.graph.Node.")(number)
+
+
+def set_tensor_hooks(tensor: torch.Tensor, hooks: object) -> None:
+    """As `register_hook` does with a new dict."""
+    setattr(tensor, _this.tensor_hooks_name, hooks)
+    if tensor.grad_fn:
+        getattr(tensor.grad_fn, _this.take_hooks_name)(tensor)
+
+
+def current_hooks() -> Any:
+    """The pack and unpack hooks for saved tensors. None if there are none, or this release does not tell."""
+    return top_hooks and top_hooks(True)
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def wrapper_like(kind: type, layout: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of a subclass, with no memory. C++ code that asks for its address gets an error."""
+    wrapper = find("Tensor._make_wrapper_subclass")(
+        kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
+    with _this.without_modes():
+        find("_C._set_throw_on_mutable_data_ptr")(wrapper)
+    return wrapper
+
+
+def quiet_gradients(outputs: Any, given: Any, inputs: Any, keeps_history: bool) -> Any:
+    """`torch.autograd.grad`, which no step or profiler takes for the program's backward pass."""
+    run = find("autograd.Variable._execution_engine.run_backward")
+    return run(outputs, given, keeps_history, keeps_history, tuple(inputs), True, accumulate_grad=False)
+
+
+def printed_edge() -> int:
+    return int(find("_tensor_str.PRINT_OPTS.edgeitems"))
+
+
+def printed_in_short(tensor: torch.Tensor) -> str:
+    """As if it had too many elements to show them all."""
+    with find("_tensor_str.printoptions")(threshold=0):
+        return repr(tensor)
+
+
 def node_of(tensor: torch.Tensor) -> Any:
-    """Its `grad_fn`. Asking for that raises for some views whose base has been changed in place."""
-    with contextlib.suppress(RuntimeError):
-        return tensor.grad_fn
+    """For a view, its base's node. Asking for a view's own may make that anew, and so reorder backward."""
+    return (tensor if (base := _this.base_of(tensor)) is None else base).grad_fn
 
 
 @functools.cache
@@ -284,24 +334,14 @@ def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saved_without_hooks(node: Any) -> list[Any]:
-    """The node's `SavedTensor`s that have a tensor for their `data`. Nothing is unpacked."""
+def kept_by(node: Any) -> list[Any]:
+    """The tensors that a node has saved, if not through hooks. Nothing is unpacked."""
     try:
         groups = [getattr(node, name) for name in _saved_names(node.__class__)]
     except RuntimeError:  # backward has freed them
         return []
     saved = (each for group in groups for each in (group if isinstance(group, tuple) else [group]))
-    return [each for each in saved if each is not None and each.unpack_hook is None and each.data is not None]
-
-
-def has_unchanged_tensors(node: Any) -> bool:
-    """For a node of PyTorch's own. Unpacking a saved tensor raises if that has been changed in place."""
-    try:
-        for name in _saved_names(node.__class__):
-            getattr(node, name.removeprefix("_raw"))
-    except RuntimeError:
-        return False
-    return True
+    return [each.data for each in saved if each is not None and each.unpack_hook is None]
 
 
 def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.RemovableHandle) -> bool:

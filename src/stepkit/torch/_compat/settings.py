@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -156,6 +156,26 @@ def kernel_settings(device_type: str) -> tuple[Setting, ...]:
     # A release without a setting has no way to change it.
     found = ((getattr(torch._C, read, None), getattr(torch._C, write, None)) for read, write in names.items())
     return (*settings, *(_plain(read, write) for read, write in found if read and write))
+
+
+class Settings:
+    """Those that are in force now."""
+
+    def __init__(self, device_type: str) -> None:
+        self._all = kernel_settings(device_type)
+        self._values = [each.read() for each in self._all]
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return changed(self._all, [each.read() for each in self._all], self._values)
+
+
+@contextlib.contextmanager
+def changed(settings: Sequence[Setting], found: Sequence[object], wanted: Sequence[object]) -> Iterator[None]:
+    with contextlib.ExitStack() as changes:
+        for setting, old, new in zip(settings, found, wanted, strict=True):
+            if new != old:
+                changes.enter_context(setting.change(new))
+        yield
 
 
 def tuning_watch(is_gpu: bool) -> Callable[[], bool]:

@@ -1,0 +1,239 @@
+"""One call on deferred tensors: gathers its operands, and then defers its result or computes it in chunks."""
+
+import dataclasses
+import inspect
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import private
+from .._compat.settings import Settings
+from . import layouts, nodes
+from .deferred import Family, Group, Postponed, Source, State, has_foreign_history, state_of
+from .formulas import Detached, Formula, Operand, Slot
+from .owner import Owner
+
+_MOST_DEPTH = 64  # formulas are computed by recursion
+_OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "invert": "bitwise_not"}
+_OPERATORS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
+
+
+class Undeferrable(Exception):
+    """The call has to run on ordinary tensors."""
+
+
+class Call:
+    def __init__(
+        self, owner: Owner, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str = ""
+    ) -> None:
+        self.owner, self.function, self.args, self.kwargs = owner, function, args, kwargs
+        self.name = name or self.name_of(function)
+        self.device, self.settings = owner.device, Settings(owner.device.type)
+        self.group: Group | None = None
+        self.sources: dict[Slot, Source] = {}
+        self.input_bytes = 0  # of the deferred arguments, if they were whole
+        self._own: dict[Slot, Tensor] = {}
+        self._deferred: dict[int, tuple[Tensor, State]] = {}
+        self._copies: list[Tensor] = []
+        self._wide_bytes = self._depth = 0
+
+    @staticmethod
+    def name_of(function: Any) -> str:
+        """An attribute's is its own, followed by "=" if it is being set."""
+        name: str = getattr(function, "__name__", "")
+        if name not in ("__get__", "__set__"):
+            return name
+        return getattr(function.__self__, "__name__", "an attribute") + "=" * (name == "__set__")
+
+    @property
+    def operation(self) -> str:
+        """The name without what marks an operator or an in-place method: "div" for `__rtruediv__`."""
+        bare = self.name.strip("_")
+        if self.name.startswith("__") and bare[0] in "ri" and hasattr(operator, f"__i{bare[1:]}__"):
+            bare = bare[1:]
+        return _OPERATORS.get(bare, bare)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Tensor)]
+
+    def first_state(self) -> State:
+        """Of the first argument, which has to be deferred."""
+        if not (self.args and (state := state_of(self.args[0]))):
+            raise Undeferrable
+        return state
+
+    def by_name(self) -> dict[str, Any]:
+        """The arguments of a function of `torch.nn.functional`."""
+        try:
+            bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
+        except (TypeError, ValueError):
+            raise Undeferrable from None
+        bound.apply_defaults()
+        if any(bound.arguments.get(name) is not None for name in ("size_average", "reduce")):
+            raise Undeferrable
+        return dict(bound.arguments)
+
+    def take(self, tensor: Tensor, state: State, at_any_cost: bool = False) -> State:
+        """Makes a deferred tensor an input. Returns the state whose formula its gradient follows."""
+        state.require_readable(self.name)
+        group = state.group.leader()
+        if torch.is_grad_enabled() and has_foreign_history(tensor, state):
+            if not state.copied:
+                raise Undeferrable
+            state = state.copied
+        if state.depth >= _MOST_DEPTH and not at_any_cost:
+            raise Undeferrable
+        if id(tensor) not in self._deferred:
+            self._deferred[id(tensor)] = tensor, state
+            self.input_bytes += state.layout.nbytes
+            self.note_formula(state)
+        self.group = self.group or group
+        self.group.take_in(group)
+        return state
+
+    def note_formula(self, state: State) -> None:
+        if self.sources.keys().isdisjoint(state.sources):
+            self._wide_bytes += state.wide_bytes
+        else:  # they start from the same product, and share most of their values
+            self._wide_bytes = max(self._wide_bytes, state.wide_bytes) + 4 * state.width
+        self._depth = max(self._depth, state.depth)
+        self.sources |= state.sources
+
+    def copy_small_arguments(self, but: object = None) -> "Call":
+        """The program may write to them before the result is computed. Weights are watched instead."""
+
+        def copied(value: Any) -> Any:
+            if value is but or not (self.owner.is_ordinary(value) and self.owner.wants_copy(value)):
+                return value
+            if (copy := value.clone()).stride() != value.stride():  # kernels round by the layout
+                return value
+            self._copies.append(copy)
+            return copy
+
+        self.args, self.kwargs = private.map_leaves(copied, (self.args, self.kwargs))
+        return self
+
+    def operand(self, tensor: Tensor, is_own: bool = False) -> Slot:
+        """It `is_own` if the program has no way to it."""
+        if not self.owner.is_ordinary(tensor):
+            raise Undeferrable
+        is_own = is_own or any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
+        self._own[slot := Slot()] = tensor
+        self.sources[slot] = self.owner.source(tensor, is_own)
+        return slot
+
+    def rows(self, tensor: Tensor, lead: tuple[int, ...], axis: int = -1) -> Formula:
+        """The tensor's rows, broadcast to the shape `lead`. Its columns are at `axis`."""
+        if state := state_of(tensor):
+            if (state := self.take(tensor, state)).axis != axis:
+                raise Undeferrable
+            return layouts.broadcast(state.formula, state.lead, lead, self.device)
+        if axis != -1:
+            tensor = tensor[(None,) * (-axis - tensor.ndim)].movedim(axis, -1)
+        return layouts.broadcast(Operand(self.operand(tensor)), tuple(tensor.shape[:-1]), lead, self.device)
+
+    def _operands(self) -> dict[Slot, Tensor]:
+        return {slot: source.tensor for slot, source in self.sources.items()}
+
+    def _job(self, formula: Formula, lead: tuple[int, ...], width: int, **shape: Any) -> nodes.Job:
+        assert self.group
+        row_bytes = self._wide_bytes + 8 * width
+        rows = self.owner.policy.rows_in_chunk(row_bytes, self._operands().values(), self.group.layers)
+        return nodes.Job(
+            self.owner, formula, lead, rows, min(rows, torch.Size(lead).numel()) * row_bytes, **shape
+        )
+
+    def _through_node(self, job: nodes.Job, make: Callable[[set[Slot]], Any]) -> list[Tensor]:
+        inputs = [*self._own.values(), *(tensor for tensor, _ in self._deferred.values())]
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
+            return make(set())[0]  # type: ignore[no-any-return]
+        return list(nodes.Node.apply(job, self._operands(), list(self._own), make, *inputs))  # type: ignore[no-untyped-call]
+
+    def defer(self, formula: Formula, lead: tuple[int, ...], sample: Tensor, axis: int = -1) -> Tensor:
+        """A new tensor, of which `sample` is like one row. A meta tensor tells only its width and type."""
+        width = sample.shape[-1]
+        self._wide_bytes += width * max(sample.element_size(), 4)
+        layout = torch.empty((*lead, width), dtype=sample.dtype, device="meta").movedim(-1, axis)
+        shape, is_detached = (torch.Size(lead).numel(), width), not (sample.is_meta or sample.requires_grad)
+        return self.defer_views(formula, shape, [layout], Family(), [(formula, axis)], is_detached)[0]
+
+    def defer_views(
+        self,
+        base: Formula,
+        base_shape: tuple[int, int],
+        views: list[Tensor],
+        family: Family,
+        formulas: list[tuple[Formula, int]],
+        is_detached: bool = False,
+    ) -> list[Tensor]:
+        assert self.group
+        group, results = self.group, []
+        postponed = Postponed(
+            self.function,
+            None if group.is_committed else (self.args, self.kwargs),
+            self.settings,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            private.next_node_number(),
+            self.owner.next_serial(),
+        )
+        is_detached |= not torch.is_grad_enabled()
+        for view, (formula, axis) in zip(views, formulas, strict=True):
+            cut = Detached if is_detached or not view.is_floating_point() else lambda same: same
+            state = State(
+                cut(base),
+                base_shape,
+                view,
+                cut(formula),
+                axis,
+                self.sources,
+                self._wide_bytes,
+                self._depth + 1,
+                group,
+                family,
+                postponed,
+            )
+            job = self._job(formula, state.lead, state.width, axis=axis)
+            if not group.is_committed:  # a gradient that reaches it directly then gets the plain run's bits
+                job = dataclasses.replace(
+                    job, rows_in_chunk=max(base_shape[0], view.numel(), 1), chunk_bytes=0
+                )
+
+            def make(eager: object, state: State = state) -> tuple[list[Tensor], dict[Slot, Tensor]]:
+                return [self.owner.new_tensor(state)], {}
+
+            tensor = make(None)[0][0] if is_detached else self._through_node(job, make)[0]
+            state.node_number = private.node_number(tensor.grad_fn) if tensor.grad_fn else None
+            postponed.results.append(weakref.ref(tensor))
+            results.append(tensor)
+        if not group.is_committed:
+            group.calls.append(weakref.ref(postponed))
+        return results
+
+    def compute(
+        self, formula: Formula, lead: tuple[int, ...], axis: int = -1, is_summed: bool = False
+    ) -> list[Tensor]:
+        """Raises `Undeferrable` if the group has room, and has been made whole instead."""
+        assert self.group
+        if self.owner.settle(self.group, is_cheap=is_summed or not torch.is_grad_enabled()):
+            raise Undeferrable
+        self.owner.fetch(list((tensors := self._operands()).values()))
+        if any(source.has_changed() for source in self.sources.values()):
+            raise self.owner.refusal(
+                self.name, "comes after a change to the weights or inputs of", self.input_bytes
+            )
+        self.owner.note_chunks(self.group)
+        states = [state for _, state in self._deferred.values()]
+        job = self._job(formula, lead, max(state.width for state in states), axis=axis, is_summed=is_summed)
+        # Gradients that are made beside each chunk save a replay. But a part of the rows, as in a loop, would
+        # make them as large as all do. And float16 underflows until backward has brought the loss scale.
+        is_eager = is_summed and 2 * torch.Size(lead).numel() > max(self.group.layers.values())
+        is_eager &= not self.group.has_float16
+        return self._through_node(
+            job, lambda wanted: nodes.compute(job, tensors, wanted if is_eager else set())
+        )

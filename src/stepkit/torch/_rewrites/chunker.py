@@ -1,0 +1,233 @@
+"""A budget's deferred layers: begins them, settles them, and asks the engine for the room that they need."""
+
+import contextlib
+import itertools
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _core
+from ..._core import size_text
+from ..._interrupts import uninterrupted
+from ...swap._planning import BudgetError
+from .._budget.memory import State as Buffers
+from .._budget.memory import is_plain
+from .._compat import origins, private
+from .._compat.events import Subscription, Update
+from . import products, tensor
+from .calls import Call, Undeferrable
+from .deferred import Group, Source, State, make_whole
+from .linear import as_linear
+from .policy import Need, Policy
+
+
+class Chunker:
+    """It is their `Owner`. The tape tells it of each product."""
+
+    def __init__(
+        self,
+        buffers: Buffers,
+        step: _core.Step,
+        exact: bool | None,
+        record: Callable[[Any, Any, Any], Any],
+        obstacles: Sequence[Callable[[], object]],
+    ) -> None:
+        """`record` runs a call as the program's own. While an obstacle is true, nothing is deferred."""
+        self._buffers, self._swapper, self._memory = buffers, buffers.swapper, buffers.memory
+        self._step, self._record, self._obstacles = step, record, obstacles
+        self.policy = Policy(self._swapper, buffers.budget, exact if self._memory.usage else True)
+        self.device = self._memory.device
+        self.has_deferred = False  # in this step or the last
+        self._serials = itertools.count()
+        self._approximations: dict[str, None] = {}  # of this step
+        self._changes, self._has_warned, self._is_running_call = 0, False, False
+        self._groups, self._sources = weakref.WeakSet[Group](), weakref.WeakSet[Source]()
+        self._stop_watching_updates: Callable[[], object] | None = None
+
+    def begin_step(self) -> None:
+        self._approximations = {}
+        self.policy.begin_step()
+
+    def end_step(self) -> tuple[str, ...]:
+        """Returns its approximations."""
+        self._changes += 1
+        self.has_deferred = self.policy.end_step()
+        return tuple(self._approximations)
+
+    def close(self) -> None:
+        if self._stop_watching_updates:
+            self._stop_watching_updates()
+
+    def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """Returns a product's deferred result, or None if the call is to run."""
+        layer = None if self._is_running_call else as_linear(function.__name__, args, kwargs)
+        if not layer or self._is_obstructed() or not (layers := self.policy.to_defer(layer)):
+            return None
+        call = Call(self, function, args, kwargs)
+        call.copy_small_arguments(but=layer.x if layer.saves_its_input else None)
+        call.group = Group(self, private.current_hooks(), layers)
+        try:
+            result = products.product(call)
+        except Undeferrable:
+            return None
+        self.has_deferred = True
+        self._groups.add(call.group)
+        if not self._stop_watching_updates:
+            self._watch_updates()
+        return result
+
+    def _is_obstructed(self) -> bool:
+        """Backward computes gradients, which must be ordinary tensors, unless it runs a checkpoint again."""
+        node = None if self.policy.is_repeating else private.running_node()
+        is_in_backward = node and not (torch.is_grad_enabled() and "Checkpoint" in node.name())
+        return is_in_backward or any(each() for each in self._obstacles)
+
+    def may_defer(self, states: list[State]) -> bool:
+        """A checkpoint runs twice, so in one a tensor from outside it has to act the same both times."""
+        hooks = private.current_hooks()
+        is_elsewhere = any(state.group.hooks != hooks for state in states) and not _are_ours(hooks)
+        is_ours = all(state.group.owner is self for state in states)
+        return is_ours and not is_elsewhere and not self._is_obstructed()
+
+    def outside_other_hooks(self, group: Group) -> contextlib.AbstractContextManager[object]:
+        hooks = private.current_hooks()
+        if group.hooks == hooks or _are_ours(hooks):
+            return contextlib.nullcontext()
+        own = group.hooks if group.hooks and _are_ours(group.hooks) else (Tensor.detach, lambda saved: saved)
+        return torch.autograd.graph.saved_tensors_hooks(*own)
+
+    def settle(self, group: Group, is_cheap: bool) -> bool:
+        if group.is_committed:
+            return False
+        if self.policy.needs_chunks(group.layers, group.need, is_cheap) or group.has_changed():
+            group.commit()
+            return False
+        with self.outside_other_hooks(group):
+            self.expect(int(max(group.need)) // 2)
+            make_whole(group, tensor.become)
+        return True
+
+    def make_ordinary(self) -> None:
+        """Deferred tensors that have room become ordinary ones, while the weights are still the same."""
+        with private.without_modes():
+            for group in list(self._groups):
+                if any(call() for call in group.calls):
+                    self.settle(group, is_cheap=False)
+
+    @uninterrupted
+    def _watch_updates(self) -> None:
+        """An update may come after the step's block, so this stays until the budget is closed."""
+        method, updates = weakref.WeakMethod(self._before_update), Subscription()
+        updates.add_updates(None, lambda update: (alive := method()) and alive(update))
+        self._stop_watching_updates = weakref.finalize(self, uninterrupted(updates.cancel))
+
+    def _before_update(self, update: Update) -> None:
+        """Deferred tensors that the program still has get copies of the weights, if there is room."""
+        self.make_ordinary()
+        self._changes += 1
+        if not self._sources:
+            return
+        groups = update.optimizer.param_groups
+        trained = {id(p) for group in groups for p in group["params"] if p.grad is not None}
+        with private.without_modes(), contextlib.suppress(OSError, MemoryError):
+            for source in list(self._sources):
+                weight = source.tensor
+                if trained.isdisjoint(map(id, (weight, private.base_of(weight)))):
+                    continue
+                if self.policy.has_room(Need(2 * weight.nbytes)) and not source.has_changed():
+                    self._swapper.before_update(0, weight.nbytes)
+                    self._buffers.adopt([source.keep_copy()], _core.Kind.WEIGHTS)
+
+    def note_chunks(self, group: Group) -> None:
+        for kind in group.layers:
+            layer = f"a linear layer from {kind.features} to {kind.width} features"
+            self._approximations[f"{layer} ran in chunks of rows, with the calls that follow it"] = None
+        if self.policy.exact is None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self._memory.caller}: {next(iter(self._approximations))}, because its whole result does "
+                "not fit the budget. That changes the last bits of the results. Pass exact=False "
+                "(--no-exact) to accept it without this warning, or exact=True (--exact) to have such a step "
+                "refused",
+                stacklevel=2,
+            )
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The tape sees the call, so that plans can recompute its results."""
+        if not self._step.is_in_forward() or not self._step.is_here():
+            return function(*args, **kwargs)
+        try:
+            self._is_running_call = True
+            return self._record(function, args, kwargs)
+        finally:
+            self._is_running_call = False
+
+    def expect(self, coming: int) -> None:
+        """Makes room before a large call, if the step has no plan that does."""
+        if coming > self.policy.budget // 64 and self._step.is_here():
+            self._swapper.expect_growth(coming)
+
+    def fetch(self, operands: Sequence[Tensor]) -> None:
+        if self._step.is_here():
+            self._buffers.lock(operands, self.policy.budget // 2, False, private.graph_task_id() >= 0)
+
+    @contextlib.contextmanager
+    def room_for(self, operands: Sequence[Tensor], coming: int) -> Iterator[None]:
+        self.fetch(operands)
+        if self._step.is_here():
+            self._swapper.begin_op(coming)
+        yield
+        self.fetch(())
+
+    def require_room(self, call: str, nbytes: int) -> None:
+        """Between steps a budget limits nothing."""
+        if self._step.is_here() and not self.policy.has_room(Need(nbytes)):
+            raise self.refusal(call, "reads all of", nbytes)
+        self.expect(nbytes)
+
+    def refusal(self, call: str, why: str, nbytes: int) -> BudgetError:
+        return BudgetError(
+            f"{self._memory.caller}: {call} {why} a tensor of {size_text(nbytes)} that is only computed in "
+            f"chunks, so it needs that tensor whole (budget: {size_text(self.policy.budget)}). Raise the "
+            "budget until the tensor fits, or read it a few rows at a time, before the weights change",
+            self.policy.budget + 1,
+        )
+
+    def is_ordinary(self, value: Any) -> bool:
+        if type(value) not in (Tensor, nn.Parameter) or not is_plain(value):
+            return False
+        return bool(value.device == self.device or (value.is_cpu and not value.ndim))
+
+    def wants_copy(self, operand: Tensor) -> bool:
+        """FSDP2 frees the weights of a layer that is a unit by itself before the loss reads its result."""
+        if not isinstance(operand if (base := private.base_of(operand)) is None else base, nn.Parameter):
+            return operand.nbytes <= self.policy.budget // 16
+        module, fsdp = self._step.running_module(), sys.modules.get("torch.distributed.fsdp")
+        return fsdp is not None and isinstance(module, fsdp.FSDPModule) and isinstance(module, nn.Linear)
+
+    def source(self, operand: Tensor, is_own: bool) -> Source:
+        source = Source(self, operand, is_own)
+        if not is_own:
+            self._sources.add(source)
+        return source
+
+    def next_serial(self) -> int:
+        return next(self._serials)
+
+    def epoch(self) -> object:
+        return self._changes, self._step.backward_passes
+
+    def checksum(self, operand: Tensor) -> Tensor:
+        return self._memory.checksum(operand.untyped_storage())
+
+    def new_tensor(self, state: State) -> Tensor:
+        return tensor.new_tensor(state, self.device)
+
+
+def _are_ours(hooks: Any) -> bool:
+    return hooks is None or hooks[1] in origins.our_unpack_hooks

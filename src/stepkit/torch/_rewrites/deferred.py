@@ -1,0 +1,219 @@
+"""What stands behind a *deferred* tensor: one that has a shape and a formula, and no memory.
+
+Deferred tensors that were made from one another form a `Group`. When values are first wanted, a group that
+has room runs its postponed calls as they were made, and its tensors become ordinary ones, with the plain
+run's bits. Any other group is *committed*: from then on all that reads it is computed in chunks.
+"""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import private
+from .._compat.settings import Settings
+from .formulas import Formula, Slot
+from .owner import Owner
+from .policy import Layers, Need
+
+
+class Source:
+    """An operand that the program can still write to, with the evidence of what it held."""
+
+    def __init__(self, owner: Owner, tensor: Tensor, is_own: bool = False) -> None:
+        self.tensor, self._owner, self._epoch = tensor, owner, owner.epoch()
+        self._evidence = None if is_own else (self._marks(), owner.checksum(tensor))
+
+    def _marks(self) -> tuple[object, ...]:
+        tensor = self.tensor
+        version = None if tensor.is_inference() else private.version_of(tensor)
+        return version, tensor.shape, tensor.dtype, tensor.device, tensor.untyped_storage().nbytes()
+
+    def has_changed(self) -> bool:
+        """Comparing checksums waits for a GPU, so there it is done only after backward has begun."""
+        if self._evidence is None or self._evidence[0] != self._marks():
+            return self._evidence is not None
+        if not self.tensor.is_cpu and self._epoch == self._owner.epoch():
+            return False
+        return not torch.equal(self._evidence[1], self._owner.checksum(self.tensor))
+
+    def keep_copy(self) -> Tensor:
+        self.tensor, self._evidence = (
+            self.tensor.detach().clone().requires_grad_(self.tensor.requires_grad),
+            None,
+        )
+        return self.tensor
+
+
+@dataclass(eq=False)
+class Postponed:
+    """A call that gave deferred tensors, as the program made it."""
+
+    function: Callable[..., Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None  # None once its group is committed
+    settings: Settings
+    has_grad_mode: bool
+    is_in_inference_mode: bool
+    node_number: int
+    serial: int
+    results: list["weakref.ref[Tensor]"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Group:
+    owner: Owner
+    hooks: Any  # on saved tensors, when it began
+    layers: Layers  # that it began with
+    calls: list["weakref.ref[Postponed]"] = field(default_factory=list)
+    need: Need = field(default_factory=Need)  # if it were whole
+    has_float16: bool = False
+    is_committed: bool = False
+    merged_into: "Group | None" = None
+
+    def leader(self) -> "Group":
+        return self.merged_into.leader() if self.merged_into else self
+
+    def take_in(self, other: "Group") -> None:
+        if other is not self:
+            self.layers |= other.layers
+            self.calls += other.calls
+            self.has_float16 |= other.has_float16
+            self.note_need(*other.need)
+            other.merged_into, other.calls = self, []
+            if self.is_committed or other.is_committed:
+                self.commit()
+
+    def note_need(self, forward_bytes: float, backward_bytes: float) -> None:
+        self.need = self.need.at_least(Need(forward_bytes, backward_bytes))
+
+    def take_calls(self) -> list[Postponed]:
+        """Those whose results may still be wanted, in their order."""
+        calls, self.calls = [call for ref in self.calls if (call := ref())], []
+        return sorted(calls, key=lambda call: call.serial)
+
+    def has_changed(self) -> bool:
+        results = (result() for ref in self.calls if (call := ref()) for result in call.results)
+        sources = {
+            source for each in results if (state := state_of(each)) for source in state.sources.values()
+        }
+        return any(source.has_changed() for source in sources)
+
+    def commit(self) -> None:
+        self.is_committed = True
+        for call in self.take_calls():
+            call.arguments = None
+
+
+@dataclass(eq=False)
+class Family:
+    """The deferred tensors that would share their memory: one, and its views."""
+
+    writer: str | None = None  # the call that has written to one of them, which left the family for that
+    copies: list[Source] = field(default_factory=list)  # that the program has been given in place of a view
+
+
+@dataclass(eq=False)
+class State:
+    """`base` is a matrix. `layout` is a meta tensor, and views such a matrix as this tensor does."""
+
+    base: Formula
+    base_shape: tuple[int, int]
+    layout: Tensor
+    formula: Formula  # of the tensor's own rows
+    axis: int  # where its columns are, counted from the end
+    sources: dict[Slot, Source]
+    wide_bytes: int  # of one row of each wide value that the formula computes
+    depth: int  # the calls that it took
+    group: Group
+    family: Family
+    call: Postponed | None = None
+    node_number: int | None = None  # of the node that it was made with
+    copied: "State | None" = None  # the state of the tensor that it is a detached copy of
+    ordinary: Tensor | None = None  # what it has become
+
+    def require_readable(self, call: str) -> None:
+        if (family := self.family).writer or any(copy.has_changed() for copy in family.copies):
+            write = f"a write by {family.writer}" if family.writer else "a write"
+            raise self.group.owner.refusal(call, f"follows {write} to another view of", self.layout.nbytes)
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        shape = tuple(self.layout.shape)
+        return shape[: self.axis] + shape[len(shape) + self.axis + 1 :]
+
+    @property
+    def width(self) -> int:
+        return self.layout.shape[self.axis]
+
+
+class HasState(Tensor):
+    """The base of `Deferred`, for the modules below that."""
+
+
+def state_of(value: object) -> State | None:
+    return vars(value)["_deferred"] if isinstance(value, HasState) else None
+
+
+def has_foreign_history(tensor: Tensor, state: State) -> bool:
+    """Whether a custom Function has returned it, so that its gradient goes where no formula says."""
+    node = tensor.grad_fn
+    return tensor.requires_grad and (node is None or private.node_number(node) != state.node_number)
+
+
+class WithHistoryOf(torch.autograd.Function):
+    """Gives `values[0]` the place in the graph that a deferred tensor has."""
+
+    @staticmethod
+    def forward(ctx: Any, deferred: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def exchange(first: Tensor, second: Tensor) -> None:
+    """Each Python object becomes the other's tensor. C++ references stay with the tensor that they had."""
+    private.swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = type(second), type(first)
+    states = [vars(each).pop("_deferred", None) for each in (second, first)]
+    for tensor, state in zip((first, second), states, strict=True):
+        if state:
+            vars(tensor)["_deferred"] = state
+
+
+def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) -> None:
+    """Runs the postponed calls. Their nodes get the numbers that they would have had, since backward goes by
+    those, and with another order gradients would be summed to other bits.
+    """
+    calls = group.take_calls()[::-1]
+    try:
+        while calls:
+            _run_postponed(group.owner, calls[-1], become)
+            calls.pop()
+    finally:
+        group.calls += map(weakref.ref, calls)
+
+
+def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, State, Tensor], None]) -> None:
+    assert call.arguments
+    first_node = private.next_node_number()
+    with (
+        torch.inference_mode(call.is_in_inference_mode),
+        torch.set_grad_enabled(call.has_grad_mode),
+        call.settings.applied(),
+    ):
+        made = private.leaves_of(owner.run(call.function, *call.arguments))
+    waiting = [each.grad_fn for each in made]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and not hasattr(node, "variable") and private.node_number(node) >= first_node:
+            private.set_node_number(node, call.node_number)
+            waiting += (below for below, _ in node.next_functions)
+    for reference, ordinary in zip(call.results, made, strict=True):
+        if (tensor := reference()) is not None and (state := state_of(tensor)):
+            become(tensor, state, ordinary)
+    call.arguments = None

@@ -1,0 +1,48 @@
+"""Estimates from its arguments how much a product, a convolution or attention will allocate."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# A large result is usually followed by a call that makes another, and in backward it gets a gradient.
+_COPIES = 2
+
+
+class LargestProduct(NamedTuple):
+    nbytes: int = 0
+    module: str = ""  # whose code made the call
+
+
+def calling_module() -> str:
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("stepkit", "torch"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "")) if frame else ""
+
+
+def bytes_for(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """0 if the arguments are not understood."""
+    tensors = [each for each in args if isinstance(each, Tensor) and not each.is_nested and each.ndim >= 2]
+    if len(tensors) < 2:
+        return 0
+    first, second = tensors[:2] if name == "linear" or "attention" in name or "conv" in name else tensors[-2:]
+    if name == "linear":
+        elements = first.shape[:-1].numel() * len(second)
+    elif "attention" in name:
+        # On the CPU, dropout rules out the kernel that does without the matrix of weights.
+        has_weights = first.is_cpu and (
+            kwargs.get("dropout_p") or any(isinstance(p, float) and p for p in args[4:5])
+        )
+        elements = 2 * first.shape[:-1].numel() * second.shape[-2] if has_weights else first.numel()
+    elif "conv" in name:
+        stride = args[3] if len(args) > 3 else kwargs.get("stride", 1)
+        shrink = math.prod(stride) if isinstance(stride, tuple | list) else 1
+        elements = first.numel() // max(first.shape[1], 1) * len(second) // shrink
+    else:
+        batch = max(first.shape[:-2].numel(), second.shape[:-2].numel())
+        elements = batch * first.shape[-2] * second.shape[-1]
+    gradient = second.nbytes if second.requires_grad and torch.is_grad_enabled() else 0
+    return _COPIES * max(elements * first.element_size(), gradient)

@@ -1,0 +1,39 @@
+"""Finds which rows and columns of a matrix a view has, from the view's strides alone."""
+
+import torch
+from torch import Tensor
+
+from .formulas import Applied, Formula, Picked
+
+
+def formula_of_view(
+    base: Formula, base_shape: tuple[int, int], view: Tensor, device: torch.device
+) -> tuple[Formula, int] | None:
+    """Returns the formula and the axis of the columns. None unless exactly one axis runs within the rows."""
+    count, width = base_shape
+    first_row, first_column = divmod(int(view.storage_offset()), width)
+    steps = list(zip(view.shape, view.stride(), strict=True))
+    within = [axis for axis, (size, stride) in enumerate(steps) if size > 1 and stride % width]
+    if len(within) != 1:
+        return None
+    columns, column_step = steps.pop(within[0])
+    if first_column + (columns - 1) * column_step >= width:
+        return None
+    formula, lead = base, [size for size, _ in steps]
+    row_steps = [stride // width for _, stride in steps]
+    numbers = torch.empty(count, device="meta").as_strided(lead, row_steps, first_row)
+    if numbers.numel() != count or not numbers.is_contiguous():
+        numbers = torch.arange(count, device=device).as_strided(lead, row_steps, first_row)
+        formula = Picked(formula, numbers.flatten())
+    if columns != width:
+        part = slice(first_column, first_column + (columns - 1) * column_step + 1, column_step)
+        formula = Applied(lambda rows: rows[:, part], (formula,))
+    return formula, within[0] - view.ndim
+
+
+def broadcast(formula: Formula, own: tuple[int, ...], lead: tuple[int, ...], device: torch.device) -> Formula:
+    """For rows that have the shape `own`, among those of the shape `lead`."""
+    count = torch.Size(own).numel()
+    if count == torch.Size(lead).numel():
+        return formula
+    return Picked(formula, torch.arange(count, device=device).view(own).expand(lead).flatten())

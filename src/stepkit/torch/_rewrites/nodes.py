@@ -1,0 +1,232 @@
+"""The nodes in autograd's graph of deferred tensors, and of what is computed from those in chunks.
+
+The gradient of a deferred tensor is never whole either. The node that computed chunks works out the
+gradients of all operands below it, and leaves them in their slots. It passes a `Receipt` down in place of the
+gradient, and each node that gets one takes its own operands' gradients out. So hooks, DDP's reducer and
+`autograd.grad` see each operand's gradient once, at its usual place in the graph.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import private
+from .formulas import Formula, GradientPass, Pass, Slot, chunks_of, gradients_of, slots_with_gradients
+from .owner import Owner
+
+
+@dataclass(frozen=True)
+class Job:
+    """A formula, with the shape and the chunks to compute it in. It holds no operand."""
+
+    owner: Owner
+    formula: Formula
+    lead: tuple[int, ...]  # the shape that its rows have in the results
+    rows_in_chunk: int
+    chunk_bytes: int  # the most that a chunk's forward and backward take
+    axis: int = -1  # where the columns are in the result
+    is_summed: bool = False  # the result is the sum of all rows, in float64
+
+    def chunks(self) -> Iterator[slice]:
+        return chunks_of(torch.Size(self.lead).numel(), self.rows_in_chunk)
+
+    def as_rows(self, gradient: Tensor) -> Tensor:
+        count = torch.Size(self.lead).numel()
+        if self.is_summed:
+            return gradient.expand(count)
+        if gradient.ndim == len(self.lead):
+            return gradient.reshape(count)
+        return gradient.movedim(self.axis, -1).reshape(count, gradient.shape[self.axis])
+
+
+class Receipt(Tensor):
+    """Stands for a deferred tensor's gradient. `dense` is the part that came as an ordinary tensor."""
+
+    senders: frozenset[object]
+    dense: Tensor | None
+    owner: Owner
+    __torch_function__ = private.no_torch_function
+
+    @staticmethod
+    def like(model: Tensor, device: torch.device, owner: Owner, senders: frozenset[object]) -> "Receipt":
+        receipt: Receipt = private.wrapper_like(Receipt, model, device)
+        receipt.senders, receipt.dense, receipt.owner = senders, None, owner
+        return receipt
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        receipts = [each for each in private.leaves_of((args, kwargs)) if isinstance(each, Receipt)]
+        first = receipts[0]
+        if function is not torch.ops.aten.add.Tensor or kwargs or not isinstance(args[1], Tensor):
+            raise first.owner.refusal(f"{function}, in backward,", "reads the gradient of", first.nbytes)
+        total = Receipt.like(
+            first, first.device, first.owner, frozenset().union(*(r.senders for r in receipts))
+        )
+        dense = [part for each in args if (part := getattr(each, "dense", each)) is not None]
+        total.dense = sum(dense[1:], dense[0]) if dense else None
+        return total
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        raise self.owner.refusal("repr", "reads the gradient of", self.nbytes)
+
+
+@contextlib.contextmanager
+def private_graph() -> Iterator[None]:
+    """For a chunk's own short graph, whose saved tensors are no concern of any hooks."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        yield
+
+
+def _sum_bytes(tensors: dict[Slot, Tensor], slots: set[Slot]) -> int:
+    return sum(4 * tensors[slot].numel() for slot in slots)
+
+
+def compute(
+    job: Job, tensors: dict[Slot, Tensor], eager: set[Slot]
+) -> tuple[list[Tensor], dict[Slot, Tensor]]:
+    """Returns the results, and for a summed job its gradients with respect to the `eager` operands."""
+    results: list[Tensor] = []
+    count, sums = torch.Size(job.lead).numel(), dict[Slot, Tensor]()
+    with job.owner.room_for(list(tensors.values()), job.chunk_bytes + _sum_bytes(tensors, eager)):
+        work = GradientPass(tensors, eager, sums) if eager else Pass(tensors)
+        for rows in job.chunks():
+            with private_graph() if eager else torch.no_grad():
+                parts = work.results(job.formula, rows)
+            if isinstance(work, GradientPass):
+                work.backward(parts, [torch.ones_like(parts[0])])
+            results = results or [part.new_empty((count, *part.shape[1:])) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[rows] = part.detach()
+            del parts, part
+        del work
+    if job.is_summed:
+        return [results[0].sum(dtype=torch.float64)], sums
+    shaped = (result.view(job.lead + result.shape[1:]) for result in results)
+    # Autograd forbids writing to a view that a Function returns.
+    return [(each.movedim(-1, job.axis) if each.ndim else each).detach() for each in shaped], sums
+
+
+def _replay(job: Job, tensors: dict[Slot, Tensor], wanted: set[Slot], given: list[Tensor | None]) -> None:
+    """Computes each chunk again, and adds its gradients to those in the slots."""
+    sums = {slot: slot.gradient for slot in wanted if slot.gradient is not None}
+    with job.owner.room_for(
+        list(tensors.values()), job.chunk_bytes + _sum_bytes(tensors, wanted - set(sums))
+    ):
+        work = GradientPass(tensors, wanted, sums)
+        for rows in job.chunks():
+            with private_graph():
+                parts = work.results(job.formula, rows)
+            work.backward(parts, [g if g is None else g[rows] for g in given])
+            del parts
+        del work
+    for slot, total in sums.items():
+        slot.gradient = total
+
+
+def _replay_plainly(
+    job: Job, tensors: dict[Slot, Tensor], wanted: set[Slot], given: list[Tensor | None]
+) -> None:
+    """The same with PyTorch's own formulas, which have derivatives in turn, and round as in the plain run."""
+    keeps_history, slots = torch.is_grad_enabled(), list(wanted)
+    with torch.enable_grad():
+        # Backward stops at these, though one operand may have been made from another.
+        aliases = {slot: tensor.view_as(tensor) for slot, tensor in tensors.items()}
+    for rows in job.chunks():
+        with torch.enable_grad():
+            parts = Pass(aliases).results(job.formula, rows)
+        own = [g if g is None else g[rows] for g in given]
+        for slot, gradient in zip(
+            slots, gradients_of(parts, own, [aliases[s] for s in slots], keeps_history), strict=True
+        ):
+            _add(slot, gradient)
+
+
+def _add(slot: Slot, gradient: Tensor | None) -> None:
+    if gradient is not None and slot.gradient is not None:
+        gradient = gradient + slot.gradient if torch.is_grad_enabled() else slot.gradient.add_(gradient)
+    slot.gradient = slot.gradient if gradient is None else gradient
+
+
+class Node(torch.autograd.Function):
+    """Its inputs are the operands that one call brings in, and then that call's deferred arguments.
+
+    `make(eager)` gives the results, and any gradients that were computed beside them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        job: Job,
+        operands: dict[Slot, Tensor],
+        own: list[Slot],
+        make: Callable[[set[Slot]], tuple[list[Tensor], dict[Slot, Tensor]]],
+        *inputs: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.job, ctx.own, ctx.slots = job, own, list(operands)
+        ctx.wanted = {slot for slot in slots_with_gradients(job.formula) if operands[slot].requires_grad}
+        ctx.inputs = [(private.meta_like(each), each.device) for each in inputs]
+        results, sums = make(ctx.wanted)
+        ctx.eager = list(sums)
+        ctx.save_for_backward(*operands.values(), *sums.values())
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        senders = frozenset().union(*(each.senders for each in given if isinstance(each, Receipt)))
+        dense = [each.dense if isinstance(each, Receipt) else each for each in given]
+        # Unpacking may run a checkpoint again, whose calls the program's modes have to see.
+        saved = ctx.saved_tensors if any(each is not None for each in dense) else None
+        with private.without_modes():
+            senders |= {_send(ctx, saved, dense)} if saved else set()
+            return None, None, None, None, *_hand_down(ctx, senders)
+
+
+def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> object:
+    """Puts the gradients of all operands below the node in their slots. Returns the sender's mark."""
+    job, sender = ctx.job, object()
+    for slot in ctx.wanted:
+        if slot.backward_pass != private.graph_task_id():
+            slot.gradient, slot.senders, slot.backward_pass = None, set(), private.graph_task_id()
+        slot.senders.add(sender)
+    if ctx.eager and not torch.is_grad_enabled():
+        for slot, total in zip(ctx.eager, saved[len(ctx.slots) :], strict=True):
+            scale = given[0].to(total.dtype)  # type: ignore[union-attr]
+            _add(slot, total * scale if private.keeps_graph() else total.detach().mul_(scale))
+    else:
+        is_plain = torch.is_grad_enabled() or not job.chunk_bytes
+        rows = [each if each is None else job.as_rows(each) for each in given]
+        (_replay_plainly if is_plain else _replay)(
+            job, dict(zip(ctx.slots, saved, strict=False)), ctx.wanted, rows
+        )
+    return sender
+
+
+def _hand_down(ctx: Any, senders: frozenset[object]) -> Iterator[Tensor | None]:
+    owner = ctx.job.owner
+    for place, (model, device) in enumerate(ctx.inputs):
+        if place >= len(ctx.own):
+            yield (
+                Receipt.like(model, device, owner, senders)
+                if senders and ctx.needs_input_grad[4 + place]
+                else None
+            )
+            continue
+        slot = ctx.own[place]
+        gradient, slot.gradient = slot.gradient, None
+        if (
+            gradient is None
+            or slot.backward_pass != private.graph_task_id()
+            or senders.isdisjoint(slot.senders)
+        ):
+            yield None
+        elif slot.senders <= senders:
+            yield gradient.to(model.dtype)
+        else:
+            raise owner.refusal(
+                "a hook or a Function, in backward,", "replaces the gradient of", model.nbytes
+            )

@@ -1,0 +1,59 @@
+"""What deferred tensors ask of the budget that they belong to. `Chunker` answers it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ...swap._planning import BudgetError
+from .policy import Policy
+
+
+class Owner(Protocol):
+    """A `group` is a `deferred.Group`, a `state` a `deferred.State`, and a `call` the name of a call."""
+
+    device: torch.device
+    policy: Policy
+
+    def next_serial(self) -> int: ...
+
+    def may_defer(self, states: list[Any]) -> bool:
+        """Whether a call on these tensors may follow a rule here."""
+
+    def settle(self, group: Any, is_cheap: bool) -> bool:
+        """Makes the group whole and returns True, or commits it. `is_cheap` if chunks need no replay."""
+
+    def outside_other_hooks(self, group: Any) -> AbstractContextManager[object]:
+        """A block whose saved tensors are hidden from any checkpoint that the group did not begin in."""
+
+    def note_chunks(self, group: Any) -> None: ...
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a call of the program's on ordinary tensors."""
+
+    def fetch(self, operands: Sequence[Tensor]) -> None:
+        """Brings the weights among them to the device."""
+
+    def room_for(self, operands: Sequence[Tensor], coming: int) -> AbstractContextManager[None]:
+        """A block that has these on the device, and room for `coming` bytes."""
+
+    def require_room(self, call: str, nbytes: int) -> None: ...
+
+    def refusal(self, call: str, why: str, nbytes: int) -> BudgetError: ...
+
+    def is_ordinary(self, value: Any) -> bool:
+        """Whether it is a tensor that can be an operand."""
+
+    def wants_copy(self, operand: Tensor) -> bool: ...
+
+    def source(self, operand: Tensor, is_own: bool) -> Any:
+        """Returns a `deferred.Source`."""
+
+    def epoch(self) -> object:
+        """It changes with each backward pass, update and step."""
+
+    def checksum(self, operand: Tensor) -> Tensor: ...
+
+    def new_tensor(self, state: Any) -> Tensor: ...

@@ -1,0 +1,168 @@
+"""Calls that treat each element by itself, and the means of applying any function to rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import private
+from .calls import Call, Undeferrable
+from .deferred import state_of
+from .formulas import Applied, Formula, Slot
+
+_CASTS = frozenset(
+    [
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+        "long",
+        "int",
+        "bool",
+        "contiguous",
+        "clone",
+    ]
+)
+# PyTorch does not tag these as pointwise in every release.
+_UNTAGGED = (
+    "gelu silu softplus mish leaky_relu elu hardswish hardtanh relu6 logsigmoid softsign masked_fill where "
+    "floor_divide clip isfinite isneginf isposinf negative multiply divide subtract rsub"
+)
+# These have a wide value of their own inside, besides what they are given and return.
+_NORMALISING = "logsumexp", "cross_entropy"
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    if name in _CASTS or name in _UNTAGGED.split():
+        return True
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    tags = [tag for each in packet.overloads() for tag in getattr(packet, each).tags] if packet else []
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+def with_tensors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """The call as a function of its tensors. It keeps none of those that it was made with."""
+    gap = object()
+    if any(
+        isinstance(leaf, Tensor)
+        for each in (*args, *kwargs.values())
+        if not isinstance(each, Tensor)
+        for leaf in private.leaves_of(each)
+    ):
+        raise Undeferrable
+    values = [gap if isinstance(each, Tensor) else each for each in (*args, *kwargs.values())]
+    count, names = len(args), list(kwargs)
+
+    def run(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        filled = [next(given) if each is gap else each for each in values]
+        return function(*filled[:count], **dict(zip(names, filled[count:], strict=True)))
+
+    return run
+
+
+def by_rows(
+    call: Call, function: Callable[..., Any], tensors: list[Tensor], lead: tuple[int, ...], axis: int
+) -> tuple[Formula, Any]:
+    """Returns the formula of `function` on the tensors' rows, and its result for a row of zeros.
+
+    That shows the result's type and width, and how much memory the call would need if it were whole.
+    """
+    parts: list[Formula | Slot] = []
+    samples = []
+    for tensor in tensors:
+        width = tensor.shape[axis] if tensor.ndim >= -axis else 1
+        if state_of(tensor) or tensor.numel() != width:
+            parts.append(call.rows(tensor, lead, axis))
+            samples.append(torch.zeros(1, width, dtype=tensor.dtype, device=call.device))
+        else:  # all rows get the same; a scalar stays one, since that decides the result's type
+            parts.append(call.operand(tensor := tensor.reshape(1, width) if tensor.ndim else tensor))
+            samples.append(tensor.detach())
+        samples[-1].requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> None:
+        saved[tensor.data_ptr()] = tensor.nbytes
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: samples[0]):
+            sample = function(*samples)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        raise Undeferrable from None  # the call on ordinary tensors will say what is wrong
+    results = private.leaves_of(sample)
+    if not all(isinstance(each, Tensor) and each.device == call.device for each in results):
+        raise Undeferrable
+    deferred = [row for row, tensor in zip(samples, tensors, strict=True) if state_of(tensor)]
+    shared = {row.data_ptr() for row, part in zip(samples, parts, strict=True) if isinstance(part, Slot)}
+    inner = deferred[0].nbytes * (call.operation in _NORMALISING)
+    made = sum(each.nbytes for each in results if each is not samples[0])
+    backward = sum(size for at, size in saved.items() if at not in shared) + inner + made
+    backward += sum(row.nbytes for row in deferred if row.requires_grad)
+    rows = torch.Size(lead).numel()
+    assert call.group
+    call.group.note_need(call.input_bytes + rows * (made + inner), rows * backward * results[0].requires_grad)
+    return Applied(function, tuple(parts), call.settings), (sample if sample is not samples[0] else None)
+
+
+def pointwise_formula(
+    call: Call, function: Callable[..., Any], tensors: list[Tensor]
+) -> tuple[Formula, tuple[int, ...], Tensor | None, int]:
+    axis = next(state.axis for each in tensors if (state := state_of(each)))
+    try:
+        shape = list(torch.broadcast_tensors(*map(private.meta_like, tensors))[0].shape)  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        raise Undeferrable from None
+    width = shape.pop(axis)
+    formula, sample = by_rows(call, function, tensors, tuple(shape), axis)
+    if sample is not None and not (isinstance(sample, Tensor) and sample.shape == (1, width)):
+        raise Undeferrable
+    return formula, tuple(shape), sample, axis
+
+
+def pointwise(call: Call, function: Any = None) -> Tensor:
+    """`function` takes the place of the call's own, with the same arguments."""
+    name, tensors = call.operation, call.tensors
+    if name in _CASTS and (len(tensors) > 1 or "memory_format" in call.kwargs):
+        if name not in ("to", "type_as") or tensors[-1].device != call.device or len(call.args) != 2:
+            raise Undeferrable
+        function, tensors = functools.partial(Tensor.to, dtype=tensors[1].dtype), tensors[:1]
+        if not state_of(tensors[0]):
+            return function(tensors[0])  # type: ignore[no-any-return]
+    else:
+        function = with_tensors(function or call.function, call.args, call.kwargs)
+    formula, lead, sample, axis = pointwise_formula(call, function, tensors)
+    if sample is None:  # it returns its argument
+        if name != "contiguous" or tensors[0].is_contiguous():
+            return tensors[0]
+        if axis != -1:
+            raise Undeferrable
+        sample = torch.empty(tensors[0].shape[-1], dtype=tensors[0].dtype, device="meta")
+    result = call.defer(formula, lead, sample, axis)
+    if name == "clone":
+        note_copy(result, tensors[0])
+    return result
+
+
+def note_copy(result: Tensor, original: Tensor) -> None:
+    own, other = state_of(result), state_of(original)
+    if (
+        own
+        and other
+        and not result.requires_grad
+        and (own.axis, result.shape) == (other.axis, original.shape)
+    ):
+        own.copied = other.copied or other
+
+
+def dropout(call: Call) -> Tensor:
+    """Only one that does nothing: chunks could not repeat the plain run's mask."""
+    given = call.by_name()
+    if given["p"] and given["training"]:
+        raise Undeferrable
+    return given["input"]  # type: ignore[no-any-return]

@@ -1,0 +1,250 @@
+"""The deferred tensor as the program sees it: what each call on one does."""
+
+import contextlib
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._budget import roles
+from .._compat import private
+from .._compat.modes import is_pytorchs_own, keep_from_compiler
+from . import pointwise, rules
+from .calls import Call, Undeferrable
+from .deferred import Family, HasState, Source, State, WithHistoryOf, exchange, has_foreign_history, state_of
+from .formulas import Applied, Picked
+
+# These need no values.
+_METADATA = re.compile(
+    r"shape|dtype|device|layout|ndim|size|dim|ndimension|stride|storage_offset|numel|nelement|element_size|itemsize"
+    r"|nbytes|requires_grad|grad|grad_fn|output_nr|retains_grad|names|get_device|is_(?!nonzero|set_to|pinned|shared)\w+"
+    r"|_is_\w+|_version|_base|_cdata|_backward_hooks=?|register_hook|has_names|__(len|hash|dir)__|result_type"
+)
+# These need only the shape and the type.
+_MAKERS = re.compile(r"new_\w+|\w+_like")
+# These are about its place in the graph. In a committed group they meet a `Receipt` for its gradient.
+_AUTOGRAD = "retain_grad", "backward", "grad"
+_PRINTED_WHOLE = 1000  # elements
+
+
+class Deferred(HasState):
+    """A wide tensor that is computed only where it is read. See deferred.py."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _answer(function, *_ordinary_where_possible((args, roles.complete(function, args, kwargs))))
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For C++ code, and for autograd itself, which has already made its nodes."""
+        with private.without_modes(), torch.no_grad():
+            args, kwargs = _ordinary_where_possible((args, kwargs or {}))
+            if not (states := _states_in((args, kwargs))):
+                return function(*args, **kwargs)
+            name, owner = function.__name__.partition(".")[0], states[0].group.owner
+            if name in ("detach", "alias") or (name == "view" and tuple(args[1]) == args[0].shape):
+                return _detached(args[0], states[0])
+            if function._schema.is_mutable or function.is_view:
+                raise owner.refusal(
+                    str(function), "writes to or shares the memory of", states[0].layout.nbytes
+                )
+            args, kwargs = private.map_leaves(functools.partial(_values_of, name), (args, kwargs))
+            return function(*args, **kwargs)
+
+
+def _states_in(values: object) -> list[State]:
+    return [state for each in private.leaves_of(values) if (state := state_of(each))]
+
+
+def _ordinary_where_possible(values: Any) -> Any:
+    """C++ may have kept a deferred tensor whose Python object has since become an ordinary one."""
+    if not any(state.ordinary is not None for state in _states_in(values)):
+        return values
+    return private.map_leaves(
+        lambda each: each if (s := state_of(each)) is None or s.ordinary is None else s.ordinary, values
+    )
+
+
+def new_tensor(state: State, device: torch.device) -> Tensor:
+    keep_from_compiler(Deferred.__torch_function__.__code__, and_all_it_calls=True)
+    tensor: Tensor = private.wrapper_like(Deferred, state.layout, device)
+    vars(tensor)["_deferred"] = state
+    return tensor
+
+
+def become(tensor: Tensor, state: State, ordinary: Tensor) -> None:
+    """The program's object turns into the ordinary tensor."""
+    if any(ordinary is each for each in private.leaves_of(state.call and state.call.arguments)):
+        ordinary = ordinary.view_as(ordinary)
+    if is_foreign := has_foreign_history(tensor, state):
+        with torch.enable_grad():
+            ordinary = WithHistoryOf.apply(tensor, [ordinary])  # type: ignore[no-untyped-call]
+    hooks = private.tensor_hooks_of(tensor)
+    exchange(tensor, ordinary)
+    if hooks is not None and not is_foreign:
+        private.set_tensor_hooks(tensor, hooks)
+    state.ordinary, state.sources, state.call, state.copied = tensor, {}, None, None
+
+
+def _detached(tensor: Tensor, state: State) -> Tensor:
+    call = Call(state.group.owner, Tensor.detach, (tensor,), {})
+    call.group = state.group.leader()
+    call.note_formula(state)
+    formulas = [(state.formula, state.axis)]
+    (result,) = call.defer_views(state.base, state.base_shape, [state.layout], state.family, formulas, True)
+    vars(result)["_deferred"].copied = state.copied or state
+    return result
+
+
+def _answer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not (states := _states_in((args, kwargs))):
+        return function(*args, **kwargs)
+    owner, name = states[0].group.owner, Call.name_of(function)
+    with private.without_modes():
+        if (_METADATA.fullmatch(name) and function is not torch.autograd.grad) or (
+            name == "type" and len(args) == 1 and not kwargs.get("dtype")
+        ):
+            return function(*args, **kwargs)
+        if _MAKERS.fullmatch(name) and len(states) == 1 and state_of(args[0]):
+            model = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
+            return function(model, *args[1:], **kwargs)
+        if (
+            owner.may_defer(states)
+            and (is_pytorchs_own(function) or function.__name__ == "__get__")
+            and kwargs.get("out") is None
+        ):
+            with contextlib.suppress(Undeferrable):
+                return _by_rule(Call(owner, function, args, kwargs).copy_small_arguments())
+        args, kwargs = _ordinary_where_possible((args, kwargs))
+        for group in {state.group.leader() for state in _states_in((args, kwargs))}:
+            owner.settle(group, is_cheap=False)
+        args, kwargs = _ordinary_where_possible((args, kwargs))
+        if not _states_in((args, kwargs)):
+            pass
+        elif name in _AUTOGRAD:
+            return function(*args, **kwargs)
+        elif name in ("__repr__", "__format__") and args[0].numel() > _PRINTED_WHOLE:
+            return _summary(args[0])
+        else:
+            return _on_copies(Call(owner, function, args, kwargs))
+    return owner.run(function, args, kwargs)
+
+
+def _written(call: Call) -> list[Any]:
+    """The arguments that the call writes to, going by its name and options."""
+    writes = roles.is_in_place(call.name) or call.name.endswith("=") or call.kwargs.get("inplace")
+    return list(private.leaves_of([call.args[:1] if writes else (), call.kwargs.get("out")]))
+
+
+def _by_rule(call: Call) -> Any:
+    if not any(isinstance(each, Tensor) for each in _written(call)):
+        if rule := rules.rule_for(call):
+            return rule(call)
+        raise Undeferrable
+    tensor, function = call.args[0], call.function
+    if not (state := state_of(tensor)):
+        raise Undeferrable
+    # A write cannot be postponed, so the choice is made now, for what a typical next call needs.
+    group, size = state.group.leader(), state.layout.nbytes
+    group.note_need(2 * size, 3 * size * tensor.requires_grad)
+    if call.owner.settle(group, is_cheap=False):
+        raise Undeferrable
+    if state.family.copies or (tensor.requires_grad and not torch.is_grad_enabled()):
+        raise Undeferrable
+    if call.name == "__setitem__":
+        result = _with_columns_set(call, state)
+    elif not pointwise.is_pointwise(call.operation):
+        raise Undeferrable
+    else:
+        result = pointwise.pointwise(
+            call, lambda first, *rest, **options: function(first.clone(), *rest, **options)
+        )
+    if result.shape != tensor.shape:
+        raise Undeferrable
+    # Its views, and the tensor that it is a view of, cannot follow the write.
+    if private.tensor_hooks_of(tensor):
+        raise Undeferrable
+    state.family.writer = call.name
+    exchange(tensor, result)
+    return None if call.name == "__setitem__" else tensor
+
+
+def _with_columns_set(call: Call, state: State) -> Tensor:
+    """For `x[..., columns] = number`, as when tokens are ruled out."""
+    tensor, index, number = call.args
+    *others, columns = index if isinstance(index, tuple) else (index,)
+    is_all = len(others) == tensor.ndim - 1 and all(isinstance(o, slice) and o == slice(None) for o in others)
+    if (
+        not (is_all or (len(others) == 1 and others[0] is ...))
+        or state.axis != -1
+        or isinstance(number, Tensor)
+        or state_of(columns)
+        or columns is None
+    ):
+        raise Undeferrable
+    mask = torch.zeros(state.width, dtype=torch.bool, device=call.device)
+    mask[columns] = True
+    return pointwise.pointwise(Call(call.owner, Tensor.masked_fill, (tensor, mask, number), {}))
+
+
+def _values_of(name: str, value: Any) -> Any:
+    """For a deferred tensor, an ordinary one with its values and its place in the graph."""
+    if not (state := state_of(value)):
+        return value
+    owner = state.group.owner
+    owner.require_room(name, state.layout.nbytes)
+    is_foreign = has_foreign_history(value, state) and not state.copied
+    call = Call(owner, Tensor.clone, (value,), {}, name)
+    with (
+        torch.set_grad_enabled(torch.is_grad_enabled() and not is_foreign),
+        owner.outside_other_hooks(state.group),
+    ):
+        state = call.take(value, state, at_any_cost=True)
+        state.group.leader().commit()
+        (copy,) = call.compute(state.formula, state.lead, state.axis)
+    if value.is_contiguous():
+        copy = copy.contiguous()
+    return WithHistoryOf.apply(value, [copy]) if is_foreign else copy  # type: ignore[no-untyped-call]
+
+
+def _on_copies(call: Call) -> Any:
+    """A copy that the program keeps is watched, since writes to it do not reach the deferred tensor."""
+    owner, copies = call.owner, dict[int, tuple[Tensor, Family]]()
+    if written := _states_in(_written(call)):
+        raise owner.refusal(call.name, "writes to", written[0].layout.nbytes)
+
+    def copy_of(value: Any) -> Any:
+        if (state := state_of(value)) and id(value) not in copies:
+            copies[id(value)] = _values_of(call.name, value), state.family
+        return copies[id(value)][0] if state else value
+
+    args, kwargs = private.map_leaves(copy_of, (call.args, call.kwargs))
+    before = [Source(owner, copy) for copy, _ in copies.values()]
+    with private.with_modes():
+        result = owner.run(call.function, args, kwargs)
+    storages = [each.untyped_storage() for each in private.leaves_of(result) if owner.is_ordinary(each)]
+    for source, (copy, family) in zip(before, copies.values(), strict=True):
+        is_shared = any(each is copy.untyped_storage() for each in storages) or roles.escapes(call.name)
+        if (is_shared and call.name not in ("__reduce_ex__", "__deepcopy__")) or source.has_changed():
+            family.copies.append(source)
+    return result
+
+
+def _summary(tensor: Tensor) -> str:
+    """PyTorch prints a large tensor from its edges, so only those are computed."""
+    state, edge = vars(tensor)["_deferred"], private.printed_edge()
+
+    def edges(size: int) -> list[int]:
+        return [*range(edge + 1), *range(size - edge, size)] if size > 2 * edge else list(range(size))
+
+    rows = torch.arange(torch.Size(state.lead).numel(), device=tensor.device).view(state.lead)
+    for axis, size in enumerate(state.lead):
+        rows = rows.index_select(axis, rows.new_tensor(edges(size)))
+    call, columns = Call(state.group.owner, Tensor.__repr__, (tensor,), {}), edges(state.width)
+    with torch.no_grad():
+        call.take(tensor, state, at_any_cost=True)
+        formula = Applied(lambda values: values[:, columns], (Picked(state.formula, rows.flatten()),))
+        (sample,) = call.compute(formula, tuple(rows.shape), state.axis)
+    return private.printed_in_short(sample)

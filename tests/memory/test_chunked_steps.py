@@ -1,0 +1,240 @@
+"""When a budget runs a layer in chunks, and what that does for a step's memory."""
+
+import contextlib
+import gc
+
+import emulated
+import pytest
+import ranks
+import torch
+from chunk_runs import level
+from sharded_models import full
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import stepkit
+from stepkit.swap import BudgetError
+from stepkit.torch import MemoryBudget
+
+MiB = 2**20
+WORDS, WIDTH, ROWS = 4096, 32, 512
+LOGITS = 4 * WORDS * ROWS
+on_both = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+on_cpu = pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+
+
+class Language(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+
+    def forward(self, tokens):
+        logits = self.head(self.table(tokens).tanh())
+        return F.cross_entropy(logits, tokens.roll(1)), logits
+
+
+def train(on, make_budget, lengths=(ROWS,) * 3, keeps_logits=False, model=None):
+    """Returns the weights, each step's peak above the start, and the reports."""
+    gc.collect()
+    model = model or Language().to(on.name)
+    optimizer, start = torch.optim.SGD(model.parameters(), lr=1), on.level()
+    block, peaks, reports = make_budget(start, model, optimizer), [], []
+    for length in lengths:
+        peak = on.watch_peak()
+        with block:
+            for part in range(2):
+                outputs = model(torch.arange(part, length + part, device=on.name))[: 1 + keeps_logits]
+                outputs[0].backward()
+                del outputs
+            optimizer.step()
+            optimizer.zero_grad()
+        peaks.append(peak() - start)
+        reports += [block.report()] if isinstance(block, MemoryBudget) else []
+    return [p.numpy(force=True).copy() for p in model.parameters()], peaks, reports
+
+
+def plainly(*_):
+    return contextlib.nullcontext()
+
+
+def within(on, size, gives_state=False, **options):
+    return lambda start, *state: on.budget(start + size, *state[: 2 * gives_state], link=10, **options)
+
+
+def same_bits(first, second):
+    return all((a == b).all() for a, b in zip(first, second, strict=True))
+
+
+@on_both
+@pytest.mark.parametrize("gives_state", [False, True])
+def test_every_step_fits_in_less_than_its_logits_whatever_its_length(on, gives_state):
+    lengths = (ROWS, 700, 400, *[ROWS] * 7, 900)
+    expected, *_ = train(on, plainly, lengths)
+    with pytest.warns(UserWarning, match="from 32 to 4096 features ran in chunks") as caught:
+        weights, peaks, reports = train(
+            on, within(on, LOGITS * 3 // 4, gives_state), lengths, keeps_logits=True
+        )
+    assert len(caught) == 1
+    assert max(peaks) <= LOGITS * 3 // 4
+    assert all(len(report.approximations) == 1 for report in reports)
+    assert "Not the plain run's bits" in str(reports[-1])
+    torch.testing.assert_close(weights, expected)
+
+
+@on_both
+def test_a_step_that_fits_by_other_means_keeps_its_bits(on):
+    expected, *_ = train(on, plainly)
+    weights, peaks, reports = train(on, within(on, size := 3 * LOGITS + 3 * MiB))
+    assert same_bits(weights, expected)
+    assert max(peaks) <= size
+    assert not any(report.approximations for report in reports)
+
+
+@on_both
+def test_exact_refuses_and_says_what_would_help(on):
+    with pytest.raises(BudgetError, match="With exact=False"):
+        train(on, within(on, LOGITS, exact=True))
+
+
+@on_both
+def test_without_exact_chunks_are_used_where_they_are_quicker(on):
+    assert train(on, within(on, 4 * LOGITS, exact=False))[2][-1].approximations
+    assert not train(on, within(on, 40 * LOGITS, exact=False))[2][-1].approximations
+
+
+def test_exact_has_three_values():
+    with pytest.raises(TypeError, match="exact is 'no'; expected None, True or False"):
+        MemoryBudget("1GiB", exact="no")
+
+
+@on_cpu
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+def test_logits_that_the_program_keeps_go_to_chunks_after_one_step(on):
+    _, peaks, reports = train(on, within(on, size := 3 * LOGITS + 5 * MiB), keeps_logits=True)
+    assert [bool(report.approximations) for report in reports] == [False, True, True]
+    assert peaks[0] == size + reports[0].overshoot_bytes
+    assert max(peaks[1:]) <= size
+
+
+@on_cpu
+def test_a_resumed_run_keeps_its_bits(on):
+    size, lengths = on.level() + LOGITS, (ROWS, 700, ROWS, 600)
+
+    def budget(*_):
+        return on.budget(size, exact=False)
+
+    expected, *_ = train(on, budget, lengths)
+    train(on, budget, lengths[:2], model=(model := Language()))
+    ballast = torch.ones(MiB // 4)
+    assert same_bits(train(on, budget, lengths[2:], model=model)[0], expected)
+    del ballast
+
+
+@on_both
+def test_evaluation(on):
+    model, tokens = Language().to(on.name), torch.arange(ROWS, device=on.name)
+    with torch.no_grad():
+        loss, logits = model(tokens)
+        expected = loss.item(), logits.argmax(-1).tolist()
+        del logits
+        budget, peak = on.budget(size := on.level() + LOGITS // 2, exact=False), on.watch_peak()
+        with budget:
+            loss, logits = model(tokens)
+            assert (loss.item(), logits.argmax(-1).tolist()) == (pytest.approx(expected[0]), expected[1])
+            assert peak() <= size
+            with pytest.raises(BudgetError, match=r"cumprod reads all of a tensor of 8\.00 MiB"):
+                logits.cumprod(0)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, 1024), nn.Linear(16, 1024), nn.Linear(1024, 16)
+
+    def forward(self, x):
+        return x + self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+@on_both
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_wide_mlp(on, reentrant):
+    def gradients(block):
+        model.zero_grad()
+        for _ in range(7):
+            with block:
+                x = batch
+                for layer in model:
+                    x = layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)
+                x.square().mean().backward()
+        return [p.grad.numpy(force=True).copy() for p in model.parameters()]
+
+    torch.manual_seed(0)
+    model = nn.ModuleList(Gated() for _ in range(3)).to(on.name)
+    batch = torch.randn(2048, 16, device=on.name, requires_grad=True)
+    expected = gradients(contextlib.nullcontext())
+    budget, peak = on.budget(size := on.level() + 6 * MiB, exact=False), on.watch_peak()  # one layer has 32
+    torch.testing.assert_close(gradients(budget), expected)
+    assert peak() <= size
+
+
+@on_both
+def test_a_first_step_makes_room_before_a_large_call(on):
+    model = nn.Sequential(
+        *(m for _ in range(12) for m in (nn.Linear(256, 256), nn.Tanh())), nn.Linear(256, 1792)
+    )
+    model, batch = model.to(on.name), torch.ones(1024, 256, device=on.name)
+    budget, peak = on.budget(size := on.level() + 24 * MiB, exact=True), on.watch_peak()
+    with budget:
+        F.cross_entropy(model(batch), batch[:, 0].long()).backward()
+    assert peak() <= size
+
+
+@pytest.mark.parametrize(
+    "tier", [pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.emulator])], indirect=True
+)
+def test_chunks_do_not_wait_for_the_gpu(on):
+    model, tokens = Language().to(on.name), torch.arange(ROWS, device=on.name)
+    budget = on.budget(on.level() + LOGITS, exact=False)
+    for _ in range(6):
+        emulated.journal()
+        with budget:
+            model(tokens)[0].backward()
+    assert not [line for line in emulated.journal() if "sync" in line.lower()]
+    assert budget.report().approximations
+
+
+def on_two_ranks(rank, size, way):
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+
+    def gradients(make_block):
+        model = Language()
+        if way.startswith("DDP"):
+            wrapped = DistributedDataParallel(model, find_unused_parameters=way != "DDP")
+        else:
+            if way != "FSDP2":
+                fully_shard(model.head)
+            wrapped = fully_shard(model)
+        block = make_block()
+        for step in range(3):
+            with block:
+                loss, logits = wrapped(tokens := torch.arange(ROWS) + rank + step)
+                (loss + logits.log_softmax(-1).gather(-1, tokens[:, None]).mean()).backward()
+        return [full(p.grad) for p in model.parameters()], block
+
+    stepkit.use_virtual_memory()
+    expected, _ = gradients(contextlib.nullcontext)
+    found, budget = gradients(lambda: MemoryBudget(level() + LOGITS * 3 // 2, exact=False))
+    torch.testing.assert_close(found, expected)
+    assert budget.report().approximations
+
+
+@pytest.mark.subprocess
+def test_ddp_and_fsdp2():
+    with contextlib.closing(ranks.Processes(2)) as processes:
+        for way in ("DDP", "DDP that looks for unused parameters", "FSDP2", "FSDP2 with the head as a unit"):
+            processes.run(on_two_ranks, way)
