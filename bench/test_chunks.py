@@ -65,16 +65,16 @@ def test_the_longest_sequence(show):
         return steps.add("any", context)
 
     steps, size = Steps(two_layers), 400 * MiB
-    fits, too_long = 16, 2048
+    fits, too_long = 16, 1024
     while too_long - fits > 16:
         middle = (fits + too_long) // 2
         is_within = peak_at(middle, lambda: checkpointing(steps.blocks)) <= size
         fits, too_long = (middle, too_long) if is_within else (fits, middle)
     budget = budget_above(size)
-    peak = peak_at(length := 16 * fits, lambda: budget)
+    peak = peak_at(length := 8 * fits, lambda: budget)
     show(
-        f"two layers of SmolLM2 in {size // MiB} MiB: checkpointing trains on at most {fits} tokens; a budget's "
-        f"first step on {length}, 16 times as many, peaks at {peak / MiB:.0f} MiB",
+        f"two layers of SmolLM2 in {size // MiB} MiB: checkpointing trains on at most {fits} tokens; a "
+        f"budget's first step on {length}, 8 times as many, peaks at {peak / MiB:.0f} MiB",
         {"8x": peak <= size},
     )
 

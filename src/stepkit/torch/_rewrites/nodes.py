@@ -196,7 +196,8 @@ def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> ob
     if ctx.eager and not torch.is_grad_enabled():
         for slot, total in zip(ctx.eager, saved[len(ctx.slots) :], strict=True):
             scale = given[0].to(total.dtype)  # type: ignore[union-attr]
-            _add(slot, total * scale if private.keeps_graph() else total.detach().mul_(scale))
+            # Autograd adds a tied weight's other gradient to a new tensor in place, but not to a saved one.
+            _add(slot, total * scale)
     else:
         is_plain = torch.is_grad_enabled() or not job.chunk_bytes
         rows = [each if each is None else job.as_rows(each) for each in given]
