@@ -196,11 +196,14 @@ def test_the_tradeoff_and_the_page(tier, memory, tmp_path):
 
 def test_logits_that_do_not_fit_are_named(tier, memory):
     model = nn.Sequential(nn.Embedding(4900, 16), nn.Linear(16, 4900)).to(tier.device)
-    tokens, budget = torch.randint(4900, (512,), device=tier.device), memory.budget(10 * MiB, model)
+    tokens, budget = (
+        torch.randint(4900, (512,), device=tier.device),
+        memory.budget(10 * MiB, model, exact=True),
+    )
     with pytest.raises(BudgetError) as raised, budget:
         nn.functional.cross_entropy(model(tokens), tokens).backward()
     assert "9.57 MiB, float32 [512, 4900]: the logits, from layer 1" in str(raised.value)
-    assert re.search(r"That was in forward.*chunked loss", str(raised.value), re.S)
+    assert re.search(r"That was in forward.*With exact=False", str(raised.value), re.S)
     del raised
     gc.collect()
 

@@ -400,8 +400,9 @@ def test_the_mode_is_there_only_while_it_is_of_use(on):
             assert not has_torch_function((batch,))
         return seen[-2:]
 
-    assert modes(2**30, 1) == [True, False]
-    assert modes(2**30, 5) == modes(2**20, 1, is_training=False) == [False, False]
+    # A step that is not followed has it, to see which products are large.
+    assert modes(2**30, 1) == modes(2**20, 1, is_training=False) == [True, False]
+    assert modes(2**30, 6) == [False, False]
     assert modes(2**20, 5) == [True, False]
 
 

@@ -299,6 +299,10 @@ for length in range(1, int(sys.argv[1]) + 1):
 """
 
 
+WIDE = f"""{COMMON}
+logits = nn.Linear(8, 4096)(torch.ones(512, 8))
+nn.functional.cross_entropy(logits, torch.arange(512)).backward()
+"""
 GREEDY_MODEL = f"""{COMMON}
 (model := nn.Linear(1, 1)).register_forward_hook(lambda *_: torch.ones(4 << 20)[0] + 1)
 torch.no_grad()(model)(torch.ones(1))
@@ -346,7 +350,7 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
     [
         (
             ["--budget", "lots", "train.py"],
-            "print('ran')",
+            "print('started')",
             1,
             "--budget is 'lots'; expected a number of bytes",
         ),
@@ -373,6 +377,8 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
             0,
             "after an evaluation the script needed 16.",
         ),
+        (["--budget", "8MiB", "train.py"], WIDE, 0, "ran in chunks"),
+        (["--budget", "8MiB", "--exact", "train.py"], WIDE, 1, "With exact=False"),
         (["train.py"], OWN_BUDGET, 0, "the script set a budget of its own"),
     ],
     ids=[
@@ -385,13 +391,15 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
         "evaluation",
         "inference",
         "after an evaluation",
+        "chunks",
+        "exact",
         "its own budget",
     ],
 )
 def test_what_goes_wrong_is_said(tmp_path, arguments, source, status, message):
     (tmp_path / "train.py").write_text(source)
     done = python(tmp_path, "-m", "stepkit", "run", *arguments)
-    assert (done.returncode, "ran" in done.stdout.split()) == (status, False)
+    assert (done.returncode, "started" in done.stdout.split()) == (status, False)
     assert message in done.stderr
 
 

@@ -180,7 +180,10 @@ PATCHED = {
         lambda model: SwapScheduler("1MiB"),
         f"{ORIGINS} _compiled_call_impl _engine_run_backward",
     ),
-    "budget": (lambda model: MemoryBudget("1TB"), f"{ORIGINS} _compiled_call_impl _engine_run_backward"),
+    "budget": (
+        lambda model: MemoryBudget("1TB"),
+        f"{ORIGINS} _compiled_call_impl _engine_run_backward __init__ forward",
+    ),
     "profiler": (LayerProfiler, "_compiled_call_impl _engine_run_backward __init__"),
     "weights": (
         lambda model: SwapScheduler("1MiB", model),
@@ -205,4 +208,4 @@ def test_only_the_patches_on_the_limits_page_are_made(user):
     counters = {"next_id"}  # of PyTorch's hook handles
     assert (set(inside) - counters, set(changed()) - counters) == (set(expected.split()), set())
     limits = (CSRC.parent / "docs/limits.md").read_text()
-    assert all(f".{name}`" in limits for name in expected.split())
+    assert all(f"{name}`" in limits for name in expected.split())

@@ -95,8 +95,9 @@ void Engine::note_divisible(double share) {
 }
 
 void Engine::expect_growth(Bytes bytes) {
-  if (!in_step() || has_plan()) return;
+  if (!in_step() || recording_->entries.empty() || has_plan()) return;
   most_growth_ = std::max(most_growth_, bytes);
+  const size_t earlier = recording_->entries.back().pauses.size();
   pause(false);
   try {
     prepare_replay({}, bytes, 0);
@@ -105,6 +106,8 @@ void Engine::expect_growth(Bytes bytes) {
     throw;
   }
   resume();
+  std::vector<Recording::Pause>& pauses = recording_->entries.back().pauses;
+  for (size_t i = earlier; i < pauses.size(); ++i) pauses[i].is_replay = false;
 }
 
 Bytes Engine::unmovable_bytes() {
@@ -196,6 +199,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   const bool waited = store_.take_waited() || trimmed;
   if (!is_recorded) return;
   if (waited || !entry.copies.empty() || store_.resident_bytes() != resident_before) meter_.read();
+  if (op == 0) meter_.excuse_start();
   if (waited) entry.resumed.emplace().set(queue);
   record(std::move(entry));
   if (recording_->complete && mover_.follower.is_new()) start_following();

@@ -31,12 +31,18 @@ class Meter {
 
   // What the allocator says it could hand out wavers, and each change of the ceiling costs new plans.
   void begin_step() {
-    reached_ = 0;
-    client_.take_peak();  // which is from before the step
-    const std::optional<Usage> now = client_.usage();
+    const Bytes most_before = most_reached_;
+    read();
+    reached_ = 0, most_reached_ = most_before;  // that reading's peak is from before the step
+    const std::optional<Usage>& now = usage_;
     if (!now) return;
     const Bytes usable = now->capacity >= budget_ ? budget_ : now->capacity - drift_of(now->capacity);
     if (now->capacity < offered_ || usable == budget_ || usable > offered_ + offered_ / 16) offered_ = usable;
+  }
+
+  // For after a step's first moves. If it began over the budget, that was the program's doing before it.
+  void excuse_start() {
+    if (reached_ > budget_) client_.take_peak(), reached_ = 0;
   }
 
   // The step's true peak, with what the engine's own moves took. Nothing if the allocator cannot tell.

@@ -24,7 +24,6 @@ from .accounting import MemoryAccounting, StepFigures
 from .memory import State, TorchMemory, failed_request
 from .modules import StepParts, refuse_wrappers
 from .recomputer import Recomputer
-from .refusal import about_own_loss
 from .saved import SavedTensorHooks
 from .updates import UpdateHooks
 from .weights import WeightHooks
@@ -161,7 +160,7 @@ class Budget(Swapping):
         # The collector cannot see through the engine, so that must not hold the accounting, which holds it.
         def explain(needed: int, op_has_ended: bool) -> str:
             text = alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
-            remark = owner._about_own_loss(needed) if (owner := budget()) else ""
+            remark = calls.about_own_loss(needed) if (calls := recomputer()) else ""
             return f"{text}\n{remark}" if remark else text
 
         def make_step(tape: _core.Tape | None) -> _core.Step:
@@ -174,12 +173,10 @@ class Budget(Swapping):
         self._accounting = MemoryAccounting(
             state, self._step, self._model, self._finds_all_state, self._exact
         )
-        accounting, budget = weakref.ref(self._accounting), weakref.ref(self)
+        accounting = weakref.ref(self._accounting)
+        recomputer = weakref.ref(self._recomputer) if self._recomputer else lambda: None
         self._weights = None if self._model is None else WeightHooks(state, self._model)
         return state
-
-    def _about_own_loss(self, needed: int) -> str:
-        return about_own_loss(needed, *self._recomputer.largest_product) if self._recomputer else ""
 
     def _adopt(self) -> None:
         if self._weights:
@@ -329,7 +326,7 @@ class Budget(Swapping):
                 peak_by_layer=layers,
                 reserved_bytes=reserved,
                 approximations=list(self._figures.approximations),
-                _remark=self._about_own_loss(report.min_budget),
+                _remark=self._recomputer.about_own_loss(report.min_budget) if self._recomputer else "",
             )
         # Checkpointing does nothing for weights.
         return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report

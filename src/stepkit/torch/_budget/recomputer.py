@@ -18,7 +18,7 @@ from .._compat.settings import tuning_watch
 from .._rewrites import foresight
 from .._rewrites.chunker import Chunker
 from .._rewrites.tensor import Deferred
-from . import roles
+from . import refusal, roles
 from .memory import State
 from .replays import ReplayParts, Statistic
 from .verifier import ReplayVerifier
@@ -61,7 +61,7 @@ class Recomputer:
         self.step = make_step(self.tape)
         self._mode = CallMode(self.tape.recorder())
         self.chunker = Chunker(state, self.step, exact, self._mode.record, obstacles)
-        self.largest_product = foresight.LargestProduct()
+        self._largest_product = foresight.LargestProduct()
         self._is_in_step = self._is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
         self.watch, self.note_buffer, self.note_hidden = (
@@ -125,9 +125,12 @@ class Recomputer:
             self.tape.has_deferred = self.chunker.has_deferred
             if result is None and not self._swapper.has_plan and self.step.is_in_forward():
                 self.chunker.expect(size := foresight.bytes_for(function.__name__, args, kwargs or {}))
-                if size > self.largest_product.nbytes:
-                    self.largest_product = foresight.LargestProduct(size, foresight.calling_module())
+                if size > self._largest_product.nbytes:
+                    self._largest_product = foresight.LargestProduct(size, foresight.calling_module())
         return result
+
+    def about_own_loss(self, needed: int) -> str:
+        return refusal.about_own_loss(needed, *self._largest_product)
 
     @contextlib.contextmanager
     def _seeing_products(self) -> Iterator[None]:

@@ -314,6 +314,10 @@ def quiet_gradients(outputs: Any, given: Any, inputs: Any, keeps_history: bool) 
     return run(outputs, given, keeps_history, keeps_history, tuple(inputs), True, accumulate_grad=False)
 
 
+def writes_or_aliases(operator: Any) -> bool:
+    return bool(_member(operator, "_schema", "ops.aten.add.Tensor.").is_mutable or operator.is_view)
+
+
 def printed_edge() -> int:
     return int(find("_tensor_str.PRINT_OPTS.edgeitems"))
 

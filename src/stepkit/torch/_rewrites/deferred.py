@@ -19,6 +19,8 @@ from .formulas import Formula, Slot
 from .owner import Owner
 from .policy import Layers, Need
 
+STATE = "stepkit_state"  # the attribute of a deferred tensor that has it
+
 
 class Source:
     """An operand that the program can still write to, with the evidence of what it held."""
@@ -154,7 +156,7 @@ class HasState(Tensor):
 
 
 def state_of(value: object) -> State | None:
-    return vars(value)["_deferred"] if isinstance(value, HasState) else None
+    return vars(value)[STATE] if isinstance(value, HasState) else None
 
 
 def has_foreign_history(tensor: Tensor, state: State) -> bool:
@@ -179,10 +181,10 @@ def exchange(first: Tensor, second: Tensor) -> None:
     """Each Python object becomes the other's tensor. C++ references stay with the tensor that they had."""
     private.swap_tensor_impl(first, second)
     first.__class__, second.__class__ = type(second), type(first)
-    states = [vars(each).pop("_deferred", None) for each in (second, first)]
+    states = [vars(each).pop(STATE, None) for each in (second, first)]
     for tensor, state in zip((first, second), states, strict=True):
         if state:
-            vars(tensor)["_deferred"] = state
+            vars(tensor)[STATE] = state
 
 
 def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) -> None:

@@ -13,7 +13,17 @@ from .._compat import private
 from .._compat.modes import is_pytorchs_own, keep_from_compiler
 from . import pointwise, rules
 from .calls import Call, Undeferrable
-from .deferred import Family, HasState, Source, State, WithHistoryOf, exchange, has_foreign_history, state_of
+from .deferred import (
+    STATE,
+    Family,
+    HasState,
+    Source,
+    State,
+    WithHistoryOf,
+    exchange,
+    has_foreign_history,
+    state_of,
+)
 from .formulas import Applied, Picked
 
 # These need no values.
@@ -46,7 +56,7 @@ class Deferred(HasState):
             name, owner = function.__name__.partition(".")[0], states[0].group.owner
             if name in ("detach", "alias") or (name == "view" and tuple(args[1]) == args[0].shape):
                 return _detached(args[0], states[0])
-            if function._schema.is_mutable or function.is_view:
+            if private.writes_or_aliases(function):
                 raise owner.refusal(
                     str(function), "writes to or shares the memory of", states[0].layout.nbytes
                 )
@@ -70,7 +80,7 @@ def _ordinary_where_possible(values: Any) -> Any:
 def new_tensor(state: State, device: torch.device) -> Tensor:
     keep_from_compiler(Deferred.__torch_function__.__code__, and_all_it_calls=True)
     tensor: Tensor = private.wrapper_like(Deferred, state.layout, device)
-    vars(tensor)["_deferred"] = state
+    vars(tensor)[STATE] = state
     return tensor
 
 
@@ -94,7 +104,7 @@ def _detached(tensor: Tensor, state: State) -> Tensor:
     call.note_formula(state)
     formulas = [(state.formula, state.axis)]
     (result,) = call.defer_views(state.base, state.base_shape, [state.layout], state.family, formulas, True)
-    vars(result)["_deferred"].copied = state.copied or state
+    vars(result)[STATE].copied = state.copied or state
     return result
 
 
@@ -234,7 +244,7 @@ def _on_copies(call: Call) -> Any:
 
 def _summary(tensor: Tensor) -> str:
     """PyTorch prints a large tensor from its edges, so only those are computed."""
-    state, edge = vars(tensor)["_deferred"], private.printed_edge()
+    state, edge = vars(tensor)[STATE], private.printed_edge()
 
     def edges(size: int) -> list[int]:
         return [*range(edge + 1), *range(size - edge, size)] if size > 2 * edge else list(range(size))

@@ -12,46 +12,22 @@ from .deferred import Family, state_of
 from .formulas import Applied, Operand, Picked
 from .pointwise import note_copy
 
-VIEWS = [
-    "view",
-    "reshape",
-    "flatten",
-    "unflatten",
-    "transpose",
-    "swapaxes",
-    "swapdims",
-    "permute",
-    "movedim",
-    "moveaxis",
-    "t",
-    "T",
-    "mT",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "narrow",
-    "select",
-    "split",
-    "split_with_sizes",
-    "chunk",
-    "tensor_split",
-    "unbind",
-    "detach",
-    "data",
-    "view_as",
-    "expand_as",
-    "reshape_as",
-]
+_LIKE_ANOTHER = "view_as", "expand_as", "reshape_as"
+_OTHERS = (
+    "view reshape flatten unflatten transpose swapaxes swapdims permute movedim moveaxis t T mT squeeze "
+    "unsqueeze expand narrow select split split_with_sizes chunk tensor_split unbind detach data"
+)
+VIEWS = *_LIKE_ANOTHER, *_OTHERS.split()
 
 
 def view(call: Call) -> Any:
     tensor, state = call.args[0], call.take(call.args[0], call.first_state())
     own = call.first_state()
     others = (
-        [private.meta_like(each) for each in call.args[1:]] if call.name.endswith("_as") else call.args[1:]
+        [private.meta_like(each) for each in call.args[1:]] if (call.name in _LIKE_ANOTHER) else call.args[1:]
     )
-    if any(isinstance(each, torch.dtype) for each in others) or len(call.tensors) > 1 + call.name.endswith(
-        "_as"
+    if any(isinstance(each, torch.dtype) for each in others) or len(call.tensors) > 1 + (
+        call.name in _LIKE_ANOTHER
     ):
         raise Undeferrable
     try:
