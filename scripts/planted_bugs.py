@@ -67,8 +67,8 @@ BUGS = {
     ),
     "a scheduler that ignores the allocator's count": Bug(
         "csrc/budget/engine/engine.cpp",
-        "  if (!meter_.usage()) return 0;\n",
-        "  if (op != SIZE_MAX) return 0;\n",
+        "  if (!meter_.usage()) return 0;\n  if (ran_out_)",
+        "  if (op != SIZE_MAX) return 0;\n  if (ran_out_)",
         "swap_models cuda and test_models and not managed",
     ),
     "any driver will do": Bug(

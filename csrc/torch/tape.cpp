@@ -83,6 +83,8 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
+  if (role.is_in_place && has_deferred && PyTuple_GET_SIZE(args) > 0)
+    ask("before_write", py::handle(PyTuple_GET_ITEM(args, 0)));
   if (role.is_ignored || !(values_.log || role.is_product)) return PyObject_Call(function, args, kwargs);
   const CallArguments arguments(constant_types_, deferred_type_, args, kwargs);
   if (role.is_product && (has_deferred || !swapper->engine().is_following()) && !arguments.has_deferred) {

@@ -47,7 +47,7 @@ class Tape {
   bool is_trying = false;     // the step has made a call that no earlier one made at that point
 
  private:
-  // As stepkit.torch._budget.roles.Role has them.
+  // As stepkit.torch._compat.roles.Role has them.
   struct Role {
     bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
         is_convolution, is_product;

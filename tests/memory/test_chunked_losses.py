@@ -216,7 +216,7 @@ TYPES = {
 def test_a_loss_in_chunks_is_as_accurate_as_the_plain_one(monkeypatch, name, kind):
     with deferring(monkeypatch) as budget:
         if name not in NEED_A_COPY:
-            monkeypatch.setattr("stepkit.torch._rewrites.chunker.Chunker.require_room", None)
+            monkeypatch.setattr("stepkit.torch._budget.chunker.Chunker.require_room", None)
         compare(Head(), LOSSES[name], lambda: budget, **TYPES[kind])
     assert budget.report().approximations
 

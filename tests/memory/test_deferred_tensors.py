@@ -1,5 +1,6 @@
 """Whatever a program does with a deferred tensor gives what the whole one would, or a refusal by name."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -117,6 +118,59 @@ def only_some_gradients(layer, x):
     return first, x.grad, layer.weight.grad
 
 
+def write_through_a_tensor_index(layer, x):
+    (y := layer(x))[torch.tensor(1)].mul_(0)
+    return y.sum(-1)
+
+
+def frozen_meanwhile(layer, x):
+    y = layer(x)
+    layer.requires_grad_(False)
+    loss = loss_of(y)
+    layer.requires_grad_(True)
+    loss.backward()
+    return layer.weight.grad
+
+
+def unfrozen_meanwhile(layer, x):
+    y = layer.requires_grad_(False)(x)
+    layer.requires_grad_(True)
+    loss_of(y).backward()
+    return layer.weight.grad is None, x.grad
+
+
+def hook_on_its_node(layer, x):
+    seen = []
+    (y := layer(x)).grad_fn.register_prehook(lambda gradients: seen.append(len(gradients)))
+    loss_of(y).backward()
+    return seen
+
+
+def sequence_first(layer, x):
+    y = layer(x).transpose(0, 1) / 2
+    return y.stride(), y.contiguous().view(-1, 64).logsumexp(-1), y.transpose(0, 1).view(-1, 64).amax(-1)
+
+
+def indexing(layer, x):
+    y, rows = layer(x), torch.tensor([2, 0])
+    keys = [
+        (rows, slice(None), slice(5), ...),
+        (..., [3, 7]),
+        (..., 2),
+        (1, ..., [0], ...),
+        (rows, None),
+        (rows, 1, 4),
+    ]
+    return [y[key].sum(-1) for key in keys]
+
+
+def teacher_in_inference_mode(layer, x):
+    with torch.inference_mode():
+        teacher = layer(x * 2)
+    F.kl_div(layer(x).log_softmax(-1), (teacher / 2).softmax(-1), reduction="sum").backward()
+    return layer.weight.grad
+
+
 def new_data(layer, x):
     layer.weight.data = layer.weight.data * 2
 
@@ -139,10 +193,11 @@ PROGRAMS = {
     "a list of rows": (after_the_loss(lambda y, *_: [row.argmax(-1) for row in y]), False),
     "an update": (after_a_change(lambda layer, x: torch.optim.SGD(layer.parameters(), lr=1).step()), False),
     "stepkit's update": (after_a_change(lambda layer, x: AdamW(layer.float().parameters()).step()), True),
-    "a write to the weight": (after_a_change(lambda layer, x: layer.weight.mul_(2)), True),
-    "an uncounted write to the weight": (after_a_change(lambda layer, x: layer.bias.data.mul_(2)), True),
+    "a write to the weight": (after_a_change(lambda layer, x: layer.weight.mul_(2)), False),
+    "a write through data": (after_a_change(lambda layer, x: layer.bias.data.mul_(2)), False),
+    "a write through NumPy": (after_a_change(lambda layer, x: layer.bias.detach().numpy().fill(0)), True),
     "new data": (after_a_change(new_data), True),
-    "a write to the saved input": (after_a_change(lambda layer, x: x.data.zero_()), True),
+    "a write to the saved input": (after_a_change(lambda layer, x: x.data.zero_()), False),
     "a hook that only watches": (hooked(lambda gradient: None), False),
     "a hook that scales": (hooked(lambda gradient: gradient * 2), True),
     "a hook that replaces": (hooked(lambda gradient: torch.ones(4, 10, 64).double()), True),
@@ -155,6 +210,7 @@ PROGRAMS = {
             write_under_a_view,
             write_through_numpy,
             write_through_a_column,
+            write_through_a_tensor_index,
         )
     },
     **{
@@ -165,6 +221,12 @@ PROGRAMS = {
             write_to_the_input,
             in_inference_mode,
             only_some_gradients,
+            frozen_meanwhile,
+            unfrozen_meanwhile,
+            hook_on_its_node,
+            sequence_first,
+            indexing,
+            teacher_in_inference_mode,
         )
     },
 }
@@ -191,6 +253,23 @@ def test_as_the_whole_tensor_or_refused(monkeypatch, name, runs_whole):
                 program(*layer_and_input())
         else:
             assert_same(program(*layer_and_input()), expected, 0 if runs_whole else 1e-12)
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_one_that_is_read_after_autocast_has_the_plain_bits_in_every_step(monkeypatch, uses):
+    def weights(block):
+        layer, x = (each.float() for each in layer_and_input())
+        optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+        for _ in range(3):
+            with block:
+                with torch.autocast("cpu"):
+                    results = [layer(x.detach() + use) for use in range(uses)]
+                sum(map(loss_of, results)).backward()
+            optimizer.step()
+        return layer.weight, layer.bias
+
+    with deferring(monkeypatch, runs_whole=True) as budget:
+        assert_same(weights(budget), weights(contextlib.nullcontext()), 0)
 
 
 def test_it_can_be_read_after_the_block_and_the_update(monkeypatch):

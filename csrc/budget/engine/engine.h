@@ -180,7 +180,8 @@ class Engine {
   bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
   bool was_refused_ = false;
   std::optional<BudgetError> overrun_;  // see take_overrun
-  Bytes most_growth_ = 0;               // of any op in the latest step
+  bool has_repeated_a_step_ = false;
+  Bytes most_growth_ = 0;  // of any op in the latest step
   Bytes min_budget_so_far_ = 0;
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;

@@ -123,7 +123,8 @@ bool Engine::prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes la
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
   make_resident(own, [&] { return coming + margin(); });
-  const bool has_room = closed_ || mover_.make_room(coming + margin());
+  // A call that has no room for its trial is never replayed, so the margin is wanted, and not required.
+  const bool has_room = closed_ || mover_.make_room(coming + margin()) || meter_.has_room(coming);
   if (is_before_op_ && !closed_) mover_.prefetch_planned(coming + later + margin());
   await(own);
   if (store_.resident_bytes() != resident_before) meter_.read();

@@ -71,6 +71,7 @@ void Engine::end_step(Ending ending, Bytes request) {
   if (ended->complete) ended->finish(store_.queue());
   ended->complete &= succeeded && !failure;
   last_ = {ended, plans_.insert(ended)};
+  has_repeated_a_step_ |= last_.plan && last_.plan->runs >= 2;
   // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
   if (std::exchange(departed_from_, nullptr) == last_.plan) {
     last_.plan->reference = nullptr;

@@ -11,14 +11,13 @@ from torch import Tensor
 from ... import _core
 from ..._devices import CPU
 from ..._interrupts import uninterrupted
-from .._compat import patches, private
+from .._compat import patches, private, roles
 from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
 from .._compat.settings import tuning_watch
-from .._rewrites import foresight
-from .._rewrites.chunker import Chunker
 from .._rewrites.tensor import Deferred
-from . import refusal, roles
+from . import foresight, refusal
+from .chunker import Chunker
 from .memory import State
 from .replays import ReplayParts, Statistic
 from .verifier import ReplayVerifier
@@ -128,6 +127,9 @@ class Recomputer:
                 if size > self._largest_product.nbytes:
                     self._largest_product = foresight.LargestProduct(size, foresight.calling_module())
         return result
+
+    def before_write(self, target: object) -> None:
+        self.chunker.before_write(private.leaves_of(target))
 
     def about_own_loss(self, needed: int) -> str:
         return refusal.about_own_loss(needed, *self._largest_product)

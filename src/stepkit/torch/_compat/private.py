@@ -314,6 +314,10 @@ def quiet_gradients(outputs: Any, given: Any, inputs: Any, keeps_history: bool) 
     return run(outputs, given, keeps_history, keeps_history, tuple(inputs), True, accumulate_grad=False)
 
 
+def tensors_on_storage_of(tensor: torch.Tensor) -> int:
+    return int(_this.storage_use_count(_this.storage_handle_of(tensor.untyped_storage()))) - 1
+
+
 def writes_or_aliases(operator: Any) -> bool:
     return bool(_member(operator, "_schema", "ops.aten.add.Tensor.").is_mutable or operator.is_view)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._compat import private
 from .._compat.settings import Settings
 from . import layouts, nodes
-from .deferred import Family, Group, Postponed, Source, State, has_foreign_history, state_of
+from .deferred import Family, Group, Postponed, Source, State, has_foreign_history, state_of, tensors_in
 from .formulas import Detached, Formula, Operand, Slot
 from .owner import Owner
 
@@ -152,15 +152,30 @@ class Call:
         inputs = [*self._own.values(), *(tensor for tensor, _ in self._deferred.values())]
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
             return make(set())[0]  # type: ignore[no-any-return]
-        return list(nodes.Node.apply(job, self._operands(), list(self._own), make, *inputs))  # type: ignore[no-untyped-call]
+        for source in self.sources.values():
+            if source.tensor.is_inference():  # which cannot be saved
+                source.keep_copy()
+        trained = {slot for slot, source in self.sources.items() if source.requires_grad}
+        operands = nodes.Operands(self._operands(), list(self._own), trained)
+        return list(nodes.Node.apply(job, operands, make, *inputs))  # type: ignore[no-untyped-call]
 
-    def defer(self, formula: Formula, lead: tuple[int, ...], sample: Tensor, axis: int = -1) -> Tensor:
-        """A new tensor, of which `sample` is like one row. A meta tensor tells only its width and type."""
+    def defer(
+        self,
+        formula: Formula,
+        lead: tuple[int, ...],
+        sample: Tensor,
+        axis: int = -1,
+        like: Tensor | None = None,
+    ) -> Tensor:
+        """A new tensor, of which `sample` is like one row. A meta tensor tells only its width and type.
+
+        Its rows lie in the order that those of `like` do, as a pointwise call's would.
+        """
         width = sample.shape[-1]
         self._wide_bytes += width * max(sample.element_size(), 4)
-        layout = torch.empty((*lead, width), dtype=sample.dtype, device="meta").movedim(-1, axis)
+        base, layout = layouts.laid_out(formula, (*lead, width), sample.dtype, axis, like, self.device)
         shape, is_detached = (torch.Size(lead).numel(), width), not (sample.is_meta or sample.requires_grad)
-        return self.defer_views(formula, shape, [layout], Family(), [(formula, axis)], is_detached)[0]
+        return self.defer_views(base, shape, [layout], Family(), [(formula, axis)], is_detached)[0]
 
     def defer_views(
         self,
@@ -181,6 +196,7 @@ class Call:
             torch.is_inference_mode_enabled(),
             private.next_node_number(),
             self.owner.next_serial(),
+            [each.requires_grad for each in tensors_in((self.args, self.kwargs))],
         )
         is_detached |= not torch.is_grad_enabled()
         for view, (formula, axis) in zip(views, formulas, strict=True):
@@ -222,7 +238,7 @@ class Call:
         assert self.group
         if self.owner.settle(self.group, is_cheap=is_summed or not torch.is_grad_enabled()):
             raise Undeferrable
-        self.owner.fetch(list((tensors := self._operands()).values()))
+        self.owner.fetch(list(self._operands().values()))
         if any(source.has_changed() for source in self.sources.values()):
             raise self.owner.refusal(
                 self.name, "comes after a change to the weights or inputs of", self.input_bytes
@@ -235,5 +251,5 @@ class Call:
         is_eager = is_summed and 2 * torch.Size(lead).numel() > max(self.group.layers.values())
         is_eager &= not self.group.has_float16
         return self._through_node(
-            job, lambda wanted: nodes.compute(job, tensors, wanted if is_eager else set())
+            job, lambda wanted: nodes.compute(job, self._operands(), wanted if is_eager else set())
         )

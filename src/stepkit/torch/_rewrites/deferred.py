@@ -5,6 +5,7 @@ has room runs its postponed calls as they were made, and its tensors become ordi
 run's bits. Any other group is *committed*: from then on all that reads it is computed in chunks.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ class Source:
 
     def __init__(self, owner: Owner, tensor: Tensor, is_own: bool = False) -> None:
         self.tensor, self._owner, self._epoch = tensor, owner, owner.epoch()
+        self.requires_grad, self.has_history = tensor.requires_grad, not tensor.is_leaf  # as it was then
         self._evidence = None if is_own else (self._marks(), owner.checksum(tensor))
 
     def _marks(self) -> tuple[object, ...]:
@@ -43,10 +45,9 @@ class Source:
         return not torch.equal(self._evidence[1], self._owner.checksum(self.tensor))
 
     def keep_copy(self) -> Tensor:
-        self.tensor, self._evidence = (
-            self.tensor.detach().clone().requires_grad_(self.tensor.requires_grad),
-            None,
-        )
+        with torch.inference_mode(False):
+            self.tensor = self.tensor.detach().clone().requires_grad_(self.requires_grad)
+        self._evidence = None
         return self.tensor
 
 
@@ -61,7 +62,28 @@ class Postponed:
     is_in_inference_mode: bool
     node_number: int
     serial: int
+    requires_grad: list[bool]  # of each tensor in the arguments, which the program may freeze meanwhile
     results: list["weakref.ref[Tensor]"] = field(default_factory=list)
+
+    def take_cached_casts(self, *weights: Tensor | None) -> None:
+        """Under autocast all uses of a weight share one cast, in whose type their gradients are summed. The
+        call may run after autocast has forgotten that cast, so it takes it now.
+        """
+        casts = {id(each): _cached_cast(each) for each in weights if each is not None}
+        self.arguments = private.map_leaves(lambda each: casts.get(id(each), each), self.arguments)
+
+
+def _cached_cast(weight: Tensor) -> Tensor:
+    """An empty product shows it, by saving it."""
+    is_cached = weight.is_leaf and weight.requires_grad and weight.dtype is torch.float32
+    if not (is_cached and torch.is_grad_enabled() and torch.is_autocast_enabled(weight.device.type)):
+        return weight
+    saved: list[Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: weight):
+        weight.new_empty(0, len(weight), requires_grad=True) @ weight
+    (cast,) = (each for each in saved if each.shape == weight.shape)
+    saved.clear()
+    return cast
 
 
 @dataclass(eq=False)
@@ -91,6 +113,12 @@ class Group:
     def note_need(self, forward_bytes: float, backward_bytes: float) -> None:
         self.need = self.need.at_least(Need(forward_bytes, backward_bytes))
 
+    def expect_typical_use(self) -> None:
+        """For a choice that has to be made before the calls that follow are known."""
+        for kind, rows in self.layers.items():
+            size = rows * kind.width * (2 if kind.has_autocast else kind.dtype.itemsize)
+            self.note_need(2 * size, 3 * size * kind.has_grad_mode)
+
     def take_calls(self) -> list[Postponed]:
         """Those whose results may still be wanted, in their order."""
         calls, self.calls = [call for ref in self.calls if (call := ref())], []
@@ -101,7 +129,8 @@ class Group:
         sources = {
             source for each in results if (state := state_of(each)) for source in state.sources.values()
         }
-        return any(source.has_changed() for source in sources)
+        is_cut_off = any(not each.tensor.requires_grad and each.has_history for each in sources)  # by detach_
+        return is_cut_off or any(source.has_changed() for source in sources)
 
     def commit(self) -> None:
         self.is_committed = True
@@ -115,6 +144,13 @@ class Family:
 
     writer: str | None = None  # the call that has written to one of them, which left the family for that
     copies: list[Source] = field(default_factory=list)  # that the program has been given in place of a view
+    addressed: list[Tensor] = field(default_factory=list)  # those of them whose addresses it has
+
+    def look_for_writes(self) -> None:
+        """A copy that the program has let go of is checked once more, and then freed."""
+        if not self.writer and any(copy.has_changed() for copy in self.copies):
+            self.writer = "the program"
+        self.copies = [copy for copy in self.copies if private.tensors_on_storage_of(copy.tensor) > 1]
 
 
 @dataclass(eq=False)
@@ -137,9 +173,10 @@ class State:
     ordinary: Tensor | None = None  # what it has become
 
     def require_readable(self, call: str) -> None:
-        if (family := self.family).writer or any(copy.has_changed() for copy in family.copies):
-            write = f"a write by {family.writer}" if family.writer else "a write"
-            raise self.group.owner.refusal(call, f"follows {write} to another view of", self.layout.nbytes)
+        self.family.look_for_writes()
+        if writer := self.family.writer:
+            why = f"follows a write by {writer} to another view of"
+            raise self.group.owner.refusal(call, why, self.layout.nbytes)
 
     @property
     def lead(self) -> tuple[int, ...]:
@@ -157,6 +194,10 @@ class HasState(Tensor):
 
 def state_of(value: object) -> State | None:
     return vars(value)[STATE] if isinstance(value, HasState) else None
+
+
+def tensors_in(values: object) -> list[Tensor]:
+    return [each for each in private.leaves_of(values) if isinstance(each, Tensor)]
 
 
 def has_foreign_history(tensor: Tensor, state: State) -> bool:
@@ -193,9 +234,11 @@ def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) ->
     """
     calls = group.take_calls()[::-1]
     try:
-        while calls:
-            _run_postponed(group.owner, calls[-1], become)
-            calls.pop()
+        # Autocast empties its cache of weights only when a block ends.
+        with torch.autocast(group.owner.device.type, enabled=False):
+            while calls:
+                _run_postponed(group.owner, calls[-1], become)
+                calls.pop()
     finally:
         group.calls += map(weakref.ref, calls)
 
@@ -207,7 +250,12 @@ def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, Stat
         torch.inference_mode(call.is_in_inference_mode),
         torch.set_grad_enabled(call.has_grad_mode),
         call.settings.applied(),
+        contextlib.ExitStack() as undo,
     ):
+        for tensor, then in zip(tensors_in(call.arguments), call.requires_grad, strict=True):
+            if tensor.is_leaf and tensor.requires_grad != then:
+                undo.callback(tensor.requires_grad_, not then)
+                tensor.requires_grad_(then)
         made = private.leaves_of(owner.run(call.function, *call.arguments))
     waiting = [each.grad_fn for each in made]
     while waiting:
@@ -216,6 +264,6 @@ def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, Stat
             private.set_node_number(node, call.node_number)
             waiting += (below for below, _ in node.next_functions)
     for reference, ordinary in zip(call.results, made, strict=True):
-        if (tensor := reference()) is not None and (state := state_of(tensor)):
-            become(tensor, state, ordinary)
+        if (result := reference()) is not None and (state := state_of(result)):
+            become(result, state, ordinary)
     call.arguments = None

@@ -37,3 +37,25 @@ def broadcast(formula: Formula, own: tuple[int, ...], lead: tuple[int, ...], dev
     if count == torch.Size(lead).numel():
         return formula
     return Picked(formula, torch.arange(count, device=device).view(own).expand(lead).flatten())
+
+
+def laid_out(
+    formula: Formula,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    axis: int,
+    like: Tensor | None,
+    device: torch.device,
+) -> tuple[Formula, Tensor]:
+    """Returns a new tensor's base and layout. `shape` has the columns last, and the layout at `axis`."""
+    order = list(range(len(shape) - 1))
+    if like is not None:
+        strides = list(like.stride())
+        del strides[axis]
+        if all(stride for size, stride in zip(shape, strides, strict=False) if size > 1):
+            order.sort(key=lambda each: -strides[each])
+    layout = torch.empty_permuted(shape, [*order, len(order)], dtype=dtype, device="meta")
+    if not layout.is_contiguous():
+        numbers = torch.arange(layout.shape[:-1].numel(), device=device).view(shape[:-1])
+        formula = Picked(formula, numbers.permute(order).flatten())
+    return formula, layout.movedim(-1, axis)

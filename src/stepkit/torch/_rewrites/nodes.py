@@ -9,7 +9,7 @@ gradient, and each node that gets one takes its own operands' gradients out. So 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,12 @@ class Job:
         if gradient.ndim == len(self.lead):
             return gradient.reshape(count)
         return gradient.movedim(self.axis, -1).reshape(count, gradient.shape[self.axis])
+
+
+class Operands(NamedTuple):
+    tensors: dict[Slot, Tensor]  # all that a formula reads
+    own: list[Slot]  # that its last call has brought in
+    trained: set[Slot]
 
 
 class Receipt(Tensor):
@@ -135,6 +141,9 @@ def _replay_plainly(
     with torch.enable_grad():
         # Backward stops at these, though one operand may have been made from another.
         aliases = {slot: tensor.view_as(tensor) for slot, tensor in tensors.items()}
+    aliases |= {
+        slot: tensors[slot].detach().requires_grad_() for slot in slots if not aliases[slot].requires_grad
+    }
     for rows in job.chunks():
         with torch.enable_grad():
             parts = Pass(aliases).results(job.formula, rows)
@@ -161,18 +170,17 @@ class Node(torch.autograd.Function):
     def forward(
         ctx: Any,
         job: Job,
-        operands: dict[Slot, Tensor],
-        own: list[Slot],
+        operands: Operands,
         make: Callable[[set[Slot]], tuple[list[Tensor], dict[Slot, Tensor]]],
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.job, ctx.own, ctx.slots = job, own, list(operands)
-        ctx.wanted = {slot for slot in slots_with_gradients(job.formula) if operands[slot].requires_grad}
+        ctx.job, ctx.own, ctx.slots = job, operands.own, list(operands.tensors)
+        ctx.wanted = slots_with_gradients(job.formula) & operands.trained
         ctx.inputs = [(private.meta_like(each), each.device) for each in inputs]
         results, sums = make(ctx.wanted)
         ctx.eager = list(sums)
-        ctx.save_for_backward(*operands.values(), *sums.values())
+        ctx.save_for_backward(*operands.tensors.values(), *sums.values())
         return tuple(results)
 
     @staticmethod
@@ -183,7 +191,7 @@ class Node(torch.autograd.Function):
         saved = ctx.saved_tensors if any(each is not None for each in dense) else None
         with private.without_modes():
             senders |= {_send(ctx, saved, dense)} if saved else set()
-            return None, None, None, None, *_hand_down(ctx, senders)
+            return None, None, None, *_hand_down(ctx, senders)
 
 
 def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> object:
@@ -213,7 +221,7 @@ def _hand_down(ctx: Any, senders: frozenset[object]) -> Iterator[Tensor | None]:
         if place >= len(ctx.own):
             yield (
                 Receipt.like(model, device, owner, senders)
-                if senders and ctx.needs_input_grad[4 + place]
+                if senders and ctx.needs_input_grad[3 + place]
                 else None
             )
             continue

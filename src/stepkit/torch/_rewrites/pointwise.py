@@ -12,22 +12,8 @@ from .calls import Call, Undeferrable
 from .deferred import state_of
 from .formulas import Applied, Formula, Slot
 
-_CASTS = frozenset(
-    [
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "long",
-        "int",
-        "bool",
-        "contiguous",
-        "clone",
-    ]
-)
+_CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"
+_CASTS_AND_COPIES = *_CASTS, "contiguous", "clone"
 # PyTorch does not tag these as pointwise in every release.
 _UNTAGGED = (
     "gelu silu softplus mish leaky_relu elu hardswish hardtanh relu6 logsigmoid softsign masked_fill where "
@@ -39,7 +25,7 @@ _NORMALISING = "logsumexp", "cross_entropy"
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
-    if name in _CASTS or name in _UNTAGGED.split():
+    if name in _CASTS_AND_COPIES or name in _UNTAGGED.split():
         return True
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
     tags = [tag for each in packet.overloads() for tag in getattr(packet, each).tags] if packet else []
@@ -128,12 +114,11 @@ def pointwise_formula(
 def pointwise(call: Call, function: Any = None) -> Tensor:
     """`function` takes the place of the call's own, with the same arguments."""
     name, tensors = call.operation, call.tensors
-    if name in _CASTS and (len(tensors) > 1 or "memory_format" in call.kwargs):
-        if name not in ("to", "type_as") or tensors[-1].device != call.device or len(call.args) != 2:
+    if name in _CASTS_AND_COPIES and (len(tensors) > 1 or "memory_format" in call.kwargs):
+        is_like_another = name in ("to", "type_as") and len(call.args) == len(tensors) == 2
+        if not (is_like_another and state_of(tensors[0]) and tensors[1].device == call.device):
             raise Undeferrable
         function, tensors = functools.partial(Tensor.to, dtype=tensors[1].dtype), tensors[:1]
-        if not state_of(tensors[0]):
-            return function(tensors[0])  # type: ignore[no-any-return]
     else:
         function = with_tensors(function or call.function, call.args, call.kwargs)
     formula, lead, sample, axis = pointwise_formula(call, function, tensors)
@@ -143,7 +128,9 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
         if axis != -1:
             raise Undeferrable
         sample = torch.empty(tensors[0].shape[-1], dtype=tensors[0].dtype, device="meta")
-    result = call.defer(formula, lead, sample, axis)
+    size = torch.Size(lead).numel() * sample.shape[-1]
+    like = next((each for each in tensors if (each.ndim, each.numel()) == (len(lead) + 1, size)), None)
+    result = call.defer(formula, lead, sample, axis, None if name == "contiguous" else like)
     if name == "clone":
         note_copy(result, tensors[0])
     return result

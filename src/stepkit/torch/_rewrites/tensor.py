@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._budget import roles
-from .._compat import private
+from .._compat import private, roles
 from .._compat.modes import is_pytorchs_own, keep_from_compiler
-from . import pointwise, rules
+from . import pointwise, rules, views
 from .calls import Call, Undeferrable
 from .deferred import (
     STATE,
@@ -29,13 +28,13 @@ from .formulas import Applied, Picked
 # These need no values.
 _METADATA = re.compile(
     r"shape|dtype|device|layout|ndim|size|dim|ndimension|stride|storage_offset|numel|nelement|element_size|itemsize"
-    r"|nbytes|requires_grad|grad|grad_fn|output_nr|retains_grad|names|get_device|is_(?!nonzero|set_to|pinned|shared)\w+"
+    r"|nbytes|requires_grad|grad|output_nr|retains_grad|names|get_device|is_(?!nonzero|set_to|pinned|shared)\w+"
     r"|_is_\w+|_version|_base|_cdata|_backward_hooks=?|register_hook|has_names|__(len|hash|dir)__|result_type"
 )
 # These need only the shape and the type.
 _MAKERS = re.compile(r"new_\w+|\w+_like")
 # These are about its place in the graph. In a committed group they meet a `Receipt` for its gradient.
-_AUTOGRAD = "retain_grad", "backward", "grad"
+_AUTOGRAD = "grad_fn", "retain_grad", "backward", "grad"
 _PRINTED_WHOLE = 1000  # elements
 
 
@@ -108,38 +107,50 @@ def _detached(tensor: Tensor, state: State) -> Tensor:
     return result
 
 
+def _needs_no_values(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name == "grad_fn":  # the program may hook the node, which would be left behind if it became ordinary
+        state = vars(args[0])[STATE]
+        return state.group.leader().is_committed or state.node_number is None
+    if name == "type":
+        return len(args) == 1 and not kwargs.get("dtype")
+    return bool(_METADATA.fullmatch(name)) and function is not torch.autograd.grad
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
 def _answer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not (states := _states_in((args, kwargs))):
         return function(*args, **kwargs)
     owner, name = states[0].group.owner, Call.name_of(function)
     with private.without_modes():
-        if (_METADATA.fullmatch(name) and function is not torch.autograd.grad) or (
-            name == "type" and len(args) == 1 and not kwargs.get("dtype")
-        ):
+        if _needs_no_values(function, name, args, kwargs):
             return function(*args, **kwargs)
         if _MAKERS.fullmatch(name) and len(states) == 1 and state_of(args[0]):
-            model = torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].shape)
-            return function(model, *args[1:], **kwargs)
-        if (
-            owner.may_defer(states)
-            and (is_pytorchs_own(function) or function.__name__ == "__get__")
-            and kwargs.get("out") is None
-        ):
+            return function(_stand_in(args[0]), *args[1:], **kwargs)
+        if name in (*views.LIKE_ANOTHER, "type_as", "to") and len(args) == 2 and not state_of(args[0]):
+            return function(args[0], _stand_in(args[1]))
+        has_rule = is_pytorchs_own(function) or function.__name__ == "__get__"
+        if has_rule and owner.may_defer(states) and kwargs.get("out") is None:
             with contextlib.suppress(Undeferrable):
                 return _by_rule(Call(owner, function, args, kwargs).copy_small_arguments())
-        args, kwargs = _ordinary_where_possible((args, kwargs))
-        for group in {state.group.leader() for state in _states_in((args, kwargs))}:
+        for group in {state.group.leader() for state in _states_in(_ordinary_where_possible((args, kwargs)))}:
+            if name == "grad_fn":
+                group.expect_typical_use()
             owner.settle(group, is_cheap=False)
         args, kwargs = _ordinary_where_possible((args, kwargs))
-        if not _states_in((args, kwargs)):
-            pass
-        elif name in _AUTOGRAD:
-            return function(*args, **kwargs)
-        elif name in ("__repr__", "__format__") and args[0].numel() > _PRINTED_WHOLE:
-            return _summary(args[0])
-        else:
-            return _on_copies(Call(owner, function, args, kwargs))
+        if _states_in((args, kwargs)):
+            return _in_a_committed_group(Call(owner, function, args, kwargs))
     return owner.run(function, args, kwargs)
+
+
+def _in_a_committed_group(call: Call) -> Any:
+    if call.name in _AUTOGRAD:
+        return call.function(*call.args, **call.kwargs)
+    if call.name in ("__repr__", "__format__") and call.args[0].numel() > _PRINTED_WHOLE:
+        return _summary(call.args[0])
+    return _on_copies(call)
 
 
 def _written(call: Call) -> list[Any]:
@@ -156,11 +167,10 @@ def _by_rule(call: Call) -> Any:
     tensor, function = call.args[0], call.function
     if not (state := state_of(tensor)):
         raise Undeferrable
-    # A write cannot be postponed, so the choice is made now, for what a typical next call needs.
-    group, size = state.group.leader(), state.layout.nbytes
-    group.note_need(2 * size, 3 * size * tensor.requires_grad)
+    (group := state.group.leader()).expect_typical_use()  # a write cannot be postponed
     if call.owner.settle(group, is_cheap=False):
         raise Undeferrable
+    state.require_readable(call.name)
     if state.family.copies or (tensor.requires_grad and not torch.is_grad_enabled()):
         raise Undeferrable
     if call.name == "__setitem__":
@@ -171,11 +181,9 @@ def _by_rule(call: Call) -> Any:
         result = pointwise.pointwise(
             call, lambda first, *rest, **options: function(first.clone(), *rest, **options)
         )
-    if result.shape != tensor.shape:
+    if result.shape != tensor.shape or private.tensor_hooks_of(tensor):
         raise Undeferrable
     # Its views, and the tensor that it is a view of, cannot follow the write.
-    if private.tensor_hooks_of(tensor):
-        raise Undeferrable
     state.family.writer = call.name
     exchange(tensor, result)
     return None if call.name == "__setitem__" else tensor
@@ -204,6 +212,7 @@ def _values_of(name: str, value: Any) -> Any:
     if not (state := state_of(value)):
         return value
     owner = state.group.owner
+    state.require_readable(name)
     owner.require_room(name, state.layout.nbytes)
     is_foreign = has_foreign_history(value, state) and not state.copied
     call = Call(owner, Tensor.clone, (value,), {}, name)
@@ -214,7 +223,7 @@ def _values_of(name: str, value: Any) -> Any:
         state = call.take(value, state, at_any_cost=True)
         state.group.leader().commit()
         (copy,) = call.compute(state.formula, state.lead, state.axis)
-    if value.is_contiguous():
+    if value.is_contiguous() or name == "view":
         copy = copy.contiguous()
     return WithHistoryOf.apply(value, [copy]) if is_foreign else copy  # type: ignore[no-untyped-call]
 
@@ -231,14 +240,16 @@ def _on_copies(call: Call) -> Any:
         return copies[id(value)][0] if state else value
 
     args, kwargs = private.map_leaves(copy_of, (call.args, call.kwargs))
-    before = [Source(owner, copy) for copy, _ in copies.values()]
+    before = [Source(owner, copy.detach()) for copy, _ in copies.values()]
     with private.with_modes():
         result = owner.run(call.function, args, kwargs)
     storages = [each.untyped_storage() for each in private.leaves_of(result) if owner.is_ordinary(each)]
     for source, (copy, family) in zip(before, copies.values(), strict=True):
-        is_shared = any(each is copy.untyped_storage() for each in storages) or roles.escapes(call.name)
-        if (is_shared and call.name not in ("__reduce_ex__", "__deepcopy__")) or source.has_changed():
+        is_addressed = roles.escapes(call.name) and call.name not in ("__reduce_ex__", "__deepcopy__")
+        if is_addressed or any(each is copy.untyped_storage() for each in storages) or source.has_changed():
             family.copies.append(source)
+        if is_addressed and not isinstance(result, Tensor):
+            family.addressed.append(copy)
     return result
 
 

@@ -1,5 +1,6 @@
 """Views of a deferred tensor, and indexing it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,35 +9,34 @@ from torch import Tensor
 from .._compat import private
 from . import layouts
 from .calls import Call, Undeferrable
-from .deferred import Family, state_of
+from .deferred import Family, Source, State
 from .formulas import Applied, Operand, Picked
 from .pointwise import note_copy
 
-_LIKE_ANOTHER = "view_as", "expand_as", "reshape_as"
+LIKE_ANOTHER = "view_as", "expand_as", "reshape_as"
 _OTHERS = (
     "view reshape flatten unflatten transpose swapaxes swapdims permute movedim moveaxis t T mT squeeze "
     "unsqueeze expand narrow select split split_with_sizes chunk tensor_split unbind detach data"
 )
-VIEWS = *_LIKE_ANOTHER, *_OTHERS.split()
+VIEWS = *LIKE_ANOTHER, *_OTHERS.split()
 
 
 def view(call: Call) -> Any:
-    tensor, state = call.args[0], call.take(call.args[0], call.first_state())
-    own = call.first_state()
-    others = (
-        [private.meta_like(each) for each in call.args[1:]] if (call.name in _LIKE_ANOTHER) else call.args[1:]
-    )
-    if any(isinstance(each, torch.dtype) for each in others) or len(call.tensors) > 1 + (
-        call.name in _LIKE_ANOTHER
+    tensor, *others = call.args
+    own, state = call.first_state(), call.take(tensor, call.first_state())
+    others = [private.meta_like(each) for each in others] if call.name in LIKE_ANOTHER else others
+    if (
+        any(isinstance(each, torch.dtype | Tensor) for each in (*call.args[1:], *call.kwargs.values()))
+        and call.name not in LIKE_ANOTHER
     ):
         raise Undeferrable
     try:
         made = call.function(state.layout, *others, **call.kwargs)
     except (RuntimeError, TypeError, ValueError, IndexError):
         raise Undeferrable from None
-    views, base, shape, family = private.leaves_of(made), state.base, state.base_shape, own.family
     if made is state.layout:
         return tensor
+    views, base, shape, family = private.leaves_of(made), state.base, state.base_shape, own.family
     if views and views[0].untyped_storage() is not state.layout.untyped_storage():  # reshape has copied
         if state.axis != -1:
             raise Undeferrable
@@ -44,50 +44,98 @@ def view(call: Call) -> Any:
     formulas = [layouts.formula_of_view(base, shape, each, call.device) for each in views]
     if not all(formulas):
         raise Undeferrable
-    results = call.defer_views(
-        base, shape, views, family, list(filter(None, formulas)), call.name in ("detach", "data")
-    )
-    if isinstance(made, Tensor) and (made.stride(), made.storage_offset()) == (
-        state.layout.stride(),
-        state.layout.storage_offset(),
-    ):
+    is_detached = call.name in ("detach", "data")
+    results = call.defer_views(base, shape, views, family, list(filter(None, formulas)), is_detached)
+    if not isinstance(made, Tensor):
+        return type(made)(results)
+    if (made.stride(), made.storage_offset()) == (state.layout.stride(), state.layout.storage_offset()):
         note_copy(results[0], tensor)
-    return results[0] if isinstance(made, Tensor) else type(made)(results)
+    return results[0]
+
+
+def _is_list(item: object) -> bool:
+    return isinstance(item, Tensor | Sequence)
+
+
+def _axes_of(item: object) -> int:
+    """How many of the tensor's axes an item of an index takes."""
+    if item is None or item is ...:
+        return 0
+    if isinstance(item, slice) or type(item) is int:
+        return 1
+    if isinstance(item, list | range) and all(type(each) is int for each in item):
+        return 1
+    if type(item) is not Tensor or item.dtype is torch.uint8:
+        raise Undeferrable
+    return item.ndim if item.dtype is torch.bool else 1
+
+
+def _as_number(item: Any) -> Any:
+    """PyTorch takes such a tensor for a number, and gives a view."""
+    return (
+        int(item)
+        if type(item) is Tensor and not item.ndim and item.dtype in (torch.int64, torch.int32)
+        else item
+    )
 
 
 def index(call: Call) -> Any:
-    """A tensor in the index picks rows, or one element of each row that it picks."""
     tensor, key = call.args
-    items = key if isinstance(key, tuple) else (key,)
-    if not any(isinstance(item, Tensor | list | range) for item in items):
+    items = list(map(_as_number, key if isinstance(key, tuple) else [key]))
+    state, left = call.first_state(), tensor.ndim - sum(map(_axes_of, items))
+    ellipses = [place for place, item in enumerate(items) if item is ...] or [len(items)]
+    if left < 0 or len(ellipses) > 1:
+        raise Undeferrable
+    call.args = tensor, tuple(items)
+    items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * left
+    *rows, columns = items
+    if not any(map(_is_list, items)) and (state.axis != -1 or type(columns) is not int):
         return view(call)
-    if any(state_of(item) for item in items) or (state := call.take(tensor, call.first_state())).axis != -1:
+    if state.axis != -1 or _axes_of(columns) != 1:
         raise Undeferrable
-    numbers = torch.arange(torch.Size(state.lead).numel(), device=call.device).view(*state.lead, 1)
-    used = sum(
-        item.ndim
-        if isinstance(item, Tensor) and item.dtype == torch.bool
-        else item is not None and item is not ...
-        for item in items
-    )
-    takes_all = isinstance(items[-1], slice) and items[-1] == slice(None)
-    if takes_all or items[-1] is ... or (used < tensor.ndim and not any(item is ... for item in items)):
-        rows = numbers[key]
-        if rows.shape[-1:] != (1,):
-            raise Undeferrable
-        sample = torch.empty(state.width, dtype=tensor.dtype, device="meta")
-        return call.defer(Picked(state.formula, rows.flatten()), tuple(rows.shape[:-1]), sample)
-    if used != tensor.ndim or not all(
-        isinstance(item, Tensor) and item.dtype != torch.bool for item in items
-    ):
+    if isinstance(columns, slice) and columns == slice(None):
+        return _picked_rows(call, call.args[1])
+    if not any(map(_is_list, rows)):
+        return _picked_columns(call, rows, columns)
+    return _picked_elements(call, items)
+
+
+def _row_numbers(call: Call) -> tuple[State, Tensor]:
+    state = call.take(call.args[0], call.first_state())
+    return state, torch.arange(torch.Size(state.lead).numel(), device=call.device).view(*state.lead, 1)
+
+
+def _picked_rows(call: Call, key: Any) -> Tensor:
+    state, numbers = _row_numbers(call)
+    rows, sample = numbers[key], torch.empty(state.width, dtype=state.layout.dtype, device="meta")
+    return call.defer(Picked(state.formula, rows.flatten()), tuple(rows.shape[:-1]), sample)
+
+
+def _picked_columns(call: Call, rows: list[Any], columns: Any) -> Tensor:
+    """The same ones of each row. One column would be a view, so writes to it are watched for."""
+    if isinstance(columns, Tensor) and columns.ndim != 1:
         raise Undeferrable
-    rows, columns = (
-        each.expand(tensor.shape)[key] for each in (numbers, torch.arange(state.width, device=call.device))
-    )
+    state, numbers = _row_numbers(call)
+    picked, at = numbers[(*rows, 0)], torch.arange(state.width, device=call.device)[columns]
+    formula = Applied(lambda values: values[:, at], (Picked(state.formula, picked.flatten()),))
+    assert call.group
+    call.group.note_need(call.input_bytes, call.input_bytes * call.args[0].requires_grad)
+    (result,) = call.compute(formula, tuple(picked.shape))
+    if type(columns) is int:
+        call.first_state().family.copies.append(Source(call.owner, result.detach()))
+    return result
+
+
+def _picked_elements(call: Call, items: list[Any]) -> Tensor:
+    """One of each row that is picked."""
+    if not all(isinstance(item, Tensor) and item.dtype is not torch.bool for item in items):
+        raise Undeferrable
+    (state, numbers), tensor = _row_numbers(call), call.args[0]
+    every = numbers, torch.arange(state.width, device=call.device)
+    rows, columns = (each.expand(tensor.shape)[tuple(items)] for each in every)
     if rows.numel() > numbers.numel():
         raise Undeferrable
     parts = Picked(state.formula, rows.flatten()), Operand(call.operand(columns.unsqueeze(-1), is_own=True))
-    formula = Applied(lambda values, at: values.gather(-1, at)[:, 0], parts)
     assert call.group
     call.group.note_need(call.input_bytes, call.input_bytes * tensor.requires_grad)
-    return call.compute(formula, tuple(rows.shape))[0]
+    return call.compute(Applied(lambda values, at: values.gather(-1, at)[:, 0], parts), tuple(rows.shape))[0]

@@ -5,7 +5,7 @@ import itertools
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ from ... import _core
 from ..._core import size_text
 from ..._interrupts import uninterrupted
 from ...swap._planning import BudgetError
-from .._budget.memory import State as Buffers
-from .._budget.memory import is_plain
 from .._compat import origins, private
 from .._compat.events import Subscription, Update
-from . import products, tensor
-from .calls import Call, Undeferrable
-from .deferred import Group, Source, State, make_whole
-from .linear import as_linear
-from .policy import Need, Policy
+from .._rewrites import products, tensor
+from .._rewrites.calls import Call, Undeferrable
+from .._rewrites.deferred import STATE, Group, Source, State, make_whole
+from .._rewrites.linear import as_linear
+from .._rewrites.policy import Need, Policy
+from .memory import State as Buffers
+from .memory import is_plain
 
 
 class Chunker:
@@ -75,6 +75,8 @@ class Chunker:
             result = products.product(call)
         except Undeferrable:
             return None
+        if (postponed := vars(result)[STATE].call) and self.policy.has_room(call.group.need):
+            postponed.take_cached_casts(layer.weight, layer.bias)
         self.has_deferred = True
         self._groups.add(call.group)
         if not self._stop_watching_updates:
@@ -127,21 +129,31 @@ class Chunker:
         self._stop_watching_updates = weakref.finalize(self, uninterrupted(updates.cancel))
 
     def _before_update(self, update: Update) -> None:
-        """Deferred tensors that the program still has get copies of the weights, if there is room."""
         self.make_ordinary()
         self._changes += 1
+        self.before_write(
+            p for group in update.optimizer.param_groups for p in group["params"] if p.grad is not None
+        )
+
+    def before_write(self, targets: Iterable[Any]) -> None:
+        """Deferred tensors that would read them become ordinary, or else get copies if there is room."""
         if not self._sources:
             return
-        groups = update.optimizer.param_groups
-        trained = {id(p) for group in groups for p in group["params"] if p.grad is not None}
-        with private.without_modes(), contextlib.suppress(OSError, MemoryError):
-            for source in list(self._sources):
-                weight = source.tensor
-                if trained.isdisjoint(map(id, (weight, private.base_of(weight)))):
-                    continue
-                if self.policy.has_room(Need(2 * weight.nbytes)) and not source.has_changed():
-                    self._swapper.before_update(0, weight.nbytes)
-                    self._buffers.adopt([source.keep_copy()], _core.Kind.WEIGHTS)
+        with private.without_modes():
+            written = {
+                id(each): each for each in (t.untyped_storage() for t in targets if self.is_ordinary(t))
+            }
+            if not any(id(source.tensor.untyped_storage()) in written for source in self._sources):
+                return
+            for group in self._groups:
+                group.expect_typical_use()
+            self.make_ordinary()
+            for source in [each for each in self._sources if id(each.tensor.untyped_storage()) in written]:
+                size = source.tensor.nbytes
+                if self.policy.has_room(Need(2 * size)) and not source.has_changed():
+                    with contextlib.suppress(OSError, MemoryError):
+                        self._swapper.before_update(0, size)
+                        self._buffers.adopt([source.keep_copy()], _core.Kind.WEIGHTS)
 
     def note_chunks(self, group: Group) -> None:
         for kind in group.layers:

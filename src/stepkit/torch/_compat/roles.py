@@ -9,7 +9,7 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from .._compat.modes import is_pytorchs_own
+from .modes import is_pytorchs_own
 
 
 class Role(NamedTuple):
