@@ -1,4 +1,4 @@
-"""An ordinary Trainer script, on batches of varying lengths. It waits twice, to have its memory read."""
+"""An ordinary Trainer script, on batches of varying lengths. It waits at times, to have its memory read."""
 
 import json
 import random
@@ -25,6 +25,7 @@ def collate(rows):
 
 wait()
 model = LlamaForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+wait()
 torch.manual_seed(0)
 texts = list(torch.randint(model.config.vocab_size, (STEPS * BATCH, LONGEST)))
 arguments = TrainingArguments(

@@ -126,6 +126,7 @@ def test_smollm2_in_trainer_on_4096_tokens(show, tmp_path):
     assert "ran in chunks" in figures["report"]
     show(
         f"SmolLM2-135M in Trainer, two steps of 4,096 tokens within 600 MiB: {figures['seconds']:.0f} s, and "
-        f"the process grows by {figures['growth'] >> 20} MiB",
+        f"the process grows by {figures['growth'] >> 20} MiB, or {figures['training_growth'] >> 20} once the "
+        "model is loaded",
         {"768 MiB": figures["growth"] <= 768 * MiB},
     )

@@ -85,7 +85,10 @@ def take_turns(workers, rounds):
 
 
 def finetune(folder, *options, shape=()):
-    """The figures of finetune_smollm2.py under `stepkit run`, with its growth from after its imports."""
+    """The figures of finetune_smollm2.py under `stepkit run`, with its growth from after its imports.
+
+    `training_growth` leaves out the peak of loading the model.
+    """
     script = Path(__file__).with_name("finetune_smollm2.py")
     command = [sys.executable, "-m", "stepkit", "run", *options, script, folder, *map(str, shape)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -93,10 +96,16 @@ def finetune(folder, *options, shape=()):
         def when_it_waits(field):
             figures = json.loads(next(line for line in process.stdout if line.startswith('{"waits')))
             status = Path(f"/proc/{process.pid}/status").read_text()
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # starts a new peak
             print(file=process.stdin, flush=True)
             return figures, 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
 
         _, empty = when_it_waits("VmRSS")
-        figures, peak = when_it_waits("VmHWM")
+        _, loading = when_it_waits("VmHWM")
+        figures, training = when_it_waits("VmHWM")
         report = process.stdout.read()
-    return figures | {"growth": peak - empty, "report": report}
+    return figures | {
+        "growth": max(loading, training) - empty,
+        "training_growth": training - empty,
+        "report": report,
+    }
