@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from chunk_runs import compare, level
+from chunk_runs import compare, level, outcome
 
 from stepkit.torch import MemoryBudget
 
@@ -99,3 +99,20 @@ def test_the_loss_and_every_gradient(name, options):
         f"a linear layer from 32 to {WORDS} features ran in chunks of rows, with the calls that follow it"
     ]
     assert report.peak_bytes <= report.budget
+
+
+@pytest.mark.parametrize("copies", [1.25, 1.75, 2.25, 2.75, 3.5])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+def test_no_budget_between_chunks_and_whole_logits_is_refused(autocast, copies):
+    def program(head):
+        return torch.nn.functional.cross_entropy(head(hidden), labels)
+
+    torch.manual_seed(0)
+    hidden, labels = torch.randn(256, 32), torch.randint(WORDS, (256,))
+    head = torch.nn.Linear(32, WORDS)
+    budget = MemoryBudget(level() + int(copies * LOGIT_BYTES))
+    for _ in range(3):
+        outcome(head, program, budget, autocast)
+    assert budget.report().peak_bytes <= budget.report().budget
+    assert bool(budget.report().approximations) == (copies < 3)

@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -309,7 +310,9 @@ def test_its_inputs_are_freed_without_the_collector(monkeypatch, runs_whole):
 
 
 def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would forbid every later test to change the settings in torch.backends.
+    with mock.patch.object(torch.backends, "disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     # These give memory that has not been written, or describe the tensor's storage and not its values.
     left_out = "empty", "as_strided", "resize", "jiterator", "sparse", "to_sparse"

@@ -111,7 +111,7 @@ def test_holes_in_the_heap_cost_nothing():
 
 
 @pytest.mark.large
-def test_a_large_vocabulary_is_refused_at_once():
+def test_an_exact_budget_refuses_a_large_vocabulary_at_once():
     run("""
         import torch, transformers
         from stepkit.torch import MemoryBudget
@@ -119,12 +119,12 @@ def test_a_large_vocabulary_is_refused_at_once():
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49_000, **sizes))
         tokens = torch.randint(49_000, (4, 512))
         try:
-            with MemoryBudget("400MiB", model):
+            with MemoryBudget("400MiB", model, exact=True):
                 model(tokens, labels=tokens).loss.backward()
             raise AssertionError
         except stepkit.swap.BudgetError as error:
             assert "[4, 512, 49000]: the logits, from layer lm_head" in str(error)
-            assert "chunked loss" in str(error)
+            assert "exact=False" in str(error)
     """)
 
 

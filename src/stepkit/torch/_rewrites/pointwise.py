@@ -86,13 +86,19 @@ def by_rows(
         raise Undeferrable
     deferred = [row for row, tensor in zip(samples, tensors, strict=True) if state_of(tensor)]
     shared = {row.data_ptr() for row, part in zip(samples, parts, strict=True) if isinstance(part, Slot)}
-    inner = deferred[0].nbytes * (call.operation in _NORMALISING)
+    kept, row_bytes = [size for at, size in saved.items() if at not in shared], deferred[0].nbytes
+    normalised = min((size for size in kept if size >= row_bytes), default=row_bytes)
+    # Autocast may first copy the rows to a wider type, and their gradient is then made in that type.
+    widened = normalised * (normalised > row_bytes and call.operation in _NORMALISING)
+    inner = normalised * (call.operation in _NORMALISING)
     made = sum(each.nbytes for each in results if each is not samples[0])
-    backward = sum(size for at, size in saved.items() if at not in shared) + inner + made
-    backward += sum(row.nbytes for row in deferred if row.requires_grad)
+    backward = sum(kept) + inner + made
+    backward += max(sum(row.nbytes for row in deferred if row.requires_grad), widened)
     rows = torch.Size(lead).numel()
     assert call.group
-    call.group.note_need(call.input_bytes + rows * (made + inner), rows * backward * results[0].requires_grad)
+    call.group.note_need(
+        call.input_bytes + rows * (made + inner + widened), rows * backward * results[0].requires_grad
+    )
     return Applied(function, tuple(parts), call.settings), (sample if sample is not samples[0] else None)
 
 
