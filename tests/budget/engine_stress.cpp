@@ -293,7 +293,7 @@ class Program {
     }
     require(!machine_.enforcing || machine_.bytes() <= budget_, "the budget is overrun");
     machine_.enforcing = was_enforcing;
-    for (Value& value : live_) value.borrowed &= !engine_.alloc_stream_of(value.id);
+    for (Value& value : live_) value.borrowed &= !engine_.find(value.id);
     for (size_t i = 0; i < chosen.size(); ++i) {
       Value& value = live_[chosen[i]];
       machine_.held.insert(value.id);
