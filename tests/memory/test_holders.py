@@ -427,6 +427,17 @@ def test_an_old_graph_does_not_hold_weights_that_have_been_converted_or_frozen(o
     both_ways(on, program)
 
 
+def run_steps_beside(work, done, budget, model, steps):
+    (thread := threading.Thread(target=work)).start()
+    try:
+        for _ in range(steps):
+            with budget, torch.no_grad():
+                model(torch.ones(512))
+    finally:
+        done.set()
+        thread.join()
+
+
 @on_cpu
 def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
     def work():
@@ -440,14 +451,7 @@ def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
     )
     counter, constant = model[3].weight.requires_grad_(False).zero_(), model[9].weight.requires_grad_(False)
     budget, done, sums = on.budget(size, model), threading.Event(), [constant.sum().item()]
-    (thread := threading.Thread(target=work)).start()
-    try:
-        for _ in range(12):
-            with budget, torch.no_grad():
-                model(torch.ones(512))
-    finally:
-        done.set()
-        thread.join()
+    run_steps_beside(work, done, budget, model, steps=12)
     assert len(sums) > 12
     assert (counter.unique().tolist(), set(sums)) == ([len(sums) - 1], {sums[0]})
 
@@ -463,14 +467,7 @@ def test_another_thread_s_long_calls_on_a_weight_are_not_disturbed(on):
     model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(48)))
     constant = model[9].weight.requires_grad_(False)
     budget, done, products = on.budget(size, model), threading.Event(), [constant.mm(wide).sum().item()]
-    (thread := threading.Thread(target=work)).start()
-    try:
-        for _ in range(6):
-            with budget, torch.no_grad():
-                model(torch.ones(512))
-    finally:
-        done.set()
-        thread.join()
+    run_steps_beside(work, done, budget, model, steps=6)
     assert len(products) > 2
     assert set(products) == {products[0]}
 
