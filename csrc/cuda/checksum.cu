@@ -49,6 +49,20 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
     target[at] = source[at];
 }
 
+// One block for each piece. The samples cross the link while the step waits, so they are two short runs of
+// bytes: at the start of the piece and at its end.
+__global__ void mend_pieces_strided(const Address device, const Address host, const int64_t bytes,
+                                    const Address checksums) {
+  const int64_t start = blockIdx.x * kPieceBytes;
+  const int64_t size = bytes - start < kPieceBytes ? bytes - start : kPieceBytes;
+  const auto* const source = reinterpret_cast<const unsigned char*>(host) + start;
+  auto* const target = reinterpret_cast<unsigned char*>(device) + start;
+  const int64_t sample = threadIdx.x < kThreads / 2 ? threadIdx.x : size - kThreads + threadIdx.x;
+  if (sum_over_block(sample >= 0 && sample < size && source[sample] != target[sample]) == 0) return;
+  if (threadIdx.x == 0) reinterpret_cast<uint64_t*>(checksums)[blockIdx.x] ^= ~uint64_t{0};
+  for (int64_t at = threadIdx.x; at < size; at += kThreads) target[at] = source[at];
+}
+
 void check_pieces(Address device, int64_t bytes, Address checksums, Address host, Address differs,
                   Queue queue) {
   const DeviceScope scope(queue.device);
@@ -68,6 +82,12 @@ void compare_checksums(Address device, int64_t bytes, Address checksums, Address
 
 void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue) {
   check_pieces(device, bytes, checksums, host, 0, queue);
+}
+
+void mend_stale_pieces(Address device, Address host, int64_t bytes, Address checksums, Queue queue) {
+  const DeviceScope scope(queue.device);
+  launch(mend_pieces_strided, static_cast<unsigned>(count_pieces(bytes)), kThreads, queue.stream, device,
+         host, bytes, checksums);
 }
 
 }  // namespace stepkit::cuda

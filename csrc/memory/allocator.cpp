@@ -165,6 +165,11 @@ bool Allocator::take_freed_foreign(int64_t bytes) {
   return freed_foreign_ >= bytes && (freed_foreign_ = 0, true);
 }
 
+int64_t Allocator::tensor_bytes() {
+  const std::lock_guard lock(mutex_);
+  return tensor_bytes_;
+}
+
 Stats Allocator::stats() {
   const std::lock_guard lock(mutex_);
   return {allocated_, peak_, arena_.held_bytes() + malloced_bytes_};

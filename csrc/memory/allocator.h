@@ -44,6 +44,8 @@ class Allocator {
   // Whether this much of older, large tensors has been freed since the answer was last true.
   bool take_freed_foreign(int64_t bytes);
 
+  int64_t tensor_bytes();
+  size_t largest_block() const { return machine_bytes_; }
   Stats stats();
   void reset_peak();
   void empty_cache();

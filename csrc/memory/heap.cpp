@@ -9,6 +9,7 @@
 #include <cinttypes>
 #include <cstdio>
 #include <fstream>
+#include <vector>
 
 #include "memory/allocator.h"
 
@@ -57,6 +58,25 @@ void prefer_huge_pages(Address data, int64_t bytes) {
   const Address begin = (data + kLargePage - 1) / kLargePage * kLargePage;
   const Address end = (data + static_cast<Address>(bytes)) / kLargePage * kLargePage;
   if (begin < end && huge_pages_fit()) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
+// A page that has been written is anonymous, in memory or in swap. /proc/self/pagemap shows which are.
+void drop_unwritten_pages(Address data, int64_t bytes) {
+  constexpr uint64_t kPresent = uint64_t{1} << 63, kSwapped = kPresent >> 1, kOfFile = kPresent >> 2;
+  const auto page = static_cast<Address>(page_bytes());
+  const Address first = (data + page - 1) / page, end = (data + static_cast<Address>(bytes)) / page;
+  std::vector<uint64_t> entries(std::max(first, end) - first);
+  const auto size = static_cast<ssize_t>(entries.size() * sizeof(uint64_t));
+  const int descriptor = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  const bool is_read = pread(descriptor, entries.data(), static_cast<size_t>(size),
+                             static_cast<off_t>(first * sizeof(uint64_t))) == size;
+  close(descriptor);
+  const auto is_written = [](uint64_t entry) {
+    return (entry & (kPresent | kSwapped)) && !(entry & kOfFile);
+  };
+  if (is_read && std::none_of(entries.begin(), entries.end(), is_written))
+    madvise(reinterpret_cast<void*>(first * page), entries.size() * page, MADV_DONTNEED);
 }
 
 }  // namespace stepkit::memory

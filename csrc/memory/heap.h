@@ -36,5 +36,8 @@ class HeapTrimmer {
 
 // For new memory that is about to be filled. With small pages, the faults cost more than the filling.
 void prefer_huge_pages(Address data, int64_t bytes);
+// For a part of a file's private mapping that nothing is writing to: takes its pages out of the resident
+// memory, if they all still equal the file's.
+void drop_unwritten_pages(Address data, int64_t bytes);
 
 }  // namespace stepkit::memory

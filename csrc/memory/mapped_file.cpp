@@ -36,7 +36,7 @@ struct MappedFile::Mapping {
   char* memory = nullptr;
   std::shared_ptr<File> file{};
   int64_t offset = 0;
-  bool is_private = false;
+  bool is_private = false, keeps_pages = false;
 
   // Maps a part of a file, replacing any current mapping. MAP_FIXED would do that in one call, but
   // leaves a hole when it fails.
@@ -151,9 +151,14 @@ void MappedFile::read(const char* mapped, char* target, int64_t bytes) const {
 void MappedFile::drop_pages() const {
   const std::lock_guard lock(registry().mutex);
   for (const auto& [address, mapping] : registry().mappings) {
-    if (mapping.owner.get() == this && !mapping.is_private)
+    if (mapping.owner.get() == this && !mapping.is_private && !mapping.keeps_pages)
       madvise(mapping.memory, static_cast<size_t>(mapping.bytes), MADV_DONTNEED);
   }
+}
+
+void MappedFile::keep_pages(const char* mapped) {
+  const std::lock_guard lock(registry().mutex);
+  registry().mappings.at(mapped).keeps_pages = true;
 }
 
 void MappedFile::move_after_fork() {

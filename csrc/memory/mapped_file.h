@@ -25,6 +25,8 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   void read(const char* mapped, char* target, int64_t bytes) const;
   // Takes the pages that have been touched out of the process's resident memory. Their contents stay.
   void drop_pages() const;
+  // Exempts the mapping at this address from that.
+  static void keep_pages(const char* mapped);
 
   bool must_move() const { return must_move_; }
   // A write to a copy-on-write page takes memory that cannot be dropped, so this moves every mapping to a

@@ -5,18 +5,20 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <mutex>
 #include <thread>
 #include <utility>
 
 #include "memory/heap.h"
-#include "memory/mapped_file.h"
 
 namespace stepkit::memory {
 
 class PageDropper {
  public:
-  explicit PageDropper(std::shared_ptr<MappedFile> file) : file_(std::move(file)) {}
+  // Calls `drop` whenever `tolerance` bytes more have become resident.
+  PageDropper(std::function<void()> drop, int64_t tolerance)
+      : drop_(std::move(drop)), tolerance_(tolerance) {}
   ~PageDropper() {
     tell(stops_);
     thread_.join();
@@ -28,7 +30,6 @@ class PageDropper {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kAlertPause{500}, kIdlePause{5'000}, kAlertTime{200'000};
-  static constexpr int64_t kTolerance = kLargePage;
 
   void tell(bool& flag) {
     const std::lock_guard lock(mutex_);
@@ -44,12 +45,12 @@ class PageDropper {
       const bool was_alerted = std::exchange(alerted_, false);
       lock.unlock();
       const int64_t now = resident_memory().of_files;
-      const bool is_growing = now > others + kTolerance;
+      const bool is_growing = now > others + tolerance_;
       others = std::min(others, now);
       if (is_growing || was_growing) {
-        file_->drop_pages();
+        drop_();
         // While the program is at work, some of what is left has been touched again already.
-        others = std::min(resident_memory().of_files, others + kTolerance / 4);
+        others = std::min(resident_memory().of_files, others + kLargePage / 4);
       }
       was_growing = is_growing;
       if (is_growing || was_alerted) alert_until = Clock::now() + kAlertTime;
@@ -59,7 +60,8 @@ class PageDropper {
     }
   }
 
-  std::shared_ptr<MappedFile> file_;
+  const std::function<void()> drop_;
+  const int64_t tolerance_;
   std::mutex mutex_;
   std::condition_variable told_;
   bool stops_ = false, alerted_ = false;

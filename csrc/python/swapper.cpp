@@ -73,7 +73,7 @@ std::vector<HandleRef> Swapper::handles() const {
 }
 
 void Swapper::remove(Id id) {
-  if (is_inherited()) return;
+  if (is_inherited()) return void(slots_.extract(id));
   queued_removals_.push_back(id);
   if (owner_ != std::thread::id() || !mutex_.try_lock()) return;
   owner_ = std::this_thread::get_id();
@@ -281,7 +281,8 @@ void bind_swapper(py::module_& module) {
   py::enum_<Kind>(module, "Kind", py::module_local())
       .value("WEIGHTS", kWeights)
       .value("GRADIENTS", kGradients)
-      .value("OPTIMIZER", kOptimizer);
+      .value("OPTIMIZER", kOptimizer)
+      .value("SAVED", kSaved);
   py::class_<EndedStep>(module, "EndedStep", py::module_local()).def("peaks", [](const EndedStep& self) {
     const auto [peak, unswapped, min_budget] = self.recording->peaks();
     return std::tuple(peak, unswapped, min_budget);
@@ -317,6 +318,7 @@ void bind_swapper(py::module_& module) {
           "expect_growth", [](Swapper& self, Bytes bytes) { Exclusive(self)->expect_growth(bytes); },
           "bytes"_a)
       .def_property_readonly("has_plan", [](const Swapper& self) { return self.engine().has_plan(); })
+      .def_property_readonly("has_any_plan", [](const Swapper& self) { return self.engine().has_any_plan(); })
       .def("unmovable_bytes", [](Swapper& self) { return Exclusive(self)->unmovable_bytes(); })
       .def(
           "excuse_overrun",

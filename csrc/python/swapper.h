@@ -27,6 +27,8 @@ struct Slot {
     return false;
   }
   virtual bool prepare_discard() { return false; }
+  virtual bool watch_frozen() { return false; }
+  virtual bool may_have_changed() { return true; }
 
   budget::Id id = 0;
   std::weak_ptr<Handle> handle;
@@ -70,6 +72,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   HandleRef add_slot(std::unique_ptr<Slot> slot);
   // Null for a buffer that is about to be removed. The oldest comes first.
   std::vector<HandleRef> handles() const;
+  Slot* find_slot(budget::Id id) const { return slots_.count(id) ? slots_.at(id).get() : nullptr; }
   // For after the front end has changed the device's memory within a call of the engine.
   void forget_usage() { usage_.reset(); }
   // Handles die on any thread, and in the garbage collector in the middle of a call, so this may only queue.
@@ -101,6 +104,8 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   void limit_spare(std::optional<budget::Bytes> bytes) override;
   budget::ByKind unmanaged_bytes() override;
   bool prepare_discard(budget::Id id) override { return slots_.at(id)->prepare_discard(); }
+  bool watch_frozen(budget::Id id) override { return slots_.at(id)->watch_frozen(); }
+  bool may_have_changed(budget::Id id) override { return slots_.at(id)->may_have_changed(); }
   std::string explain(budget::Bytes needed, bool op_has_ended) override;
   budget::Bytes host_room() override;
 

@@ -26,6 +26,8 @@ class SavedTensor {
       step_ = hooks.step;
       if (dtensor_ || is_plain_tensor(tensor))
         step_->save(*view_, dtensor_ ? py::handle(shard) : tensor, tensor);
+      else
+        weights_ = step_->adopt_views_in(view_->tensor());
       layer_ = step_->note_saved(tensor, *view_);
     }
     if (PyEval_GetGlobals() == hooks.function_globals.ptr()) origin(hooks.origins, tensor);
@@ -60,6 +62,7 @@ class SavedTensor {
     if (replacement_) return replacement_();
     // Hooks switch off autograd's own check for changes.
     if (view_->has_changed()) refuse(hooks);
+    if (weights_) step_->fetch(weights_);
     py::object tensor = step_ ? step_->restore(*view_, layer_) : view_->lend();
     if (dtensor_) tensor = dtensor_.attr("around")(tensor);
     return origin_ ? origin_.attr("as_restored")(tensor) : tensor;
@@ -109,6 +112,7 @@ class SavedTensor {
   Address layer_ = 0;
   py::object next_node_;  // the number that autograd's next node was to get
   py::object given_;      // a weak reference, since a strong one would keep its memory on the device
+  py::object weights_;    // that a tensor of a subclass has inside it
   py::object origin_, dtensor_, replacement_;
   SavedTensor *previous_alike_ = nullptr, *next_alike_ = nullptr;
 };

@@ -1,5 +1,6 @@
 #include "torch/state.h"
 
+#include "memory/overflow.h"
 #include "torch/graph.h"
 
 namespace stepkit::torch {
@@ -24,6 +25,12 @@ Bytes State::adopt(const py::iterable& tensors, budget::Kind kind) {
     if (refresh(each, kind) && is_new) added += bytes_of(each);
   }
   return added;
+}
+
+bool State::adopt_view(py::handle tensor) {
+  const HandleRef handle = storages_->find(storage_of(tensor));
+  if (!state_of(handle) || is_outdated(*state_of(handle))) return false;
+  return register_alias(tensor, handle), true;
 }
 
 void State::adopt_gradients(const py::iterable& parameters) {
@@ -89,6 +96,26 @@ void State::prepare_for_holders(const py::iterable& tensors, size_t harmless_ten
   Swapper::Exclusive(*swapper_)->prepare_for_holders(uses);
 }
 
+void State::evict(bool only_misplaced) {
+  if (only_misplaced && !std::exchange(has_misplaced_, false)) return;
+  const std::vector<HandleRef> handles = swapper_->handles();
+  std::vector<budget::Id> chosen;
+  for (const HandleRef& handle : handles) {
+    StateStorage* const record = state_of(handle);
+    if (record && (std::exchange(record->is_misplaced, false) || !only_misplaced))
+      chosen.push_back(record->id);
+  }
+  Swapper::Exclusive(*swapper_)->evict_state(chosen);
+}
+
+bool State::has_views_of_locked() const {
+  const std::set<budget::Id>& locked = swapper_->engine().locked();
+  return std::any_of(locked.begin(), locked.end(), [this](budget::Id id) {
+    Slot* const slot = swapper_->find_slot(id);
+    return slot && static_cast<StateStorage*>(slot)->has_other_tensors();
+  });
+}
+
 bool State::is_held(py::handle tensor) const {
   const HandleRef handle = storages_->find(tensor);
   return state_of(handle) && state_of(handle)->is_held(true);
@@ -112,6 +139,9 @@ HandleRef State::add_storage(const py::object& storage, budget::Kind kind, const
   if (!on_host)
     record->misalignment = static_cast<Bytes>(address % storages_->memory.attr("alignment").cast<Address>());
   record->is_new_and_empty = on_host != nullptr;
+  has_misplaced_ |= record->is_misplaced =
+      !on_host && (swapper_->device == kCpu ? memory::Overflow::instance().owns(address)
+                                            : fields.deleter == LooseMemory::release_owner);
   HandleRef handle;
   const Swapper::Exclusive engine(*swapper_);
   handle = storages_->add(std::move(record));
@@ -159,12 +189,31 @@ void bind_state(py::module_& module) {
       .def("adopt", &State::adopt, "tensors"_a, "kind"_a)
       .def("adopt_from_cpu", &State::adopt_from_cpu, "tensors"_a, "kind"_a)
       .def("adopt_gradients", &State::adopt_gradients, "parameters"_a)
+      .def("evict", &State::evict, "only_misplaced"_a = false)
+      .def(
+          "has_weak_reference",
+          [](const State& self, py::handle tensor) {
+            return self.storages()->layout.has_weak_reference(tensor);
+          },
+          "tensor"_a)
+      .def("adopt_view", &State::adopt_view, "tensor"_a)
+      .def("has_views_of_locked", &State::has_views_of_locked)
       .def("forget", &State::forget, "tensor"_a)
       .def("is_held", &State::is_held, "tensor"_a)
       .def("lock", &State::lock, "tensors"_a, "room"_a, "writes"_a, "in_backward"_a)
       .def("prepare_for_holders", &State::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
       .def("all_storages", &State::all_storages)
       .def("release", &State::release);
+  // For the getter of `Tensor.data`; see StateStorage::watched_tensors.
+  module.def(
+      "noting_data_reads",
+      [](const py::object& getter) {
+        return callable([getter](const Arguments& arguments) {
+          StateStorage::watched_tensors().erase(arguments.first().ptr());
+          return arguments.pass_to(getter);
+        });
+      },
+      "getter"_a);
   // The nodes that add to a leaf's gradient in a backward pass from these outputs, perhaps with repeats.
   module.def(
       "accumulators_below", [](const py::object& outputs) { return Graph(outputs).accumulators; },

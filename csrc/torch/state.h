@@ -21,6 +21,8 @@ class State {
 
   // Makes them state. Returns the bytes of those that are new.
   Bytes adopt(const py::iterable& tensors, budget::Kind kind);
+  // Lets a tensor move with the state whose storage it is on. Returns false if that is no state's.
+  bool adopt_view(py::handle tensor);
   void adopt_gradients(const py::iterable& parameters);
   // Makes the CPU's tensors on one storage the device's, pointing at a host copy.
   void adopt_from_cpu(const py::list& tensors, budget::Kind kind);
@@ -33,8 +35,14 @@ class State {
   void lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward);
   // See StatePolicy. So many `harmless_tensors` on each storage do not count as holders.
   void prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors);
+  // Outside a step: evicts all that is not held. With `only_misplaced`, just the state that counts as
+  // resident though its memory is not the device's: an overflow block, or the host copy that another budget
+  // made.
+  void evict(bool only_misplaced);
   // Whether anything but its own tensors can reach the memory of this state.
   bool is_held(py::handle tensor) const;
+  // Whether any locked state has tensors on it that the engine has not been given.
+  bool has_views_of_locked() const;
   py::list all_storages() const;
 
  private:
@@ -45,6 +53,7 @@ class State {
 
   std::shared_ptr<Swapper> swapper_;
   std::shared_ptr<Storages> storages_;
+  bool has_misplaced_ = false;
 };
 
 }  // namespace stepkit::torch

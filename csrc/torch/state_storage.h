@@ -3,6 +3,9 @@
 
 #include <pybind11/stl.h>
 
+#include <unordered_set>
+
+#include "memory/heap.h"
 #include "python/other_threads.h"
 #include "torch/storage.h"
 
@@ -19,6 +22,8 @@ class StateStorage : public Storage {
  public:
   StateStorage(Storages& all, py::object storage, budget::Kind of_kind)
       : Storage(all, std::move(storage)), kind(of_kind), expected_memory_(memory()) {}
+
+  ~StateStorage() override { stop_watching(); }
 
   // Null unless the handle is of state.
   static StateStorage* of(const HandleRef& handle) {
@@ -66,6 +71,8 @@ class StateStorage : public Storage {
   // Whether the program has changed the storage in place, so that the engine's record no longer describes it.
   bool has_other_memory() const { return !memory().is_same(expected_memory_); }
 
+  bool has_other_tensors() { return foreign_tensors() > aliases_.size(); }
+
   bool is_held(bool exactly) override {
     if (has_holder_besides(expected_tensors_)) return true;
     // Polls of a buffer that has been found held stay exact, or it would pass for idle.
@@ -75,8 +82,40 @@ class StateStorage : public Storage {
     return was_held_ = any_has_cpp_holder(aliases) || has_holder_besides(aliases.size());
   }
 
+  // `Tensor.data` has no version counter, so its patch takes the tensor out of this set. The set is leaked,
+  // since tensors are used until the process ends.
+  static std::unordered_set<PyObject*>& watched_tensors() {
+    static auto& all = *new std::unordered_set<PyObject*>;
+    return all;
+  }
+
+  bool watch_frozen() override {
+    const OutsideModes unrecorded;
+    stop_watching();
+    if (kind != budget::kWeights) return false;
+    for (const py::handle each : tensors()) {
+      if (is_true(each, attribute().requires_grad) || holds(each.attr("is_inference")))
+        return stop_watching(), false;
+      watched_.emplace_back(each.ptr(), version_of(each));
+      watched_tensors().insert(each.ptr());
+    }
+    return !watched_.empty();
+  }
+
+  bool may_have_changed() override {
+    const OutsideModes unrecorded;
+    const bool is_same = std::all_of(watched_.begin(), watched_.end(), [this](const auto& each) {
+      const py::object alive = tensor(each.first);
+      return alive && watched_tensors().count(each.first) && version_of(alive) == each.second;
+    });
+    const bool has_same_tensors = watched_.size() == aliases_.size();
+    stop_watching();
+    return !(is_same && has_same_tensors);
+  }
+
   HandleRef keep;
   const budget::Kind kind;
+  bool is_misplaced = false;      // see State::evict
   bool is_new_and_empty = false;  // nothing can hold it before its first `repoint`
   size_t harmless_tensors = 0;    // that are on the storage, and will never read or write it again
 
@@ -85,6 +124,10 @@ class StateStorage : public Storage {
     WeakRef life;
     py::object parameter{};  // a weak reference
   };
+
+  void stop_watching() {
+    for (const auto& [identity, version] : std::exchange(watched_, {})) watched_tensors().erase(identity);
+  }
 
   // Null for None. Up to PyTorch 2.9, a tensor that only C++ refers to has to be handed back to Python.
   py::object revived(const py::object& tensor) const {
@@ -166,6 +209,9 @@ class StateStorage : public Storage {
     if (block) spare_ = LooseMemory(block, block.get(), bytes);
     spare_.exchange(memory());
     expected_memory_ = memory();
+    // A checkpoint stays mapped for as long as any of its tensors has not moved.
+    if (const StorageMemory& old = spare_.fields(); block && storages->layout.is_part_of_file(old))
+      memory::drop_unwritten_pages(reinterpret_cast<Address>(old.data), old.bytes);
     block ? stop_counting(object) : free();
     return true;
   }
@@ -175,6 +221,7 @@ class StateStorage : public Storage {
   std::unordered_map<PyObject*, Alias> aliases_;
   size_t expected_tensors_ = 0;  // how many of them are on `storage_`, as far as is known
   bool was_held_ = false;
+  std::vector<std::pair<PyObject*, int64_t>> watched_;  // each alias, with its version
 };
 
 }  // namespace stepkit::torch

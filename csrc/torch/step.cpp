@@ -10,6 +10,7 @@ Step::Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, cons
       state_(state),
       tape_(std::move(tape)),
       parts_(parts),
+      is_autocast_on_(parts.attr("is_autocast_on")),
       is_ignored_(storages_->memory.attr("is_ignored")),
       is_capturing_(swapper_->device == kCpu ? py::object() : storages_->memory.attr("is_capturing")),
       are_hooks_enabled_(parts.attr("are_hooks_enabled")),
@@ -21,6 +22,8 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
   layer_names_ = accounting.attr("names");
   accounting_ = std::move(accounting);
   weights_ = weights.is_none() ? py::object() : std::move(weights);
+  if (weights_) special_layers_ = weights_.attr("special_layers");
+  moves_casts_ = weights_ && weights_.attr("moves_casts").cast<bool>();
   recomputer_ = recomputer.is_none() ? py::object() : std::move(recomputer);
   thread_ = std::this_thread::get_id(), forks_ = timing::count_forks();
   phase_ = "before forward";
@@ -35,7 +38,7 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
 }
 
 void Step::end() {
-  accounting_ = weights_ = recomputer_ = layer_names_ = py::object();
+  accounting_ = weights_ = recomputer_ = layer_names_ = special_layers_ = py::object();
   calls_.clear(), passes_.clear();
   phase_ = "outside a step";
 }
@@ -63,7 +66,8 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
   HandleRef handle = storages_->find(storage);
   if (const StateStorage* state = StateStorage::of(handle)) {
     saw_own_device = true;
-    if (weights_ && !calls_.empty() && !swapper_->engine().locked().count(state->id)) {
+    const bool is_weight = weights_ && state->kind != budget::kSaved;
+    if (is_weight && !calls_.empty() && !swapper_->engine().locked().count(state->id)) {
       std::vector<PyObject*>& known = layers_[layer()].borrowed_weights[calls_.back().children];
       if (!std::count(known.begin(), known.end(), state->any_identity()))
         known.push_back(state->any_identity());
@@ -88,6 +92,9 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
     if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;
     if (!view.is_watched && !is_activation(base)) origin = Origin::kBorrowed;
+    // If this gives the storage a record, as state, the view is attached to that below.
+    if (origin == Origin::kBorrowed && moves_casts_ && !handle && !is_true(base, attribute().is_leaf))
+      weights_.attr("adopt_saved_cast")(base);
   }
   if (view.is_the_given_tensor() || (is_capturing_ && holds(is_capturing_))) return;
 
@@ -102,6 +109,16 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
   }
   view.attach(handle);
   if (!view.is_watched) engine->use({{record.id, true}}, budget::OpKind::kSave);
+}
+
+py::object Step::adopt_views_in(py::handle tensor) {
+  const py::object views = weights_ ? weights_.attr("adopt_views_in")(tensor) : py::object();
+  return views && py::len(views) ? views : py::object();
+}
+
+void Step::fetch(const py::object& weights) {
+  if (const std::shared_ptr<State> state = state_.lock(); state && is_here())
+    state->lock(weights, budget_ / 2, false, !passes_.empty());
 }
 
 // Under a budget each would have begun an op as it was saved, and all but the largest could have left by now.
@@ -183,6 +200,13 @@ bool Step::is_ordinary(py::handle module) {
          !PyDict_GetItem(members.ptr(), api().compiled_call_name.ptr());
 }
 
+// Besides its parameters, a special module has other tensors that move: see WeightHooks.
+bool Step::is_special(py::handle module) const {
+  if (PySet_Contains(special_layers_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr()) > 0) return true;
+  return moves_casts_ && (!calls_.back().is_ordinary || py::len(module.attr(parameters_name_)) > 0) &&
+         holds(is_autocast_on_);
+}
+
 bool Step::hides_calls() const {
   return std::any_of(calls_.begin(), calls_.end(), [this](const ModuleCall& call) {
     return !call.is_ordinary && parts_.attr("must_run_unseen")(call.module).cast<bool>();
@@ -221,7 +245,8 @@ void Step::enter(py::handle module, size_t number) {
     recomputer_.attr(calls_.size() == 1 ? "enter_model" : "update_mode")();
   if (!weights_) return;
   if (calls_.size() == 1) storages_->memory.attr("refuse_capture")();
-  if (reads_own_weights) {
+  calls_.back().first_node = invoke(api().next_node_number);
+  if ((reads_own_weights &= !(calls_.back().is_special = is_special(module)))) {
     for (const py::handle child : checked(PyMapping_Values(module.attr(children_name_).ptr())))
       reads_own_weights &= child.is_none() || is_ordinary_type(child);
   }
@@ -244,6 +269,8 @@ void Step::leave(size_t number, const py::object& output) {
   const OutsideModes unrecorded;
   if (updates_mode) recomputer_.attr("update_mode")();
   if (notes_output) accounting_.attr("note_output")(output, call->module);
+  if (weights_ && call && output && (call->is_special || state_.lock()->has_views_of_locked()))
+    weights_.attr("after_call")(call->module, output, call->first_node, py::cast(this));
   if (call && !calls_.empty()) ++calls_.back().children;
   if (weights_ && (output || calls_.empty())) lock_weights(py::list());
 }
@@ -344,6 +371,7 @@ void bind_step(py::module_& module) {
       .def("end", &Step::end)
       .def("watch", &Step::watch, "tensors"_a)
       .def("restore", &Step::restore, "view"_a, "layer"_a)
+      .def("fetch", &Step::fetch, "weights"_a)
       .def("layer", &Step::layer)
       .def_readwrite("graph_reader", &Step::graph_reader)
       .def("running_module", &Step::running_module)

@@ -24,6 +24,10 @@ class Step : public Subscriber {
   void save(KeptView& view, py::handle tensor, py::handle in_graph);
   // Comes after each save. Returns the layer.
   Address note_saved(py::handle tensor, const KeptView& view);
+  // For a saved tensor of a subclass: gives the engine its views of weights. Returns them, or null if it has
+  // none. They are fetched by the second method.
+  py::object adopt_views_in(py::handle tensor);
+  void fetch(const py::object& weights);
   py::object restore(const KeptView& view, Address layer);
   // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
   std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
@@ -57,8 +61,10 @@ class Step : public Subscriber {
   struct ModuleCall {
     size_t number;
     py::handle module;
-    bool is_ordinary;  // see `is_ordinary`
-    int children = 0;  // the calls that it has made so far
+    bool is_ordinary;         // see `is_ordinary`
+    int children = 0;         // the calls that it has made so far
+    bool is_special = false;  // see `is_special`
+    py::object first_node{};  // the number that autograd's next node was to get at its start
   };
   struct Layer {
     std::shared_ptr<SavedBytes> saved = std::make_shared<SavedBytes>();
@@ -69,6 +75,7 @@ class Step : public Subscriber {
   bool is_own_thread() const;
   bool is_ordinary(py::handle module);
   bool is_ordinary_type(py::handle module);
+  bool is_special(py::handle module) const;
   void read_graph_below(const py::object& values);
   bool is_activation(py::handle base) const;
   void enter(py::handle module, size_t number);
@@ -80,9 +87,11 @@ class Step : public Subscriber {
   const std::weak_ptr<State>
       state_;  // a graph that outlives the budget must not keep the weights in its care
   const std::shared_ptr<Tape> tape_;
-  const py::object parts_, is_ignored_, is_capturing_, are_hooks_enabled_, parameters_name_, children_name_;
+  const py::object parts_, is_autocast_on_, is_ignored_, is_capturing_, are_hooks_enabled_, parameters_name_,
+      children_name_;
   const Bytes budget_;
-  py::object accounting_, weights_, recomputer_, layer_names_;  // null outside a step
+  py::object accounting_, weights_, recomputer_, layer_names_, special_layers_;  // null outside a step
+  bool moves_casts_ = false;
 
   std::thread::id thread_;
   int forks_ = 0;

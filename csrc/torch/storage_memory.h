@@ -115,10 +115,20 @@ class StorageLayout {
   }
   // The C++ references to a tensor, without that of its Python object.
   size_t cpp_references(py::handle tensor) const { return users_of(impl_of(tensor)) - 1; }
+  // Whether C++ has a weak reference to the tensor, as autocast's cache has to each weight that it has cast.
+  // Their count follows the other. It includes one for the tensor itself, and its top bit is a flag.
+  bool has_weak_reference(py::handle tensor) const {
+    return (users_of(static_cast<char*>(impl_of(tensor)) + sizeof(uint32_t)) & INT32_MAX) > 1;
+  }
   // The references to a storage's or tensor's Python object, without the one that PyTorch keeps while the
   // object has `cpp_users`.
   Py_ssize_t python_references(py::handle object, size_t cpp_users) const {
     return object.ref_count() - (cpp_users > 0 ? references_of_tensors_ : 0);
+  }
+
+  // For the memory of a storage that `is_sole_owner`: whether it is a part of a file's private mapping.
+  bool is_part_of_file(const StorageMemory& own) const {
+    return own.deleter == slice_deleter_ && !memory_at(own.context).is_allocator_s_own();
   }
 
   // Whether the storage is the only way to its memory. It is not for a DLPack import, for memory that other

@@ -131,6 +131,7 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
   if (call && call->is_in_place && call->inputs[0].seen.storage.is(seen->storage)) {
     call->target_handle = handle;
   } else if (call && !place) {
+    if (Storage::of(handle).is_state()) return;  // autocast's cache has it, so it cannot be discarded
     const ValueRef value = place = values_.make(*seen);
     value->handle = handle, value->is_saved = true;
     std::optional<budget::Moment> now = swapper->engine().now();

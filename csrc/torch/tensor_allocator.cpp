@@ -1,10 +1,13 @@
 // Puts the allocator under PyTorch's CPU tensors. PyTorch has no hook for that, but its library libc10 gets
 // their memory from posix_memalign, and gives it to free.
+#include <pybind11/stl.h>
+
 #include <cerrno>
 #include <cstdlib>
 
 #include "memory/allocator.h"
 #include "memory/import_slots.h"
+#include "memory/overflow.h"
 #include "python/ledger.h"
 #include "torch/tensor_allocator.h"
 
@@ -12,11 +15,13 @@ namespace stepkit::torch {
 namespace {
 
 using memory::Allocator;
+using memory::Overflow;
 using memory::Owner;
 
 int allocate_tensor(void** result, size_t alignment, size_t bytes) {
   Allocator& allocator = *Allocator::if_started();
-  void* data = allocator.allocate(bytes, alignment, Owner::kTensor, false);
+  void* data = Overflow::instance().allocate(bytes, alignment);
+  if (!data) data = allocator.allocate(bytes, alignment, Owner::kTensor, false);
   if (!data) {
     if (const int error = posix_memalign(&data, alignment, bytes)) return error;
     if (bytes > 0 && !allocator.count_malloced(data, bytes)) return std::free(data), ENOMEM;
@@ -27,6 +32,7 @@ int allocate_tensor(void** result, size_t alignment, size_t bytes) {
 
 // It also gets older tensors, and whatever else the library frees.
 void free_tensor(void* data) {
+  if (Overflow::instance().release(data)) return;
   if (!Allocator::if_started()->release(data, Owner::kTensor)) std::free(data);
 }
 
@@ -49,6 +55,7 @@ python::Ledger& foreign_storages() {
 void count_storage(py::handle storage, Address data, int64_t bytes) {
   // A weight that keeps its misalignment starts a little way into its block.
   const bool is_counted = Allocator::instance().counts_tensor(data - data % 64);
+  if (!is_counted) Overflow::instance().keep_pages(data);
   is_counted ? stop_counting(storage) : foreign_storages().enter(storage, bytes, 0);
 }
 
@@ -56,6 +63,12 @@ void stop_counting(py::handle storage) { foreign_storages().remove(storage); }
 
 void bind_tensor_allocator(py::module_& module) {
   module.def("serve_torch", serve_torch);
+  py::class_<Overflow, std::unique_ptr<Overflow, py::nodelete>>(module, "Overflow", py::module_local())
+      .def_static("instance", &Overflow::instance, py::return_value_policy::reference)
+      .def("open", &Overflow::open, "directory"_a, "tolerance"_a)
+      .def("set_limit", &Overflow::set_limit, "bytes"_a)
+      .def("watch_mapping", &Overflow::watch_mapping, "data"_a, "bytes"_a)
+      .def("close", &Overflow::close);
   module.def("count_storage", count_storage, "storage"_a, "data"_a, "bytes"_a);
 }
 

@@ -8,7 +8,7 @@ from ._bench import report
 from ._bench.workloads import WORKLOADS
 from ._devices import info
 from ._profile_command import profile
-from ._run_command import run
+from ._run.command import run
 from ._script import Program
 from ._version import __version__
 from .swap import Link, Trace
@@ -39,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--exact",
         action=argparse.BooleanOptionalAction,
-        help="never run wide layers in chunks, which changes the last bits; "
+        help="never run wide layers in chunks or cut a compiled graph, which changes the last bits; "
         "or do so wherever it is quicker (default: only where a step would not fit)",
     )
     run.add_argument("-o", "--output", metavar="DIR", help="also write a chart and a trace there")
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "script",
             nargs=argparse.PARSER,
-            help="a Python file, folder, zip file or module, then its arguments",
+            help="a Python file, folder, zip file, module or command such as torchrun, then its arguments",
         )
 
     plan = commands.add_parser("plan", help="plan the swapping and recomputing for a saved trace")

@@ -4,7 +4,7 @@ import importlib.machinery
 import itertools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 _waiting: dict[str, list[Callable[[], None]]] = {}
@@ -59,7 +59,7 @@ def _reveal_instead_of_loading(name: str, loader: Any) -> None:
 
 
 def after_import(name: str, then: Callable[[], None]) -> None:
-    """Calls `then` once the program has imported a top-level module: at once, if it has already.
+    """Calls `then` once the program has imported a module: at once, if it has already.
 
     Importing a framework earlier would make it miss the variables that the program sets first.
     """
@@ -69,8 +69,9 @@ def after_import(name: str, then: Callable[[], None]) -> None:
     _Finder.install()
 
 
-def hide_standard_modules() -> None:
-    """Takes the standard library's modules that were loaded after Python's start out of `sys.modules`.
+def hide_standard_modules(loaded_before: Collection[str] | None = None) -> None:
+    """Takes the standard library's modules that were loaded after Python's start out of `sys.modules`,
+    or those that are not among the `loaded_before`.
 
     An import then searches the path, and so finds a program's own file of the same name. If it finds the
     standard file, it gets the hidden module: a second `threading` or `warnings` would not share its state.
@@ -78,7 +79,9 @@ def hide_standard_modules() -> None:
     files = importlib.machinery.SourceFileLoader, importlib.machinery.ExtensionFileLoader
     # Modules are listed in the order in which their imports ended.
     last_at_start = "__main__" if sys.flags.no_site else "site"
-    for name in list(itertools.dropwhile(last_at_start.__ne__, sys.modules))[1:]:
+    if loaded_before is None:
+        loaded_before = {last_at_start, *itertools.takewhile(last_at_start.__ne__, sys.modules)}
+    for name in [each for each in sys.modules if each not in loaded_before]:
         if name in sys.stdlib_module_names and isinstance(
             getattr(sys.modules[name], "__loader__", None), files
         ):

@@ -9,6 +9,7 @@ import marshal
 import os
 import pkgutil
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -33,6 +34,18 @@ def _python_and_its_options() -> list[str]:
     return words if options == "-" else [*words, options]
 
 
+def _python_command(name: str) -> str | None:
+    """The script behind a command such as `torchrun`, unless a file here has that name."""
+    path = None if os.path.exists(name) else shutil.which(name)
+    if not path:
+        return None
+    with open(path, "rb") as file:
+        start = file.read(512)
+    if not (start.startswith(b"#!") and b"python" in start):
+        raise ValueError(f"{name} is no Python script. Name the script that it would run, without {name}")
+    return path
+
+
 class Program:
     """A module, a source or compiled file, a folder or zip file with a `__main__.py`, or `-` for stdin.
 
@@ -41,6 +54,8 @@ class Program:
 
     def __init__(self, command: Sequence[str], is_module: bool) -> None:
         self._name, *self._arguments = command[1:] if command[0] == "--" else command
+        if not is_module:
+            self._name = _python_command(self._name) or self._name
         self._is_module, self._process = is_module, os.getpid()
         self._error: BaseException | None = None
         self._source: bytes | None = None

@@ -432,14 +432,14 @@ def one_rank(tmp_path, monkeypatch):
     torch.distributed.destroy_process_group()
 
 
-def test_ddp_and_fsdp_are_refused_by_name(one_rank):
+def test_data_parallel_and_fsdp_are_refused_by_name(one_rank):
     from torch.distributed.fsdp import fully_shard
 
     model = Chain("cpu")
-    scheduler, wrapped = SwapScheduler("1GiB", model), nn.parallel.DistributedDataParallel(model)
-    with pytest.raises(ValueError, match=r"DistributedDataParallel \(DDP\)"):
+    scheduler, wrapped = SwapScheduler("1GiB", model), nn.DataParallel(model)
+    with pytest.raises(ValueError, match="with DataParallel"):
         SwapScheduler("1GiB", wrapped)
-    with pytest.raises(RuntimeError, match=r"DistributedDataParallel \(DDP\)"), scheduler:
+    with pytest.raises(RuntimeError, match="with DataParallel"), scheduler:
         wrapped(torch.ones(WIDTH))
     fully_shard((model := Chain("cpu")).layers[0], mesh=torch.distributed.init_device_mesh("cpu", (1,)))
     with pytest.raises(ValueError, match="FSDP"):

@@ -1,12 +1,10 @@
 """`stepkit run`, on scripts that know nothing of stepkit."""
 
-import os
 import re
-import subprocess
-import sys
 import textwrap
 
 import pytest
+from script_runs import COMMON, python
 
 from stepkit.swap import Trace
 from stepkit.swap._sizes import parse_size
@@ -14,19 +12,6 @@ from stepkit.torch._compat import private
 
 pytestmark = pytest.mark.subprocess
 
-COMMON = """
-import hashlib, sys, torch
-from torch import nn
-torch.set_num_threads(1)
-torch.manual_seed(0)
-
-def stack():
-    return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(256, 256), nn.Tanh())))
-
-def show(model):
-    values = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
-    print("weights", hashlib.sha256(values).hexdigest())
-"""
 SCRIPTS = {
     "plain": """
         from torch.utils.checkpoint import checkpoint
@@ -136,12 +121,6 @@ with MemoryBudget("2MiB", model):
 """
 
 
-def python(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment, timeout=600)
-
-
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(SCRIPTS[name]))
@@ -151,7 +130,7 @@ def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     expected = re.findall("weights [^ ].*", plain.stdout)
     assert expected
     assert re.findall("weights [^ ].*", ours.stdout) == expected
-    peak, unswapped = re.search(r"tensors peaked at (.*?), .*\((.*?) unswapped", ours.stdout, re.S).groups()
+    peak, unswapped = re.search(r"ensors peaked at (.*?), .*\((.*?) without", ours.stdout, re.S).groups()
     peak, unswapped = (parse_size("", "", size).on(-1) for size in (peak, unswapped))
     assert peak <= 6 * 2**20 < 0.7 * unswapped
     assert "by layer" in (tmp_path / "report/memory.html").read_text()
@@ -307,11 +286,12 @@ GREEDY_MODEL = f"""{COMMON}
 (model := nn.Linear(1, 1)).register_forward_hook(lambda *_: torch.ones(4 << 20)[0] + 1)
 torch.no_grad()(model)(torch.ones(1))
 """
+# After an evaluation, larger tensors than these would go to the spill file.
 GREEDY_EVALUATION = f"""{COMMON}
 model = stack()
 with torch.no_grad():
     for length in range(1, 9):
-        model(torch.ones(length, 256)) + torch.ones(4 << 20)[0]
+        model(torch.ones(length, 256)), [torch.ones(4 << 10) for _ in range(1024)]
 """
 
 

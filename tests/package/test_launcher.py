@@ -58,7 +58,7 @@ def compare(tmp_path):
             )
             for words in ((), launcher)
         )
-        printed = re.split(r"\n(?:stepkit: \d+ steps?\.|Types, in ms)", ours.stdout)[0]
+        printed = re.split(r"\n(?:stepkit: \d+ (?:step|evaluation)|Types, in ms)", ours.stdout)[0]
         assert (printed, ours.returncode) == (plain.stdout, plain.returncode), ours.stderr
         assert (
             ours.stderr.partition("stepkit: ")[0].rstrip() == plain.stderr.rstrip() or "profile" in launcher

@@ -108,6 +108,8 @@ ALLOWED = {
     *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),
     *("_averaging", "_by_id", "_follow", "_is_new", "_prepare_update", "_shared_weights"),
     *("_restart", "_round", "_updates", "_hand_over", "_has_any_of", "_backups"),
+    *("_state", "_make_way", "_stop", "_uncaught_at_start", "_only", "_children"),
+    *("_bootstrap", "_target"),  # of multiprocessing
     *("_pre_hook", "_post_hook"),  # the ends of public names
 }
 
@@ -182,7 +184,7 @@ PATCHED = {
     ),
     "budget": (
         lambda model: MemoryBudget("1TB"),
-        f"{ORIGINS} _compiled_call_impl _engine_run_backward __init__ forward",
+        f"{ORIGINS} _compiled_call_impl _engine_run_backward __init__ forward __call__",
     ),
     "profiler": (LayerProfiler, "_compiled_call_impl _engine_run_backward __init__"),
     "weights": (

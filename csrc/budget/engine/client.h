@@ -45,6 +45,10 @@ class Client {
   // Calls `copy`, and points state's storage at a host block, or with null at its device memory. None of
   // the program's code runs between the two. If the state is held it does neither, and returns false.
   virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) = 0;
+  // For Store::stage. The first returns whether the state is frozen, and then starts to watch it. The second
+  // returns whether the program may have written to it since.
+  virtual bool watch_frozen(Id) { return false; }
+  virtual bool may_have_changed(Id) { return true; }
   // The current stream.
   virtual Stream stream() = 0;
   // With a count, the budget covers all of the device's memory; without, only the buffers. Within one call of

@@ -222,7 +222,7 @@ void Engine::follow_plan(Recording::Entry& next) {
   next.called.set(store_.queue());
 }
 
-// State is not prefetched, so it has not had room made for it beside the `reserve`.
+// State that was not staged has not had room made for it beside the `reserve`.
 void Engine::make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve) {
   for (const Use& use : uses) {
     Buffer& buffer = store_.at(use.buffer);

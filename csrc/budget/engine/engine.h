@@ -43,7 +43,8 @@ class Engine {
 
   // State is resident, unless its contents are `on_host`.
   void add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
-  // See StatePolicy.
+  // For these two, see StatePolicy.
+  void evict_state(const std::vector<Id>& state) { state_.evict(state); }
   void prepare_for_holders(const std::vector<Use>& uses);
   // Says that the current op need not have grown by this much. New optimizer state, for one, is made only
   // once.
@@ -54,6 +55,8 @@ class Engine {
   // In a step with no plan of its own: makes room for this much, now and before each later op.
   void expect_growth(Bytes bytes);
   bool has_plan() const { return mover_.follower.plan() && !mover_.follower.plan()->is_scaled(); }
+  // That includes one that was scaled from other lengths.
+  bool has_any_plan() const { return mover_.follower.plan() != nullptr; }
   // The memory in use, without the buffers that could leave now.
   Bytes unmovable_bytes();
 

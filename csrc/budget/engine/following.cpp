@@ -72,6 +72,8 @@ bool Engine::confirm_level(const Usage& expected) {
 bool Engine::repeat_move(const Recording::PlacedMove& move) {
   Buffer* const buffer = store_.find(recording_->id_at(move.place));
   if (!buffer || buffer->discarded) return false;
+  if (move.kind == Move::kStage)
+    return !buffer->resident && store_.can_stage(*buffer) && store_.stage(*buffer);
   if (move.kind == Move::kFetch) {
     const bool may_fetch = !buffer->resident && (!buffer->is_state || state_.may_fetch(*buffer));
     return may_fetch && store_.fetch(*buffer, true);

@@ -5,7 +5,7 @@ namespace stepkit::budget {
 // The program can take hold of idle state at any time. The buffer is then in use again.
 void Mover::evict(Buffer& buffer) {
   if (store_.host().budget() == 0) return;
-  const bool is_held = buffer.is_state && client_.is_held(buffer.id, true);
+  const bool is_held = buffer.is_state && !buffer.is_staged && client_.is_held(buffer.id, true);
   is_held ? uses_.begin({{buffer.id, false}}) : store_.evict(buffer);
 }
 
@@ -71,12 +71,12 @@ void Mover::prefetch_planned(Bytes reserve) {
   while (const std::optional<Id> id = follower.next(Action::kCopyIn)) {
     Buffer* buffer = store_.find(*id);
     const bool is_on_host = buffer && !buffer->resident && buffer->has_host_copy();
-    if (is_on_host && buffer->is_state) {
-      // A write to its host copy while it was being fetched would be lost, so state is fetched at its use.
+    if (is_on_host && buffer->is_state && !store_.can_stage(*buffer)) {
+      // A write to its host copy while it was being fetched would be missed, so it is fetched at its use.
       if (Tier* const tier = store_.host().tier()) tier->read_ahead(buffer->state_copy, buffer->bytes);
     } else if (is_on_host) {
       if (!may_prefetch(*buffer) || !release_planned(buffer->bytes + reserve)) return;
-      if (!store_.fetch(*buffer, true)) return;
+      if (!(buffer->is_state ? store_.stage(*buffer) : store_.fetch(*buffer, true))) return;
     }
     follower.drop(Action::kCopyIn, *id);
   }

@@ -35,6 +35,17 @@ class StatePolicy {
     }
   }
 
+  // Outside a step: evicts those that are not held.
+  void evict(const std::vector<Id>& state) {
+    store_.use_current_stream();
+    store_.remap_after_fork();
+    uses_.end_all_finished_but({});
+    for (const Id id : state) {
+      if (Buffer& buffer = store_.at(id); buffer.resident && !buffer.in_use) mover_.evict(buffer);
+    }
+    store_.take_copies();
+  }
+
   void begin_step() {
     for (const Id id : store_.state()) store_.at(id).used_in_step = false;
     in_step_ = true;
@@ -64,7 +75,11 @@ class StatePolicy {
     }
   }
 
+  // Between steps the program is free to write to weights, so none stays staged.
   void end_step() {
+    for (const Id id : store_.state()) {
+      if (store_.at(id).is_staged) store_.evict(store_.at(id));
+    }
     in_step_ = false;
     uses_.locked.clear();
   }

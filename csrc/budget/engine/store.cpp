@@ -121,7 +121,7 @@ void Store::free(Buffer& buffer) {
   client_.free(buffer.id);
   set_prefetched(buffer, false);
   leave_idle(buffer);
-  buffer.resident = buffer.refilled = false;
+  buffer.resident = buffer.refilled = buffer.is_staged = false;
   count_resident(buffer, -buffer.bytes);
 }
 
@@ -133,6 +133,7 @@ void Store::begin_use(Buffer& buffer, bool writes) {
 }
 
 void Store::await(Buffer& buffer) {
+  if (buffer.is_staged && !switch_to_staged(buffer)) return free(buffer);
   const bool is_new_stream = !std::count(buffer.streams.begin(), buffer.streams.end(), stream_);
   if (buffer.copy_in && is_new_stream) {
     try {
@@ -225,14 +226,19 @@ void Store::finish_in_all_streams(Copy& copy) {
   for (const Stream stream : streams_) finish(copy, stream);
 }
 
+// The program may have used state in any stream.
+void Store::follow_other_streams() {
+  for (const Stream other : streams_) {
+    if (other != stream_) host_.follow(other), cuda::follow(queue(), other);
+  }
+}
+
 // Returns false, and changes nothing, if the state is held.
 bool Store::move_state(Buffer& buffer, bool outward) {
   const Address memory = client_.locate(buffer.id).first;
   StateCopy& on_host = buffer.state_copy;
   return client_.repoint(buffer.id, outward ? on_host.block : nullptr, buffer.bytes, [&] {
-    for (const Stream other : streams_) {
-      if (other != stream_) host_.follow(other);
-    }
+    follow_other_streams();
     Tier& tier = *host_.tier();
     const std::shared_ptr<Copy> copy = outward ? tier.write_back(on_host, memory, buffer.bytes, stream_)
                                                : tier.fetch_state(on_host, memory, buffer.bytes, stream_);
@@ -242,7 +248,44 @@ bool Store::move_state(Buffer& buffer, bool outward) {
   });
 }
 
+bool Store::can_stage(const Buffer& buffer) {
+  return device_ != kCpu && !client_.is_held(buffer.id, true) && client_.watch_frozen(buffer.id);
+}
+
+bool Store::stage(Buffer& buffer) {
+  if (!client_.allocate(buffer.id, buffer.bytes, true)) return false;
+  try {
+    follow_other_streams();
+    const Address memory = client_.locate(buffer.id).first;
+    buffer.copy_in = host_.tier()->fetch_state(buffer.state_copy, memory, buffer.bytes, stream_);
+  } catch (...) {
+    client_.free(buffer.id);
+    throw;
+  }
+  started_.push_back(buffer.copy_in);
+  buffer.is_staged = true;
+  set_prefetched(buffer, true);
+  note_fetched(buffer, Move::kStage);
+  return true;
+}
+
+// Returns false if the state is held.
+bool Store::switch_to_staged(Buffer& buffer) {
+  const Address memory = client_.locate(buffer.id).first;
+  const auto mend = [&] {
+    follow_other_streams();
+    finish(*buffer.copy_in, stream_);
+    buffer.copy_in = host_.tier()->mend(buffer.state_copy, memory, buffer.bytes, stream_);
+    finish_in_all_streams(*buffer.copy_in);
+  };
+  buffer.is_staged =
+      !(client_.may_have_changed(buffer.id) ? move_state(buffer, false)
+                                            : client_.repoint(buffer.id, nullptr, buffer.bytes, mend));
+  return !buffer.is_staged;
+}
+
 void Store::evict(Buffer& buffer) {
+  if (buffer.is_staged) return moves_.push_back({Move::kEvict, buffer.id}), free(buffer);
   if (buffer.is_state ? !buffer.has_host_copy() && !take_host_copy(buffer) : !copy_out(buffer)) return;
   try {
     if (buffer.is_state && !move_state(buffer, true)) return drop_host_copy(buffer);
@@ -271,13 +314,17 @@ bool Store::fetch(Buffer& buffer, bool optional) {
     client_.free(buffer.id);
     throw;
   }
-  moves_.push_back({Move::kFetch, buffer.id});
+  note_fetched(buffer, Move::kFetch);
+  return true;
+}
+
+void Store::note_fetched(Buffer& buffer, Move::Kind kind) {
+  moves_.push_back({kind, buffer.id});
   buffer.alloc_stream = stream_;
   buffer.streams.clear();
   buffer.resident = true;
   count_resident(buffer, buffer.bytes);
   if (!buffer.in_use) idle_.insert(age(buffer), buffer.bytes);
-  return true;
 }
 
 bool Store::discard(Buffer& buffer) {

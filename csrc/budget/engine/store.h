@@ -33,6 +33,7 @@ struct Buffer {
   // The storage of state points at its device memory while it is resident, and otherwise at its host copy.
   bool is_state = false;
   StateCopy state_copy{};  // in place of `extents`
+  bool is_staged = false;  // resident, but its storage still points at the host copy
   bool used_in_step = false;
   Bytes misalignment = 0;  // of its first address, which is kept: kernels can round differently at another
 
@@ -40,15 +41,16 @@ struct Buffer {
 };
 
 struct Move {
-  enum Kind { kCopyOut, kEvict, kFetch, kDiscard } kind;
+  enum Kind { kCopyOut, kEvict, kFetch, kStage, kDiscard } kind;
   Id buffer;
 };
 
 // Whatever throws, every buffer keeps its contents on the device or on the host.
 //
 // The program can write to state at any time, in ways that nothing reports. Two rules keep every such write.
-// State is copied only in the call that repoints its storage, so no write can come between the two. And a
-// host copy that is kept while its state is resident is never trusted: checksums find what has changed.
+// State is copied only in the call that repoints its storage, so no write can come between the two; `stage`
+// is the one exception. And a host copy that is kept while its state is resident is never trusted: checksums
+// find what has changed.
 class Store {
  public:
   using ByAge = std::set<Age>;
@@ -83,6 +85,12 @@ class Store {
   void evict(Buffer& buffer);
   // False if it is `optional` and the device is out of memory. State that is held stays where it is.
   bool fetch(Buffer& buffer, bool optional);
+  // On a GPU, starts to fetch a frozen weight ahead of its use. The program goes on seeing the host copy
+  // until `await`, so a write in between is never lost. For the use to see that write too, the weight is
+  // fetched again if the client suspects one, and otherwise samples of every piece are compared on the GPU.
+  bool can_stage(const Buffer& buffer);
+  // False if the device is out of memory.
+  bool stage(Buffer& buffer);
   // Frees an idle buffer's memory with no copy, if the front end can recompute it.
   bool discard(Buffer& buffer);
   // The front end has given a discarded buffer new memory, which work in the current stream fills.
@@ -125,6 +133,9 @@ class Store {
   void drop_host_copy(Buffer& buffer);
   bool take_host_copy(Buffer& buffer);
   bool move_state(Buffer& buffer, bool outward);
+  void follow_other_streams();
+  bool switch_to_staged(Buffer& buffer);
+  void note_fetched(Buffer& buffer, Move::Kind kind);
   void leave_idle(const Buffer& buffer);
   void free(Buffer& buffer);
   void count_resident(const Buffer& buffer, Bytes change);

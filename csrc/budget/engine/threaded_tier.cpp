@@ -9,6 +9,7 @@
 #include "budget/engine/tier.h"
 #include "cpu/checksum.h"
 #include "cpu/parallel.h"
+#include "memory/mapped_file.h"
 #include "memory/page_dropper.h"
 #include "memory/striped_file.h"
 
@@ -227,7 +228,8 @@ class SpillTier : public ThreadedTier {
   }
 
   HostBlock map(Bytes bytes) override {
-    if (counts_all_tensors_ && !dropper_) dropper_.emplace(blocks_);
+    if (counts_all_tensors_ && !dropper_)
+      dropper_.emplace([blocks = blocks_] { blocks->drop_pages(); }, memory::kLargePage);
     return ThreadedTier::map(bytes);
   }
   void read_ahead(const StateCopy& copy, Bytes bytes) override {

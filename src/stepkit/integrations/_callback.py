@@ -78,7 +78,7 @@ class CallbackBase:
         return self._report
 
     def _begin_run(self, model: nn.Module, wrapped: nn.Module, optimizer: Any) -> None:
-        """`wrapped` is what the framework calls, such as DDP around the model."""
+        """`wrapped` is what the framework calls, such as DDP or FSDP around the model."""
         self._report = None
         if self.ema_decay is not None:
             self._run.enter_context(self._averages.training())

@@ -58,6 +58,7 @@ class Report:
     """The part of `step_ms` spent on replays; in a new kind of step, also on checking that they are safe."""
     approximations: list[str] = field(default_factory=list)
     """A line for each thing that changed the rounding. If it is empty, the step had the plain run's bits."""
+    _first_sections: Sequence[_breakdown.Section] = field(default=(), repr=False)
     _remark: str = field(default="", repr=False)
     _replays: Sequence[_chart.Work] = field(default=(), repr=False)
     _drag: float = field(default=0, repr=False)
@@ -104,6 +105,7 @@ class Report:
         if not self._is_whole_step:
             return []
         sections = [
+            *self._first_sections,
             _breakdown.by_kind(self.peak_by_kind),
             _breakdown.by_layer(self.peak_by_layer),
             _breakdown.by_budget(self.tradeoff, self.link, is_measured=self.host_bytes > 0),
@@ -119,7 +121,7 @@ class Report:
             needs += f", and the largest so far {size_text(self.min_budget_so_far)}"
         figures = [
             ("budget", f"{budget} ({needs})"),
-            ("peak", f"{peak} ({size_text(self.unswapped_peak_bytes)} unswapped)"),
+            ("peak", f"{peak} ({size_text(self.unswapped_peak_bytes)} without the budget)"),
             ("moved out", size_text(self.moved_bytes)),
             ("time", f"{self.step_ms:.1f} ms, of which {self.stall_ms:.1f} stalled"),
         ]

@@ -71,7 +71,7 @@ class Swapping:
     ) -> _core.Swapper:
         """`explain` gives the end of a BudgetError's message."""
         self._is_on_cpu = device == CPU
-        directory = b"" if device != CPU else self._spill_dir or self._default_spill_dir()
+        directory = b"" if device != CPU else self._spill_directory()
         self._budget, self._prefetch, host_budget = (
             size.on(place) for size, place in zip(self._sizes, (device, device, CPU), strict=True)
         )
@@ -90,7 +90,9 @@ class Swapping:
         )
         return self._swapper
 
-    def _default_spill_dir(self) -> bytes:
+    def _spill_directory(self) -> bytes:
+        if self._spill_dir:
+            return self._spill_dir
         usual = tempfile.gettempdirb()
         for directory in (usual, b"/var/tmp"):
             if os.access(directory, os.W_OK | os.X_OK) and not _core.is_in_memory(directory):

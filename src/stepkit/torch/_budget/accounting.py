@@ -14,6 +14,7 @@ from .._compat import sharding
 from .._compat.events import Subscription
 from .memory import State, is_plain
 from .refusal import LargestTensors, Place, explanation
+from .stored import extras_of, is_wrapper
 
 _Kind = _core.Kind
 
@@ -81,7 +82,8 @@ class MemoryAccounting:
         if type(tensor) is not Tensor:
             tensor = sharding.local(tensor)
         if (
-            type(tensor) in (Tensor, nn.Parameter)
+            isinstance(tensor, Tensor)
+            and not (is_wrapper(tensor) or nn.parameter.is_lazy(tensor))
             and tensor.device == self._memory.device
             and is_plain(tensor)
         ):
@@ -106,6 +108,7 @@ class MemoryAccounting:
         """The first model's layers are named as by `named_modules`. Other names begin with a class."""
         parameters = dict(module.named_parameters())
         self._see_parameters(parameters.values())
+        self._see((each for part in module.modules() for each in extras_of(part)), _Kind.WEIGHTS)
         self._see(module.buffers(), None)
         prefix, is_a_model = "", bool(parameters) or module is self._model
         if self._has_model or not is_a_model:

@@ -1,7 +1,11 @@
 """The budget of a PyTorch step. `MemoryBudget`, `SwapScheduler` and `stepkit run` all use this one."""
 
+import contextlib
 import dataclasses
+import gc
+import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -17,7 +21,7 @@ from ..._interrupts import entry, uninterrupted
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
-from .._compat import patches
+from .._compat import patches, private
 from .._compat.events import Subscription
 from .._gradients.parameters import with_hooks
 from .accounting import MemoryAccounting, StepFigures
@@ -25,6 +29,7 @@ from .memory import State, TorchMemory, failed_request
 from .modules import StepParts, refuse_wrappers
 from .recomputer import Recomputer
 from .saved import SavedTensorHooks
+from .stored import extras_of, has_subclass_weight
 from .updates import UpdateHooks
 from .weights import WeightHooks
 
@@ -38,15 +43,45 @@ before_new_budget: list[Callable[[], None]] = []
 _with_state: "weakref.WeakSet[Budget]" = weakref.WeakSet()
 
 
-def _move_the_rest(model: torch.nn.Module, device: torch.device) -> None:
-    """`model.to` would have each RNN gather its weights in the GPU's own memory."""
+def _take_model_from_cpu(state: State, model: torch.nn.Module) -> None:
+    """`model.to` would put the whole model on the GPU, and have each RNN gather its weights there."""
+    device = state.memory.device
+    for module in model.modules():
+        if has_subclass_weight(module):  # it knows how to move or quantise itself
+            private.convert_own_tensors(module, lambda tensor: tensor.to(device))
+            state.adopt([*module.parameters(recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
+            state.evict()
+    parameters = list(model.parameters())
+    extras = [each for module in model.modules() for each in extras_of(module)]
+    state.take_from_cpu([*parameters, *extras], _core.Kind.WEIGHTS)
+    state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
+    state.adopt_gradients(parameters)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device))
-    for parameter in model.parameters():
+    for parameter in parameters:
         for tensor in (parameter, parameter.grad):
             if tensor is not None and tensor.device != device:
                 tensor.data = tensor.data.to(device)
+
+
+def _latest_uncaught_error() -> BaseException | None:
+    """In a notebook or at Python's prompt, the error that last ended a cell."""
+    return getattr(sys, "last_value", None)
+
+
+def _recover_from_failed_cell() -> None:
+    """A cell that fails inside a step leaves its tensors alive in the traceback. Between `start()` and
+    `stop()` it also leaves the step running.
+    """
+    if (error := _latest_uncaught_error()) is None:
+        return
+    running: Budget | None = getattr(_this_thread, "budget", None)
+    if is_abandoned := running and running._uncaught_at_start != id(error):
+        running._stop(type(error))
+    if is_abandoned or vars(_this_thread).pop("failure", None) == id(error):
+        traceback.clear_frames(error.__traceback__)
+        gc.collect()
 
 
 class Budget(Swapping):
@@ -85,13 +120,14 @@ class Budget(Swapping):
         """Takes the arguments of a budget that the program makes."""
         for listener in list(before_new_budget):
             listener()
+        _recover_from_failed_cell()
         self._device = None if device is None else resolve(self._name, device)
         if model is not None:
             if not isinstance(model, torch.nn.Module):
                 raise TypeError(
                     f"{self._name}: model is of type {type(model).__name__}; expected a torch.nn.Module"
                 )
-            refuse_wrappers(self._name, model)
+            refuse_wrappers(self._name, model.modules())
         self._model = model
         self._optimizer = None if optimizer is None else with_hooks(self._name, optimizer)
         if self._has_state:
@@ -100,12 +136,27 @@ class Budget(Swapping):
 
     @uninterrupted
     def _take_over(self) -> None:
-        """Two engines cannot move the same tensors, so an older one is closed without fetching them."""
+        """Two engines cannot move the same tensors, so an older one is closed without fetching them.
+
+        Other older budgets evict what they have. A notebook's cell that is run again makes a new model while
+        the old one is alive, and the old weights would count against the new budget.
+        """
         weights = set() if self._model is None else set(map(id, self._model.parameters()))
+        if _with_state:
+            gc.collect()
         for older in list(_with_state):
             if older._has_any_of(weights, self._optimizer):
                 older._hand_over()
+            elif older._state and not older._state.swapper.in_step:
+                older._make_way(self._sizes[0].on(older._state.memory.index))
         _with_state.add(self)
+
+    def _make_way(self, other_budget: int) -> None:
+        assert self._state
+        if self._state.swapper.resident_bytes() > other_budget // 16:
+            with contextlib.suppress(OSError, MemoryError, RuntimeError):
+                self._adopt()
+                self._state.evict()
 
     def _has_any_of(self, weights: set[int], optimizer: object) -> bool:
         has_weight = self._model is not None and not weights.isdisjoint(map(id, self._model.parameters()))
@@ -161,6 +212,8 @@ class Budget(Swapping):
         def explain(needed: int, op_has_ended: bool) -> str:
             text = alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
             remark = calls.about_own_loss(needed) if (calls := recomputer()) else ""
+            if calls and calls.cutter.uncut_bytes:
+                remark += "With exact=False (--no-exact), the compiled graph is cut at its repeated blocks."
             return f"{text}\n{remark}" if remark else text
 
         def make_step(tape: _core.Tape | None) -> _core.Step:
@@ -176,6 +229,9 @@ class Budget(Swapping):
         accounting = weakref.ref(self._accounting)
         recomputer = weakref.ref(self._recomputer) if self._recomputer else lambda: None
         self._weights = None if self._model is None else WeightHooks(state, self._model)
+        if self._has_state and memory.index != CPU and not memory.only_measures:
+            (watching := Subscription()).add_movable_storages(state.all_storages)
+            self._stop_watching_addresses = weakref.finalize(self, uninterrupted(watching.cancel))
         return state
 
     def _adopt(self) -> None:
@@ -183,6 +239,8 @@ class Budget(Swapping):
             self._weights.adopt()
         for hooks in self._update_hooks():
             hooks.adopt()
+        assert self._state
+        self._state.evict(only_misplaced=True)
 
     def _choose_device(self) -> int:
         if self._device is not None:
@@ -203,14 +261,8 @@ class Budget(Swapping):
         memory.read_capacity()
         self._drop_state()
         state = self._make_parts(memory)
-        if self._has_state and index != CPU and not memory.only_measures:
-            (watching := Subscription()).add_movable_storages(state.all_storages)
-            self._stop_watching_addresses = weakref.finalize(self, uninterrupted(watching.cancel))
         if takes and self._model is not None:
-            state.take_from_cpu(parameters, _core.Kind.WEIGHTS)
-            state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
-            state.adopt_gradients(parameters)
-            _move_the_rest(self._model, memory.device)
+            _take_model_from_cpu(state, self._model)
         for hooks in map(self._hook_updates, self._optimizers()):
             if takes:
                 hooks.take_from_cpu()
@@ -230,6 +282,8 @@ class Budget(Swapping):
     def start(self) -> None:
         """Begin a step in this thread."""
         self._require_open()
+        _recover_from_failed_cell()
+        self._uncaught_at_start = id(_latest_uncaught_error())
         if getattr(_this_thread, "budget", None) or (self._swapper and self._swapper.in_step):
             raise RuntimeError(f"{self._name}: a step is already running; `with` blocks cannot be nested")
         index = self._choose_device()
@@ -285,7 +339,8 @@ class Budget(Swapping):
                     self._weights.unhook_gradients()
                 self._figures = self._accounting.end_step()
                 if self._recomputer:
-                    self._figures = self._figures._replace(approximations=self._recomputer.chunker.end_step())
+                    changes = self._recomputer.chunker.end_step() + self._recomputer.cutter.end_step()
+                    self._figures = self._figures._replace(approximations=changes)
 
     @uninterrupted
     def stop(self) -> None:
@@ -351,7 +406,6 @@ class Budget(Swapping):
         return self
 
     @uninterrupted
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: object
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, frames: object) -> None:
+        _this_thread.failure = id(error)
         self._stop(kind, failed_request(error))

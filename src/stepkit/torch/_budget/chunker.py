@@ -66,7 +66,9 @@ class Chunker:
     def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Returns a product's deferred result, or None if the call is to run."""
         layer = None if self._is_running_call else as_linear(function.__name__, args, kwargs)
-        if not layer or self._is_obstructed() or not (layers := self.policy.to_defer(layer)):
+        if not layer or isinstance(layer.x, nn.Parameter):  # two weights make a weight, as in merging LoRA
+            return None
+        if self._is_obstructed() or not (layers := self.policy.to_defer(layer)):
             return None
         call = Call(self, function, args, kwargs)
         call.copy_small_arguments(but=layer.x if layer.saves_its_input else None)

@@ -1,8 +1,8 @@
 """PyTorch's memory on one device, and the state in it that the engine may move.
 
-*State* is weights, gradients and optimizer state. Such a tensor is never without its values: off the device
-its storage has its host copy, a mapped file or pinned memory that PyTorch takes for the GPU's. So the hooks
-that fetch it decide only how fast it is.
+*State* is weights, large buffers, gradients and optimizer state. Such a tensor is never without its values:
+off the device its storage has its host copy, a mapped file or pinned memory that PyTorch takes for the GPU's.
+So the hooks that fetch it decide only how fast it is.
 """
 
 import re
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 
 from ... import _core, _frameworks
 from ..._devices import CPU
@@ -20,6 +21,7 @@ from ..._frameworks.torch import inference_mode
 from ..._interrupts import uninterrupted
 from ...swap._sizes import UNLIMITED, memory_of, parse_size
 from .._compat import patches, private
+from .stored import is_wrapper
 
 _UNCOUNTED = {
     "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
@@ -53,7 +55,9 @@ class TorchMemory:
         self.only_measures = (
             only_measures  # nothing is moved or refused, as under `stepkit run` with no budget
         )
-        self._accumulators = _core.Ledger()  # their marks, with the leaf for an account
+        # Each object stands for one C++ reference that never keeps an address, to the tensor of its account.
+        self._references = _core.Ledger()
+        self._cached = _core.Ledger()  # autocast's casts
         self.script_modules: Counter[int] = Counter()  # that own each weight, by the weight's id
 
     def allocate(self, nbytes: int) -> UntypedStorage:
@@ -77,7 +81,7 @@ class TorchMemory:
         return _core.allocator_stats()[2] if self.index == CPU else torch.cuda.memory_reserved(self.index)
 
     def can_adopt(self, tensor: Any) -> bool:
-        return _can_be_state(tensor) and bool(tensor.device == self.device)
+        return _can_be_state(tensor, self._cached.has(tensor)) and bool(tensor.device == self.device)
 
     def views_like(self, tensors: list[Tensor], storage: UntypedStorage) -> list[Tensor]:
         views = []
@@ -91,7 +95,15 @@ class TorchMemory:
         """How many of the C++ references to a tensor are known never to keep its address."""
         if accumulator := private.existing_accumulator(tensor):
             self.note_accumulator(accumulator)
-        return self._accumulators.total(private.tensor_handle_of(tensor)) + self.script_modules[id(tensor)]
+        return self._references.total(private.tensor_handle_of(tensor)) + self.script_modules[id(tensor)]
+
+    def note_view(self, view: Tensor, base: Tensor) -> None:
+        self._references.enter(view, 1, private.tensor_handle_of(base))
+
+    def note_cached(self, cast: Tensor) -> None:
+        """Autocast's cache refers to it, and nothing else does once the cache has let go."""
+        self._cached.enter(cast, 1, 0)
+        self._references.enter(cast, 1, private.tensor_handle_of(cast))
 
     def note_accumulator(self, node: Any) -> None:
         """A leaf that is frozen or converted forgets its accumulator, which still refers to the leaf.
@@ -99,7 +111,7 @@ class TorchMemory:
         Nodes have no weak references, so a mark in the node's metadata shows for how long it lives.
         """
         mark = node.metadata.setdefault("stepkit", _Mark())
-        self._accumulators.enter(mark, 1, private.tensor_handle_of(node.variable))
+        self._references.enter(mark, 1, private.tensor_handle_of(node.variable))
 
     @staticmethod
     @uninterrupted
@@ -192,10 +204,14 @@ def is_plain(tensor: Tensor) -> bool:
     return is_dense and not (tensor.is_nested or tensor.is_quantized or private.is_zero_tensor(tensor))
 
 
-def _can_be_state(tensor: Any) -> bool:
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
+def _can_be_state(tensor: Any, may_have_history: bool = False) -> bool:
+    if not isinstance(tensor, Tensor) or is_wrapper(tensor) or is_lazy(tensor):
         return False
-    is_ordinary = tensor.is_leaf and is_plain(tensor) and not (tensor.is_conj() or tensor.is_neg())
+    is_ordinary = (
+        (tensor.is_leaf or may_have_history)
+        and is_plain(tensor)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
     return bool(is_ordinary and tensor.ndim > 0 and tensor.numel() > 0)
 
 
@@ -204,6 +220,10 @@ class State(_core.State):
         patches.load_api()
         super().__init__(swapper, memory, private)
         self.swapper, self.memory, self.budget = swapper, memory, budget
+
+    def is_unmovable(self, tensor: Tensor) -> bool:
+        """For a tensor that the program refers to."""
+        return self.is_held(tensor) if self.knows(tensor) else not is_wrapper(tensor) and is_plain(tensor)
 
     def take_from_cpu(self, tensors: Iterable[Any], kind: _core.Kind) -> None:
         """Makes them the GPU's tensors, pointing at host copies, without using any of its memory."""

@@ -1,7 +1,7 @@
 """The kinds of module and of tensor that a step has to treat with care. See csrc/torch/step.h."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .._compat import private
 from .._compat.modes import FUSED_LAYERS
+from .stored import extras_of
 
-# Each keeps its own pointers to the weights, or its own copies.
+# Each keeps its own copies or shards of the weights.
 _WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel", "DistributedDataParallel (DDP)"),
     ("torch.nn.parallel", "DataParallel", "DataParallel"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel", "FullyShardedDataParallel (FSDP)"),
     ("torch.distributed.fsdp", "FSDPModule", "fully_shard (FSDP)"),
@@ -31,6 +31,25 @@ def has_wrapper(model: nn.Module) -> bool:
     return any(isinstance(module, kinds) for module in model.modules())
 
 
+def model_names(models: Sequence[nn.Module]) -> list[str]:
+    """What their layers' names begin with: nothing for a single model, and otherwise its class."""
+    kinds = [type(each).__name__ for each in models]
+    return [
+        ""
+        if len(kinds) == 1
+        else kind
+        if kinds.count(kind) == 1
+        else f"{kind}#{kinds[: place + 1].count(kind)}"
+        for place, kind in enumerate(kinds)
+    ]
+
+
+def held_by_ddp(module: nn.Module) -> list[Tensor]:
+    """DDP's reducer refers to each trainable weight, and so holds it in place."""
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    return [p for p in module.parameters() if p.requires_grad] if is_ddp else []
+
+
 def wrapper_refusal(caller: str, module: nn.Module) -> str | None:
     """None unless the module itself is a wrapper."""
     name = next((text for kind, text in _wrappers().items() if isinstance(module, kind)), None)
@@ -40,25 +59,26 @@ def wrapper_refusal(caller: str, module: nn.Module) -> str | None:
     )
 
 
-def refuse_wrappers(caller: str, model: nn.Module) -> None:
+def refuse_wrappers(caller: str, modules: Iterable[nn.Module]) -> None:
     kinds = tuple(_wrappers())
-    for module in model.modules():
+    for module in modules:
         if isinstance(module, kinds):
             raise ValueError(wrapper_refusal(caller, module))
 
 
-def read_directly(module: nn.Module) -> Iterator[Any]:
-    """The parameters that a call is known to use without calling a child."""
+def read_directly(module: nn.Module) -> list[Any]:
+    """The parameters and other weights that a call is known to use without calling a child."""
     is_fused = isinstance(module, nn.TransformerEncoderLayer) and not (
         module.training or torch.is_grad_enabled()
     )
     if is_fused or isinstance(module, nn.MultiheadAttention) or private.is_compiled(module):
-        yield from module.parameters()
-        return
-    yield from private.own_parameters(module).values()
-    for child in private.children(module).values():
-        if isinstance(child, _CONTAINERS):
-            yield from child.parameters()
+        parts = list(module.modules())
+    else:
+        parts = [
+            module,
+            *(each for each in private.children(module).values() if isinstance(each, _CONTAINERS)),
+        ]
+    return [each for part in parts for each in (*private.own_parameters(part).values(), *extras_of(part))]
 
 
 class StepParts:
@@ -68,13 +88,13 @@ class StepParts:
 
     def __init__(self, budget: int) -> None:
         self.budget, self.are_hooks_enabled = budget, private.are_hooks_enabled
+        self.is_autocast_on = private.is_autocast_on
 
     @staticmethod
     def is_ordinary_type(kind: type[nn.Module]) -> bool:
-        """False if `read_directly`, `wrapper_refusal` or `must_run_unseen` may single such a module out."""
-        return not issubclass(
-            kind, (*FUSED_LAYERS, *_CONTAINERS, *_wrappers())
-        ) and not private.is_compiled_type(kind)
+        """False if one of this file's functions may single such a module out."""
+        unusual = *FUSED_LAYERS, *_CONTAINERS, *_wrappers(), nn.parallel.DistributedDataParallel
+        return not issubclass(kind, unusual) and not private.is_compiled_type(kind)
 
     @staticmethod
     def must_run_unseen(module: nn.Module) -> bool:

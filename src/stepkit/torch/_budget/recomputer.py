@@ -11,13 +11,14 @@ from torch import Tensor
 from ... import _core
 from ..._devices import CPU
 from ..._interrupts import uninterrupted
-from .._compat import patches, private, roles
+from .._compat import compiler, patches, private, roles
 from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
 from .._compat.settings import tuning_watch
 from .._rewrites.tensor import Deferred
 from . import foresight, refusal
 from .chunker import Chunker
+from .cutter import GraphCutter
 from .memory import State
 from .replays import ReplayParts, Statistic
 from .verifier import ReplayVerifier
@@ -60,6 +61,8 @@ class Recomputer:
         self.step = make_step(self.tape)
         self._mode = CallMode(self.tape.recorder())
         self.chunker = Chunker(state, self.step, exact, self._mode.record, obstacles)
+        seeing_products = weakref.WeakMethod(self._seeing_products)
+        self.cutter = GraphCutter(state, self.step, exact, lambda: seeing_products()())  # type: ignore[misc]
         self._largest_product = foresight.LargestProduct()
         self._is_in_step = self._is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
@@ -81,7 +84,8 @@ class Recomputer:
     def start(self) -> None:
         """Comes once the engine's step has begun."""
         self.chunker.begin_step()
-        self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT)
+        self.cutter.begin_step()
+        self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT, *compiler.BACKENDS)
         self._is_in_step, self.tape.has_deferred = True, self.chunker.has_deferred
         self.enter_model()
 
@@ -136,7 +140,7 @@ class Recomputer:
 
     @contextlib.contextmanager
     def _seeing_products(self) -> Iterator[None]:
-        """For a checkpoint's second run, in which the tape has no part."""
+        """For a checkpoint's second run or a part of a compiled graph, in which the tape has no part."""
         mode = CallMode(self._defer_or_run)
         try:
             mode.switch(True)

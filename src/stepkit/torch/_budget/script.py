@@ -1,17 +1,22 @@
 """A budget that finds a script's models, optimizers and steps as they come."""
 
+import contextlib
 import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ... import _core
+from ..._core import size_text
+from ..._devices import CPU, resolve
 from ..._interrupts import uninterrupted
+from ..._script import print_problem
+from ..._timing.ranks import rank_in_job
 from ...swap._planning import BudgetError
 from ...swap._report import Report
 from ...swap._sizes import UNLIMITED, Size
@@ -19,11 +24,13 @@ from ...swap._trace import Trace
 from .._compat import patches, private
 from .._compat.events import Subscription, Update
 from .._search import MAX_SEARCHES, search
-from .accounting import StepFigures
 from .budget import Budget, before_new_budget
 from .graph_reader import GraphReader
-from .modules import has_wrapper
+from .loading import CpuLoading, GpuLoading
+from .memory import State
+from .modules import has_wrapper, model_names
 from .saved import SavedTensorHooks
+from .tally import EndedStep, Tally, activity_without_grad
 
 # A loop that never calls backward must not be one endless step. An RNN's cell is called many times in one.
 _MOST_CALLS = 512
@@ -50,42 +57,49 @@ class _Models(nn.Module):
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
         memo = set()
-        for number, model in enumerate(self.alive()):
-            name = f"{type(model).__name__}#{number + 1}" if number else ""
+        for model, name in zip(models := self.alive(), model_names(models), strict=True):
             yield from model.named_modules(memo, name, remove_duplicate)
 
 
 class ScriptBudget(Budget):
     """A step begins with a model's call. It ends with an optimizer's update, or when a model is called again
-    after backward or under no_grad. Only the thread that makes it is followed.
+    after backward or under no_grad. Only the thread that makes it is followed. A forked child starts afresh.
     """
 
     _finds_all_state = True
 
-    def __init__(self, budget: Size, exact: bool | None = None) -> None:
-        self._exact = exact
+    def __init__(self, budget: Size, exact: bool | None, on_step: Callable[[bool], None]) -> None:
+        """`on_step` is called before each step, with whether it is the first since a fork."""
+        self._exact, self._on_step = exact, on_step
         self._only_measures = budget == UNLIMITED
         super().__init__(budget, host_budget=0 if self._only_measures else None)
         self._may_recompute = not self._only_measures
         self._known: list[weakref.ref[Any]] = []  # optimizers
         self._model = self._models = _Models()
         self._name = "stepkit run"
-        self._followed = os.getpid(), threading.get_ident()
-        self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
-        self._searches = 0
         self.has_seen_a_model = self.has_yielded = False
         self._subscriber = _core.PythonSubscriber(self)
         # How often each module has been the outermost call in this step.
         self._calls: Counter[int] = Counter()
         self._calls_without_grad: Counter[int] = Counter()
-        self._unknown_bytes = 0  # that were in no buffer after the last search
         self._is_running = self._saw_backward = False
-        self._largest: tuple[_core.Swapper, _core.EndedStep, StepFigures] | None = None
+        self._activity = "training"  # of this step
         self._script_events = Subscription()
+        self._cpu_loading: CpuLoading | None = None
+        self._gpu_loading: GpuLoading | None = None
+        self._said: set[str] = set()
+        self._begin_process()
+
+    def _begin_process(self) -> None:
+        self._followed = os.getpid(), threading.get_ident()
+        self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
+        self._searches = 0
+        self._unknown_bytes = 0  # that were in no buffer after the last search
+        self.tally = Tally()
         self.overrun: BudgetError | None = None  # of a step that has ended; the next step's start raises it
         self._has_excused_overrun = False  # the last step's
         self.most_excused_bytes = 0
-        self.steps = self.highest_peak = self._highest_unswapped = 0
+        self._has_shown_progress = self._only_measures
 
     def follow(self) -> None:
         """The hooks for saved tensors are a stack, and a step may begin or end inside the script's own. So
@@ -98,14 +112,72 @@ class ScriptBudget(Budget):
         self._script_events.add(self._subscriber, patches.MODULE_CALL, patches.BACKWARD, outermost=True)
         self._script_events.add_updates(None, self._before_update, self._after_update)
         before_new_budget.append(self._yield_to_script)
+        if not self._only_measures:
+            self._cpu_loading = CpuLoading(self._sizes[0].on(CPU), self._spill_directory(), self._is_in_model)
+            self._gpu_loading = GpuLoading(self._state_for_loading)
+
+    def _is_in_model(self) -> bool:
+        return self._subscriber.is_in_call or private.graph_task_id() >= 0
+
+    def _pause_loading(self) -> None:
+        if self._cpu_loading:
+            self._cpu_loading.pause()
+
+    def follow_loading(self) -> None:
+        """A step switches that off, and so does a fork."""
+        if self._cpu_loading:
+            self._cpu_loading.resume()
+
+    def leave_alone(self) -> None:
+        """Stops following the script. A step that is running is not ended."""
+        before_new_budget.clear()
+        self._script_events.cancel()
+        for loading in filter(None, (self._cpu_loading, self._gpu_loading)):
+            loading.close()
+        self._cpu_loading = self._gpu_loading = None
 
     def _yield_to_script(self) -> None:
         """Two engines cannot move the same tensors."""
-        before_new_budget.clear()
-        self._script_events.cancel()
+        self._restart_if_forked()
+        self.leave_alone()
         self.end_step(None)
         self.close()
         self.has_yielded = True
+        self._say("the script set a budget of its own, and is left alone from here on")
+
+    def _restart_if_forked(self) -> bool:
+        """The engine is the parent's. Weights that it has moved stay usable, and the child's takes them."""
+        if os.getpid() == self._followed[0]:
+            return False
+        with contextlib.suppress(RuntimeError):
+            self.end_step(RuntimeError)
+        self._drop_state()
+        self._state = self._swapper = None
+        self._begin_process()
+        self._on_step(True)
+        return True
+
+    def _say(self, problem: str) -> None:
+        if problem not in self._said and not rank_in_job():
+            self._said.add(problem)
+            print_problem(problem)
+
+    def _state_for_loading(self, device: torch.device) -> State | None:
+        """An evaluation's step lasts until the next call of a model, so loading ends it."""
+        if (index := self._gpu_index(device)) is None or not self._is_followed():
+            return None
+        if self._is_in_model() or self._calls:
+            return None
+        self.end_step(None)
+        if not self._state or self._state.memory.index == CPU:
+            self._drop_state()
+            self._make_parts(self._memory_on(index))
+            for optimizer in self._optimizers():
+                self._hook_updates(optimizer)
+        return self._state if self._state and self._state.memory.index == index else None
+
+    def _gpu_index(self, device: torch.device) -> int | None:
+        return resolve(self._name, device) if device.type == "cuda" else None
 
     def _forget(self, tensor: Tensor) -> None:
         if self._state:
@@ -137,8 +209,10 @@ class ScriptBudget(Budget):
         models = [each for each in candidates.values() if _has_weights(each)]
         self._members = {key: ref for key, ref in self._members.items() if ref() is not None}
         self._members |= {id(part): weakref.ref(part) for each in models for part in each.modules()}
-        # DDP and FSDP keep the weights where they are. A wrapper takes the place of the model inside it.
+        # FSDP keeps the weights where they are. A wrapper takes the place of the model inside it.
         wrapped = {id(p): p for each in models if has_wrapper(each) for p in each.parameters()}
+        if wrapped and not self._only_measures:
+            self._say("FSDP and DataParallel manage their weights, so those count but are not swapped")
         inner = {id(part) for each in models for part in each.modules() if part is not each}
         free = (each for each in models if not any(id(p) in wrapped for p in each.parameters()))
         self._models.found = [weakref.ref(each) for each in free if id(each) not in inner]
@@ -152,6 +226,8 @@ class ScriptBudget(Budget):
 
     def _add_optimizer(self, optimizer: Any) -> None:
         if not any(optimizer is known for known in self._optimizers()):
+            if not self._optimizers():
+                self.tally.retire_optimizers()
             self._known = list(map(weakref.ref, [*self._optimizers(), optimizer]))
             if self._state:
                 self._hook_updates(optimizer)
@@ -167,7 +243,7 @@ class ScriptBudget(Budget):
 
     def enter_module(self, module: nn.Module) -> bool:
         """Returns whether this is the call of a model."""
-        if not self._is_followed():
+        if private.graph_task_id() >= 0 or self._is_ignored():
             return False
         is_new = False
         if not self._is_member(module):
@@ -177,19 +253,32 @@ class ScriptBudget(Budget):
             ]
             if not owners or not _has_weights(module):
                 return False
-            is_new = has_wrapper(module) or not all(map(self._is_member, owners))
+            is_wrapper = has_wrapper(module) or isinstance(module, nn.parallel.DistributedDataParallel)
+            is_new = is_wrapper or not all(map(self._is_member, owners))
+        is_new |= self._restart_if_forked()
+        if not self._is_followed():
+            self._say(
+                "a model is called outside the thread that imported PyTorch, and no budget is kept there"
+            )
+            return False
         most_calls = _MOST_CALLS if torch.is_grad_enabled() else 1
         calls = self._calls if torch.is_grad_enabled() else self._calls_without_grad
         if self._swapper and self._swapper.was_refused:  # the script has caught that, and starts over
             self.end_step(BudgetError)
         if self._saw_backward or is_new or calls[id(module)] >= most_calls:
             self.end_step(None)
+        self._pause_loading()
         if not self._is_running:
             if searches := is_new or self._has_more_unknown_memory():
                 self._search(module)
             self._begin_step()
             if searches:
                 self._unknown_bytes = self._count_unknown()
+        if torch.is_grad_enabled():
+            self._activity = "training"
+        else:
+            self.tally.calls[activity := activity_without_grad()] += 1
+            self._activity = "training" if self._calls else activity
         calls[id(module)] += 1
         return True
 
@@ -199,8 +288,16 @@ class ScriptBudget(Budget):
             self._swapper.begin_op()
             if overrun := self._swapper.take_overrun():
                 self.overrun = BudgetError(*overrun)
+            self.follow_loading()
 
     def begin_backward(self) -> None:
+        if self._is_running:
+            self._pause_loading()
+        if not self._is_running and not self.has_seen_a_model and self._is_followed():
+            self._say(
+                "a backward pass ran with no call of a model that stepkit could see, so no budget is kept. "
+                "If a compiled function calls the model, compile the model instead"
+            )
         # A forward pass may take gradients itself, as for a penalty.
         self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._is_followed()
 
@@ -213,6 +310,7 @@ class ScriptBudget(Budget):
 
     def _after_update(self, optimizer: object) -> None:
         if self._is_followed() and not self._subscriber.is_in_call and len(private.enclosing_steps()) <= 1:
+            self.tally.updates[id(optimizer)] += 1
             self.end_step(None)
 
     @uninterrupted
@@ -220,6 +318,7 @@ class ScriptBudget(Budget):
         if overrun := self.overrun:
             self.overrun = None
             raise overrun
+        self._on_step(False)
         self.start()
         self._is_running = True
 
@@ -243,25 +342,40 @@ class ScriptBudget(Budget):
         self._is_running = self._saw_backward = False
         self._calls.clear()
         self._calls_without_grad.clear()
-        self._stop(error)
-        swapper, step = self._last_step("report")
+        was_planned = self._swapper is not None and self._swapper.has_any_plan
+        try:
+            self._stop(error)
+        finally:
+            self.follow_loading()
+        swapper, record = self._last_step("report")
         self._note_overrun(swapper, has_trained)
         if error:
             self.overrun = None
-        peak, unswapped, _ = step.peaks()
-        self.steps += 1
-        self.highest_peak = max(self.highest_peak, peak)
-        self._highest_unswapped = max(self._highest_unswapped, unswapped)
-        # Of steps that are about as large, a later one has a plan, and its times are past warming up.
-        if unswapped >= 0.98 * self._highest_unswapped and not (error and self._largest):
-            self._largest = swapper, step, self._figures
+        step = EndedStep(swapper, record, self._figures, self._activity)
+        self.tally.add(step, self._budget, has_failed=bool(error or self.overrun))
+        if was_planned and has_trained and not (error or self._has_shown_progress):
+            self._has_shown_progress = True
+            self._say(_progress(self._report_of(swapper, record)))
 
-    def finish(self, failed: bool) -> tuple[Report, Trace] | None:
-        """Ends the last step. Gives the largest, if there was any."""
-        before_new_budget.clear()
-        self._script_events.cancel()
-        self.end_step(RuntimeError if failed else None)
-        if not self._largest:
+    def finish(self, failed: bool) -> tuple[str, Report, Trace] | None:
+        """Ends the last step. Gives the worst one with a heading, if there was any."""
+        self.leave_alone()
+        if self.has_yielded:
             return None
-        swapper, step, self._figures = self._largest
-        return self._report_of(swapper, step), Trace(*swapper.trace(step))
+        self.end_step(RuntimeError if failed else None)
+        if not (worst := self.tally.worst()):
+            return None
+        (swapper, record, self._figures, activity), reason = worst
+        heading = f"The {'step' if activity == 'training' else f'{activity} call'} {reason}"
+        return heading, self._report_of(swapper, record), Trace(*swapper.trace(record))
+
+
+def _progress(report: Report) -> str:
+    spent = report.stall_ms + report.recompute_ms
+    peak = f"the first planned step peaked at {size_text(report.peak_bytes)} of {size_text(report.budget)}"
+    if report.unswapped_peak_bytes <= report.budget:
+        return f"{peak}, so nothing has to move. It took {report.step_ms:,.0f} ms"
+    return (
+        f"{peak}, down from {size_text(report.unswapped_peak_bytes)}. It took {report.step_ms:,.0f} ms, of "
+        f"which {spent / report.step_ms:.0%} went on copies and recomputation"
+    )

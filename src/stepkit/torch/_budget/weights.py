@@ -2,26 +2,54 @@
 
 import contextlib
 import functools
+import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from ... import _core
 from ..._interrupts import uninterrupted
 from .._compat import private
 from .._compat.events import Subscription
+from .casts import Casts
 from .memory import State, is_plain
-from .modules import read_directly, refuse_wrappers, wrapper_refusal
+from .modules import StepParts, held_by_ddp, read_directly, refuse_wrappers, wrapper_refusal
+from .stored import extras_of, has_subclass_weight, tensors_under
+
+# Autocast's casts are left where they are unless they could fill one part in this many of the budget.
+_PARTS_FOR_CASTS = 16
+
+
+def _custom_nodes(output: object, first_node: int) -> Iterator[Any]:
+    """The nodes of custom Functions that a call has made, given the number of its first node."""
+    waiting = [private.node_of(each) for each in private.leaves_of(output) if isinstance(each, Tensor)]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen and private.node_number(node) >= first_node:
+            seen.add(node)
+            waiting += [below for below, _ in node.next_functions]
+            if isinstance(node, BackwardCFunction):
+                yield node
 
 
 class WeightHooks:
-    """The native step calls it, and itself says when weights are used. It leaves nothing on the model."""
+    """The native step calls it, and itself says when weights are used. It leaves nothing on the model.
+
+    It is told of each call of a *special* layer, one that has other tensors to move than its parameters.
+    """
 
     def __init__(self, state: State, model: nn.Module) -> None:
         self._state, self._model = state, model
+        self.special_layers: set[int] = set()
+        self.moves_casts = False
+        self._casts = Casts(state)
+        self._outer_ddp: weakref.WeakSet[nn.Module] = (
+            weakref.WeakSet()
+        )  # made around the model, and seen since
         # By the id of each parameter that has our gradient hooks: whether the program has its own on it.
         self._hooked: dict[int, bool] = {}
         self._gradients_get_held = False  # as by a collective that a hook starts
@@ -31,14 +59,30 @@ class WeightHooks:
         self._gradient_hooks = Subscription()
 
     def adopt(self) -> None:
-        refuse_wrappers(self._state.memory.caller, self._model)
-        parameters = list(self._model.parameters())
-        self._state.adopt(parameters, _core.Kind.WEIGHTS)
-        self._state.adopt_gradients(parameters)
-        scripted = (module for module in self._model.modules() if isinstance(module, torch.jit.ScriptModule))
+        modules = list(self._model.modules())
+        refuse_wrappers(self._state.memory.caller, modules)
+        held = {id(p): p for each in (*modules, *self._outer_ddp) for p in held_by_ddp(each)}
+        self._let_go_of(held.values())
+        weights = {
+            id(p): p for each in modules for p in private.own_parameters(each).values() if p is not None
+        }
+        parameters = [p for key, p in weights.items() if key not in held]
+        with private.without_modes():
+            extras = {id(each): found for each in modules if (found := extras_of(each))}
+            self._state.adopt(parameters, _core.Kind.WEIGHTS)
+            self._state.adopt([each for found in extras.values() for each in found], _core.Kind.WEIGHTS)
+            self._state.adopt_gradients(parameters)
+            cast_bytes = sum(2 * p.numel() for p in parameters if p.requires_grad and self._state.knows(p))
+        self.special_layers = set(extras)
+        self.moves_casts = cast_bytes > self._state.budget // _PARTS_FOR_CASTS
+        scripted = (module for module in modules if isinstance(module, torch.jit.ScriptModule))
         self._state.memory.script_modules = Counter(
             id(p) for module in scripted for p in module.parameters(recurse=False)
         )
+
+    def _let_go_of(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in filter(self._state.knows, parameters):
+            self._state.forget(parameter)
 
     def prepare_for_holders(self, tensors: Iterable[Any], harmless_tensors: int = 0) -> None:
         """Evicts them, so that the program takes hold of host copies. The step can go on if that fails."""
@@ -49,7 +93,38 @@ class WeightHooks:
         refusal = wrapper_refusal(self._state.memory.caller, module)
         if refusal and any(map(self._state.knows, module.parameters())):
             raise RuntimeError(refusal)
-        return list(read_directly(module))
+        if held := held_by_ddp(module):
+            self._outer_ddp.add(module)
+            self._let_go_of(held)
+        weights = read_directly(module)
+        return [*self._casts.of(weights), *weights]
+
+    def adopt_saved_cast(self, cast: Tensor) -> None:
+        if StepParts.is_cast_weight(cast):
+            self._casts.adopt_saved(cast)
+
+    def adopt_views_in(self, value: object) -> list[Tensor]:
+        """Returns the tensors in it that are on a weight's memory. They now move with that weight."""
+        found = [each for each in tensors_under(value) if is_plain(each)]
+        views = [each for each in found if self._state.knows(each.untyped_storage())]
+        for view in views:
+            if not self._state.knows(view) and self._state.adopt_view(view):
+                base = private.base_of(view)
+                if base is not None and (self._state.knows(base) or self._state.adopt_view(base)):
+                    self._state.memory.note_view(view, base)
+        return list(filter(self._state.knows, views))
+
+    def after_call(self, module: nn.Module, output: object, first_node: int, step: _core.Step) -> None:
+        """A quantised layer's custom Function keeps its weight on `ctx`, and not through our hooks."""
+        if self.moves_casts:
+            self._casts.adopt_unsaved(read_directly(module))
+        if not (has_subclass_weight(module) or self._state.has_views_of_locked()):
+            return
+        for node in _custom_nodes(output, first_node):
+            if "stepkit" not in node.metadata and (views := self.adopt_views_in(vars(node))):
+                weights = [*views, *(extras_of(module) if has_subclass_weight(module) else ())]
+                fetch = _core.outside_compiler(lambda gradients, weights=weights: step.fetch(weights))
+                node.metadata["stepkit"] = node.register_prehook(fetch)
 
     def end_backward(self) -> None:
         self.unhook_gradients()

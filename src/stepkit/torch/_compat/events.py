@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ... import _core
 from . import private
+from .loaders import Announcement
 from .patches import (
     ADDRESS_USERS,
     FINISHED_STATE_DICT,
@@ -55,6 +56,11 @@ class Subscription:
         self.add_patches(LOAD_STATE_DICT)
         listeners.append(listener)
         self._undo.append(lambda: listeners.remove(listener))
+
+    def add_listener(self, announcement: Announcement, listener: Callable[[Any], None]) -> None:
+        self.add_patches(announcement.patch)
+        announcement.listeners.append(listener)
+        self._undo.append(lambda: announcement.listeners.remove(listener))
 
     def add_movable_storages(self, storages: Callable[[], object]) -> None:
         """They are held in place for whatever keeps their addresses on a GPU."""

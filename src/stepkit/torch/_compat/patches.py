@@ -1,4 +1,7 @@
-"""The attributes of PyTorch's that are replaced while somebody needs them. `scalers` has the only others."""
+"""The attributes of PyTorch's that are replaced while somebody needs them.
+
+`compiler`, `loaders` and `scalers` have the only others.
+"""
 
 import contextlib
 import functools

@@ -48,6 +48,8 @@ _OBJECTS = {
     "pop_mode": "_C._pop_torch_function_stack",
     "push_mode": "_C._push_on_torch_function_stack",
     "count_dispatch_modes": "_C._len_torch_dispatch_stack",
+    "is_autocast_on": "_C._is_any_autocast_enabled",
+    "when_cuda_starts": "cuda._lazy_call",
     "tracing_state": "_C._get_tracing_state",
 }
 # `private.x_name` is the path's last part, and `private.x_of(instance)` reads that attribute.
@@ -111,6 +113,15 @@ _this = sys.modules[__name__]
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """Many times quicker than the public walks, and with the entries that are None."""
     return _member(module, "_parameters", "nn.Module.")  # type: ignore[no-any-return]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return _member(module, "_buffers", "nn.Module.")  # type: ignore[no-any-return]
+
+
+def convert_own_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `module.to` does, but not for its children."""
+    _member(module, "_apply", "nn.Module.")(convert, recurse=False)
 
 
 def children(module: torch.nn.Module) -> dict[str, Any]:
@@ -188,7 +199,7 @@ def use_expandable_segments() -> None:
         change = change or find("cuda.memory._set_allocator_settings")
         change(",".join(filter(None, [settings, "expandable_segments:True"])))
 
-    find("cuda._lazy_call")(switch_on)
+    _this.when_cuda_starts(switch_on)
 
 
 def is_tracing() -> bool:
@@ -249,7 +260,7 @@ def is_private_file(storage_handle: int) -> bool:
 @uninterrupted  # or Ctrl-C could leave gradients switched on or off
 def existing_accumulator(leaf: torch.Tensor) -> Any:
     """The node that accumulates its gradient, if a graph has one. Asking for that node makes it otherwise."""
-    if not leaf.requires_grad or leaf.is_inference():
+    if not leaf.requires_grad or not leaf.is_leaf or leaf.is_inference():
         return None
     before = _this.tensor_use_count(leaf)
     with without_transforms(), torch.inference_mode(False), torch.enable_grad():
@@ -359,6 +370,14 @@ def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.R
     for key in others:
         hooks[key] = hooks.pop(key)
     return bool(others)
+
+
+def is_making_subclass() -> bool:
+    """For a `__torch_dispatch__`: whether its caller may be `_make_subclass`, which needs an ordinary tensor."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch._compile", "torch._dynamo")):
+        frame = frame.f_back
+    return "_make_subclass" in frame.f_code.co_names
 
 
 def is_in_forward_ad() -> bool:

@@ -53,6 +53,8 @@ class Deferred(HasState):
             if not (states := _states_in((args, kwargs))):
                 return function(*args, **kwargs)
             name, owner = function.__name__.partition(".")[0], states[0].group.owner
+            if name == "detach" and private.is_making_subclass():
+                return _values_of(name, args[0]).detach()
             if name in ("detach", "alias") or (name == "view" and tuple(args[1]) == args[0].shape):
                 return _detached(args[0], states[0])
             if private.writes_or_aliases(function):

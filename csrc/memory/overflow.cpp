@@ -1,0 +1,101 @@
+#include "memory/overflow.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include "memory/allocator.h"
+#include "memory/free_list.h"
+
+namespace stepkit::memory {
+
+Overflow& Overflow::instance() {
+  static Overflow& only = *[] {
+    pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                   [] {
+                     // The child does not have the dropper's thread.
+                     static_cast<void>(instance().dropper_.release());
+                     instance().set_limit(std::nullopt);
+                     instance().mutex_.unlock();
+                   });
+    return new Overflow;
+  }();
+  return only;
+}
+
+void Overflow::open(const std::string& directory, int64_t tolerance) {
+  const std::lock_guard lock(mutex_);
+  if (!file_) file_ = std::make_shared<MappedFile>(directory, true);
+  tolerance_ = std::max(tolerance, kLargePage);
+}
+
+void Overflow::close() {
+  set_limit(std::nullopt);
+  std::unique_lock lock(mutex_);
+  const std::unique_ptr<PageDropper> stopped = std::move(dropper_);
+  file_ = nullptr;
+  lock.unlock();
+}
+
+void Overflow::start_dropping() {
+  if (!dropper_) dropper_ = std::make_unique<PageDropper>([this] { drop_pages(); }, tolerance_);
+  dropper_->alert();
+}
+
+void* Overflow::allocate(size_t size, size_t alignment) noexcept try {
+  const auto bytes = static_cast<int64_t>(size);
+  if (limit_ == INT64_MAX || size < Allocator::kSmallestBlock || bytes < 0) return nullptr;
+  if (Allocator::instance().tensor_bytes() <= limit_ - bytes) return nullptr;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<MappedFile> file = file_;
+  lock.unlock();
+  if (!file || alignment > static_cast<size_t>(page_bytes()) || size > Allocator::instance().largest_block())
+    return nullptr;
+  const std::shared_ptr<char> block = file->map(round_up(bytes, page_bytes()));
+  const std::lock_guard guard(mutex_);
+  if (file_) start_dropping();
+  blocks_[reinterpret_cast<Address>(block.get())] = block;
+  has_blocks_ = true;
+  return block.get();
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+bool Overflow::release(void* data) noexcept {
+  if (!may_own(reinterpret_cast<Address>(data))) return false;
+  std::unique_lock lock(mutex_);
+  const auto block = blocks_.extract(reinterpret_cast<Address>(data));
+  has_blocks_ = !blocks_.empty();
+  lock.unlock();
+  return !block.empty();
+}
+
+bool Overflow::owns(Address data) {
+  if (!may_own(data)) return false;
+  const std::lock_guard lock(mutex_);
+  return blocks_.count(data);
+}
+
+void Overflow::keep_pages(Address data) {
+  if (owns(data)) MappedFile::keep_pages(reinterpret_cast<const char*>(data));
+}
+
+void Overflow::watch_mapping(Address data, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (bytes == 0 || !file_) return void(mappings_.erase(data));
+  mappings_[data] = bytes;
+  start_dropping();
+}
+
+// The program may be writing to a private mapping, so the system is asked to reclaim its pages. Unlike
+// MADV_DONTNEED, that never loses a write.
+void Overflow::drop_pages() {
+  constexpr int kPageOut = 21;  // MADV_PAGEOUT, from Linux 5.4
+  std::unique_lock lock(mutex_);
+  const auto [file, mappings] = std::pair(file_, mappings_);
+  lock.unlock();
+  if (file) file->drop_pages();
+  for (const auto& [data, bytes] : mappings)
+    madvise(reinterpret_cast<void*>(data), static_cast<size_t>(bytes), kPageOut);
+}
+
+}  // namespace stepkit::memory

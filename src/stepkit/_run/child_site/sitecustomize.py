@@ -1,0 +1,40 @@
+"""Python runs this file as it starts, in each process that a script under `stepkit run` starts.
+
+Its folder is first in such a process's PYTHONPATH. The process may be of any version of Python, and may not
+have stepkit, so the file uses nothing else until it has checked.
+"""
+
+import os
+import sys
+
+
+def _begin() -> None:
+    folder = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != folder]
+    rest = os.environ.pop("PYTHONPATH", "").partition(os.pathsep)[2]
+    if rest:
+        os.environ["PYTHONPATH"] = rest
+    settings = os.environ.pop("STEPKIT_RUN", "")
+
+    # This file hides any other of its name, such as Debian's.
+    this_module = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        sys.modules[__name__] = this_module
+        if error.name != __name__:
+            raise
+
+    loaded = set(sys.modules)
+    try:
+        from stepkit._run.process import begin_in_child
+    except ImportError:
+        sys.stderr.write(
+            "stepkit: no budget is kept in " + sys.executable + ", which cannot import stepkit\n"
+        )
+    else:
+        if settings:
+            begin_in_child(settings, loaded)
+
+
+_begin()

@@ -1,0 +1,51 @@
+"""Runs a program within a budget, and says where its memory went."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from .._script import Program, output_folder, print_problem
+from ..swap._sizes import UNLIMITED, parse_size
+from .outcome import Mailbox, labelled, present
+from .process import Process, Settings
+
+
+def _why_no_report(process: Process) -> str | None:
+    if not process.budget:
+        return "the script did not import PyTorch, so there is no report"
+    if process.budget.has_yielded or process.budget.has_seen_a_model:
+        return None  # a message or a traceback has said why
+    return "no call of a module with parameters was seen, so there is no report and no budget was kept"
+
+
+def _report(process: Process, mailbox: Mailbox, folder: Path | None, status: int) -> int:
+    own = process.finish(failed=status != 0)
+    others = mailbox.collect(waits=status == 0)
+    if not (outcomes := labelled([*filter(None, [own]), *others])):
+        if reason := _why_no_report(process):
+            print_problem(reason)
+        return status
+    present(outcomes, folder, None if others else process.rank)
+    for label, outcome in outcomes.items():
+        for problem in outcome.problems:
+            print_problem(f"in {label}, {problem}" if len(outcomes) > 1 else problem)
+    return status or int(any(each.did_not_fit for each in outcomes.values()))
+
+
+def run(program: Program, budget: str | None, output: str | None, exact: bool | None) -> int:
+    parse_size("run", "--budget", UNLIMITED if budget is None else budget)
+    folder = None if output is None else output_folder(output)
+    mailbox = tempfile.mkdtemp(prefix="stepkit-")
+    try:
+        process = Process(Settings(budget, exact, mailbox), is_first=True)
+        status = program.run()
+        if program.is_in_fork():
+            return status
+        try:
+            return _report(process, Mailbox(mailbox), folder, status)
+        except (OSError, RuntimeError, MemoryError) as error:
+            print_problem(f"the report could not be made: {error}")
+            return status or 1
+    finally:
+        if not program.is_in_fork():
+            shutil.rmtree(mailbox, ignore_errors=True)

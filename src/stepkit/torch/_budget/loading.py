@@ -1,0 +1,149 @@
+"""Keeps a script within its budget outside its steps, where it builds, loads, converts and moves models.
+
+On the CPU, new tensors past a limit get their memory from a spill file: see csrc/memory/overflow.h. On a GPU,
+each weight is given to the engine as it arrives, and the engine evicts earlier ones to make room.
+"""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from ... import _core
+from ..._imports import after_import
+from .._compat import loaders, private
+from .._compat.events import Subscription
+from .memory import State
+from .stored import extras_of, unwrapped
+
+# What is loaded may never become movable, as a checkpoint that the script keeps does not. So before the first
+# step, only one part in this many of the budget is filled with ordinary memory.
+_PARTS_BEFORE_FIRST_STEP = 4
+# Mapped pages may fill one part in this many before they are dropped.
+_PARTS_FOR_PAGES = 32
+# A weight under one part in this many stays where it arrives. DDP may yet hold it in place, and on the host
+# it would then be slow for good.
+_PARTS_OF_SMALL_WEIGHT = 1024
+
+
+class CpuLoading:
+    def __init__(self, budget: int, spill_dir: bytes, is_in_model: Callable[[], bool]) -> None:
+        self._budget, self._limit = budget, budget // _PARTS_BEFORE_FIRST_STEP
+        self._overflow = _core.Overflow.instance()
+        self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
+        self._checkpoints: list[weakref.finalize[Any, Any]] = []
+        self._events = Subscription()
+        self._events.add_listener(loaders.MAPPED_FILE, self._watch)
+        # A script may build a model before a step has ended, as after a trial call of another model.
+        building = _core.outside_compiler(lambda *given: None if is_in_model() else self.resume())
+        self._events.add_handle(register_module_parameter_registration_hook(building))
+        # From then on the budget is the GPU's.
+        private.when_cuda_starts(self._overflow.close)
+        self.resume()
+
+    def _watch(self, storage: UntypedStorage) -> None:
+        """Pages that are dropped have to come from the disk again, so a small checkpoint keeps its own."""
+        if storage.nbytes() > self._budget // _PARTS_FOR_PAGES and not self._is_paused:
+            self._overflow.watch_mapping(storage.data_ptr(), storage.nbytes())
+            self._checkpoints.append(
+                weakref.finalize(storage, self._overflow.watch_mapping, storage.data_ptr(), 0)
+            )
+
+    def pause(self) -> None:
+        """For a step, in which mapped weights count, and drop their pages when they move."""
+        self._overflow.set_limit(None)
+        self._is_paused, self._limit = True, self._budget
+        while self._checkpoints:
+            self._checkpoints.pop()()
+
+    def resume(self) -> None:
+        self._overflow.set_limit(self._limit)
+        self._is_paused = False
+
+    def close(self) -> None:
+        self.pause()
+        self._events.cancel()
+        self._overflow.close()
+
+
+class GpuLoading:
+    def __init__(self, state_on: Callable[[torch.device], State | None]) -> None:
+        """`state_on` gives the engine's state on a GPU, or None if nothing may be moved there now."""
+        self._state_on, self._is_closed = state_on, False
+        self._events = Subscription()
+        for register in (
+            register_module_parameter_registration_hook,
+            register_module_buffer_registration_hook,
+        ):
+            self._events.add_handle(register(_core.outside_compiler(self._on_registration)))
+        self._events.add_listener(loaders.CONVERSION, self._adopt_module)
+        loaders.restore_first(self._restore)
+        after_import("transformers", self._slow_down_transformers)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._events.cancel()
+
+    def _on_registration(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self._adopt_module(module, tensor)
+
+    def _adopt_module(self, module: nn.Module, *coming: Tensor) -> None:
+        tensors = [*coming, *(p for p in private.own_parameters(module).values() if p is not None)]
+        with private.without_modes():
+            if state := next(filter(None, (self._state_on(each.device) for each in tensors)), None):
+                parts = [*(part for each in tensors for part in unwrapped(each)), *extras_of(module)]
+                self._adopt(state, parts)
+
+    @staticmethod
+    def _adopt(state: State, tensors: Iterable[Tensor]) -> None:
+        smallest = state.budget // _PARTS_OF_SMALL_WEIGHT
+        large = [
+            each
+            for each in tensors
+            if not nn.parameter.is_lazy(each) and each.numel() * each.element_size() >= smallest
+        ]
+        state.adopt(large, _core.Kind.WEIGHTS)
+        state.swapper.before_update(0, 0)
+
+    def _restore(self, storage: UntypedStorage, location: str) -> UntypedStorage | None:
+        """For `torch.load`, which holds each storage until it returns. So the storage stays on the host."""
+        state = (
+            None
+            if self._is_closed or not location.startswith("cuda")
+            else self._state_on(torch.device(location))
+        )
+        if not state or not state.memory.usage:
+            return None
+        if state.memory.usage()[0] + storage.nbytes() <= state.budget // _PARTS_BEFORE_FIRST_STEP:
+            return None
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        state.take_from_cpu([whole], _core.Kind.WEIGHTS)
+        return whole.untyped_storage() if state.knows(whole) else None
+
+    def _slow_down_transformers(self) -> None:
+        """With a `device_map`, it first allocates the whole model's size on the GPU, to warm the allocator
+        up. Then its threads copy weights there faster than the engine could move them out.
+        """
+
+        def skip_warm_up() -> None:
+            module: Any = sys.modules["transformers.modeling_utils"]
+
+            @functools.wraps(warm_up := module.caching_allocator_warmup)
+            def instead(*args: Any, **kwargs: Any) -> None:
+                if self._is_closed:
+                    return warm_up(*args, **kwargs)  # type: ignore[no-any-return]
+                os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+
+            module.caching_allocator_warmup = instead
+
+        after_import("transformers.modeling_utils", skip_warm_up)

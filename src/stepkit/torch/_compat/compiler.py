@@ -1,0 +1,115 @@
+"""The private parts of `torch.compile` that cutting a graph needs. Only a back end's call gets here."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from . import private
+from .patches import Patch
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+# Each is given a graph, its inputs and the back end. It returns what is to run, or None.
+graph_listeners: list[Callable[[fx.GraphModule, Sequence[Any], Backend], Any]] = []
+
+
+def _offering_graphs(_: None, found: Any) -> Any:
+    @functools.wraps(found)
+    def call(backend: Any, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        compile_graph = functools.partial(found, backend, **options)
+        # The eager back end saves each tensor as it goes, as a model that is not compiled does.
+        for listener in () if backend.compiler_name == "eager" else list(graph_listeners):
+            if (compiled := listener(graph, inputs, compile_graph)) is not None:
+                return compiled
+        return compile_graph(graph, inputs)
+
+    return call
+
+
+BACKENDS = tuple(
+    Patch(None, f"{name}.__call__", _offering_graphs)
+    for name in ("_TorchCompileInductorWrapper", "_TorchCompileWrapper")
+)
+
+
+def _find(module: str, name: str) -> Any:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(f"torch.{module}")
+    return private.find(f"{module}.{name}")
+
+
+def fake_inputs(inputs: Sequence[Any]) -> list[Any]:
+    """They have the symbolic sizes that the compiler has given the real ones."""
+    to_fake, is_fake = _find("_dynamo.utils", "to_fake_tensor"), _find("_subclasses.fake_tensor", "is_fake")
+    mode = private.tracing_context().fake_mode
+    return [
+        to_fake(each, mode) if isinstance(each, Tensor) and not is_fake(each) else each for each in inputs
+    ]
+
+
+@contextlib.contextmanager
+def own_compilation() -> Iterator[None]:
+    """A back end notes facts about its graph in the compiler's context, and reads them again when it
+    compiles the backward pass. So each part of a graph gets a context of its own.
+    """
+    context = _find("_guards", "TracingContext")(private.tracing_context().fake_mode)
+    with _find("_guards", "tracing")(context), _without_saved_tensor_hooks():
+        yield
+
+
+def _without_saved_tensor_hooks() -> Any:
+    return _find("_dynamo.utils", "_disable_saved_tensors_hooks_during_tracing")()
+
+
+def fake_outputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    mode = private.tracing_context().fake_mode
+    with _without_saved_tensor_hooks(), mode:
+        return _find("_dynamo.utils", "deepcopy_to_fake_tensor")(graph, mode)(*inputs)
+
+
+def forget_sources(part: fx.GraphModule, whole: fx.GraphModule) -> None:
+    """The back end would make guards from the sources of inputs, and a part's inputs are no variables."""
+    part.meta = dict(whole.meta)
+    for node in part.graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)
+
+
+class _Traced(Exception):
+    pass
+
+
+def passes_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[fx.Graph]:
+    """The forward and the backward pass in ATen's ops, as Inductor would get them. Without gradients there
+    is only the first.
+    """
+    min_cut = _find("_functorch.partitioners", "min_cut_rematerialization_partition")
+
+    def stop_after_partition(*args: Any, **kwargs: Any) -> Any:
+        raise _Traced(*min_cut(*args, **kwargs, compiler="inductor"))
+
+    def stop(forward: fx.GraphModule, inputs: Any) -> Any:
+        raise _Traced(forward)
+
+    trace = _find("_functorch.aot_autograd", "aot_module_simplified")
+    decompositions = _find("_inductor.decomposition", "select_decomp_table")()
+    try:
+        with own_compilation(), _find("_functorch", "config").patch(enable_autograd_cache=False):
+            trace(graph, inputs, stop, partition_fn=stop_after_partition, decompositions=decompositions)
+    except _Traced as traced:
+        return [each.graph for each in traced.args]
+    return []
+
+
+def kinds_of_ops() -> tuple[Callable[[fx.Node], bool], Callable[[fx.Node], bool]]:
+    """Whether a node is a view, and whether Inductor can fuse it with its neighbours."""
+    kinds = _find("_functorch.partitioners", "get_default_op_list")()
+    return kinds.is_view, kinds.is_fusible
+
+
+def size_now(size: Any) -> int:
+    """A symbolic size's value in this call, without a guard on it. 0 if it depends on the data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)

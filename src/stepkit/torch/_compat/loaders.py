@@ -1,0 +1,42 @@
+"""The patches that show `stepkit run` how a script loads and moves its weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .patches import Patch
+
+
+class Announcement:
+    """A patch that gives each result of a function to the listeners."""
+
+    def __init__(self, path: str, is_static: bool = False) -> None:
+        self.listeners: list[Callable[[Any], None]] = []
+
+        def wrap(_: None, found: Any) -> Any:
+            function = found.__func__ if isinstance(found, staticmethod) else found
+
+            @functools.wraps(function)
+            def announce(*args: Any, **kwargs: Any) -> Any:
+                result = function(*args, **kwargs)
+                for listener in list(self.listeners):
+                    listener(result)
+                return result
+
+            return staticmethod(announce) if is_static else announce
+
+        self.patch = Patch(None, path, wrap)
+
+
+# safetensors and `torch.load(mmap=True)` map checkpoints with it.
+MAPPED_FILE = Announcement("UntypedStorage.from_file", is_static=True)
+# `to`, `cuda` and `half` call it for each module, and it returns that module.
+CONVERSION = Announcement("nn.Module._apply")
+
+
+def restore_first(restore: Callable[[Any, str], Any]) -> None:
+    """`torch.load` asks it for each storage before PyTorch's own code, for the rest of the process."""
+    taken = [priority for priority, *_ in torch.serialization._package_registry]
+    torch.serialization.register_package(min(taken) - 1, lambda storage: None, restore)

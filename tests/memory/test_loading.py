@@ -1,0 +1,183 @@
+"""Under `stepkit run` a model larger than the budget is built, loaded and moved within the budget."""
+
+import gc
+import io
+import re
+
+import pytest
+import torch
+from same_bits import digest
+from script_runs import as_plain, write
+from swap_tiers import is_on_host
+from torch import nn
+
+from stepkit.torch._budget import script
+
+MiB = 2**20
+# The libraries' code and buffers are not tensors, so a small model uses them before the count starts.
+MEASURED = """
+    def begin_count():
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+        return resident("VmRSS")
+
+    def train(model, optimizer, batch):
+        for _ in range(2):
+            batch(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+def growth_of(done):
+    return int(re.search(r"grew by (\d+)", done.stdout)[1])
+
+
+@pytest.mark.subprocess
+def test_building_converting_saving_and_resuming_stay_within_the_budget(tmp_path):
+    write(
+        tmp_path,
+        MEASURED
+        + """
+    from safetensors.torch import load_file, save_file
+
+    def job(depth):
+        def build():
+            model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(depth))).double()
+            return model, torch.optim.SGD(model.parameters(), momentum=0.9)
+
+        batch = lambda model: model(torch.ones(512).double()).sum()
+        model, optimizer = build()
+        train(model, optimizer, batch)
+        torch.save(optimizer.state_dict(), "optimizer.pt")
+        save_file(model.state_dict(), "model.safetensors")
+        model, optimizer = build()
+        model.load_state_dict(load_file("model.safetensors"))
+        optimizer.load_state_dict(torch.load("optimizer.pt"))
+        train(model, optimizer, batch)
+        show(model)
+
+    job(1)
+    before = begin_count()
+    job(96)
+    print("grew by", resident("VmHWM") - before)
+    """,
+    )
+    # Weights, gradients and state take 576 MiB. The margin is for the thread that drops mapped pages.
+    assert growth_of(as_plain(tmp_path, "48MiB", "train.py")) < 192 * MiB
+
+
+LIBRARIES = """
+    import peft, transformers
+    config = transformers.LlamaConfig(
+        vocab_size=256, hidden_size=256, intermediate_size=1024, num_hidden_layers=8, num_attention_heads=4
+    )
+    if not os.path.exists("base"):
+        transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("base")
+    torch.manual_seed(0)
+    options = {
+        "bitsandbytes, 4 bits": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        "bitsandbytes, 8 bits": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
+        "torchao": lambda: transformers.TorchAoConfig(__import__("torchao").quantization.Int8WeightOnlyConfig()),
+        "plain": lambda: None,
+    }
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        "base", dtype=torch.float32, quantization_config=options[sys.argv[1]](), device_map="cpu"
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
+    tokens = torch.randint(256, (6, 8))
+
+    def generate(model):
+        print("weights give", model.generate(input_ids=tokens[:1], max_new_tokens=2, do_sample=False).tolist())
+
+    class Generates(transformers.TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            generate(model)
+
+    rows = [dict(input_ids=row, labels=row) for row in tokens]
+    arguments = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=1, max_steps=4, save_steps=2, use_cpu=True, learning_rate=0.01
+    )
+    transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Generates()]).train()
+    merged = model.merge_and_unload()
+    generate(merged)
+    merged.save_pretrained("merged")
+    saved = __import__("safetensors.torch").torch.load_file("merged/model.safetensors")
+    print("weights saved", hashlib.sha256(b"".join(saved[name].numpy().tobytes() for name in sorted(saved))).hexdigest())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.subprocess
+@pytest.mark.parametrize("name", ["plain", "bitsandbytes, 4 bits", "bitsandbytes, 8 bits", "torchao"])
+def test_lora_in_trainer_saves_generates_and_merges_as_plain(tmp_path, name):
+    write(tmp_path, LIBRARIES)
+    done = as_plain(tmp_path, "5MiB", "train.py", name)
+    assert "stepkit: 4 steps, 6 generation calls." in done.stdout
+
+
+@pytest.fixture
+def gpu_script(on, monkeypatch):
+    """Gives a function that starts to follow this process, as `stepkit run` does, with a GPU's budget."""
+    budgets = []
+
+    def follow(size):
+        gc.collect()
+        budget = script.ScriptBudget(on.level() + size, None, lambda is_new_fork: None)
+        if on.tier.emulated:  # its tensors are the CPU's
+            monkeypatch.setattr(script, "CpuLoading", lambda *arguments: None)
+            budget._gpu_index, budget._device = lambda device: 0, 0
+        budgets.append(budget)
+        budget.follow()
+        return budget
+
+    yield follow
+    for budget in budgets:
+        budget.finish(failed=False)
+        budget.close()
+        budget._lasting_hooks.remove(has_failed=True)
+
+
+def built_there(device):
+    with torch.device(device):
+        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(40)))
+
+
+def moved_there(device):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(40)))
+    model.to_empty(device=device)
+    for layer in model:
+        layer.reset_parameters()
+    return model
+
+
+@pytest.mark.parametrize("tier", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("build", [built_there, moved_there])
+def test_on_a_gpu_weights_leave_as_later_ones_arrive(on, gpu_script, build):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := build(on.name)).parameters())
+        loading_peak, left = peak(), sum(map(is_on_host, model.parameters()))
+        for _ in range(3):
+            model(torch.ones(256, device=on.name)).sum().backward()
+            optimizer.step()
+        return list(map(digest, model.parameters())), loading_peak, left
+
+    peak = on.watch_peak()
+    expected, _, _ = train()
+    budget, peak = gpu_script(3 * MiB), on.watch_peak()
+    results, loading_peak, left = train()
+    assert (results, left > 20) == (expected, True)
+    assert loading_peak <= budget._budget + 4 * 256 * 257
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tier", ["cuda"], indirect=True)
+def test_on_a_gpu_a_checkpoint_and_a_model_from_the_cpu_fit(on, gpu_script):
+    torch.save(built_there("cuda").state_dict(), file := io.BytesIO())
+    budget, peak = gpu_script(3 * MiB), on.watch_peak()
+    state = torch.load(io.BytesIO(file.getvalue()))
+    (model := built_there("cpu").cuda()).load_state_dict(state)
+    assert all(map(torch.equal, model.state_dict().values(), state.values()))
+    assert peak() <= budget._budget + MiB
