@@ -39,7 +39,7 @@ class Steps:
     def way(self, context=contextlib.nullcontext, call=None):
         def step():
             with context():
-                (call or self.model)(self.batch).backward()
+                (self.model if call is None else call)(self.batch).backward()
 
         return step
 

@@ -152,6 +152,7 @@ def benchmarks() -> Stage:
 
 def swap_benchmarks() -> Stage:
     files = ["bench/test_recompute_gpu.py", "bench/test_swap_gpu.py", "bench/test_swap_large_model.py"]
+    files.insert(1, "bench/test_any_model.py")
     return Stage(
         {"benchmarks": [*PYTEST, *files, "bench/test_optimizer.py::test_swapped_state", "--device=cuda"]}, 14
     )

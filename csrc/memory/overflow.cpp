@@ -82,18 +82,21 @@ void Overflow::keep_pages(Address data) {
 void Overflow::watch_mapping(Address data, int64_t bytes) {
   const std::lock_guard lock(mutex_);
   if (bytes == 0 || !file_) return void(mappings_.erase(data));
+  if (mappings_.empty()) most_mapped_ = resident_memory().of_files + 8 * tolerance_;
   mappings_[data] = bytes;
   start_dropping();
 }
 
 // The program may be writing to a private mapping, so the system is asked to reclaim its pages. Unlike
-// MADV_DONTNEED, that never loses a write.
+// MADV_DONTNEED, that never loses a write. But the pages then have to come from the disk again, and those
+// that another process has mapped stay.
 void Overflow::drop_pages() {
   constexpr int kPageOut = 21;  // MADV_PAGEOUT, from Linux 5.4
   std::unique_lock lock(mutex_);
-  const auto [file, mappings] = std::pair(file_, mappings_);
+  const auto [file, mappings, most_mapped] = std::tuple(file_, mappings_, most_mapped_);
   lock.unlock();
   if (file) file->drop_pages();
+  if (mappings.empty() || resident_memory().of_files <= most_mapped) return;
   for (const auto& [data, bytes] : mappings)
     madvise(reinterpret_cast<void*>(data), static_cast<size_t>(bytes), kPageOut);
 }

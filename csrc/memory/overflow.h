@@ -34,7 +34,8 @@ class Overflow {
   // The pages of a block stay from now on, since its tensor counts towards the budget. Takes any address.
   void keep_pages(Address data);
 
-  // Also drops the pages of another file's mapping, such as a checkpoint's. With 0 bytes, stops doing so.
+  // Also drops the pages of another file's mapping, such as a checkpoint's, if far more than the tolerance
+  // pile up. With 0 bytes, stops doing so.
   void watch_mapping(Address data, int64_t bytes);
 
  private:
@@ -48,6 +49,7 @@ class Overflow {
   std::mutex mutex_;  // for all below; it is never held during a call of `file_`
   std::shared_ptr<MappedFile> file_;
   int64_t tolerance_ = 0;
+  int64_t most_mapped_ = 0;  // bytes of any files, before those of `mappings_` are dropped
   std::unordered_map<Address, std::shared_ptr<char>> blocks_;
   std::map<Address, int64_t> mappings_;
   std::unique_ptr<PageDropper> dropper_;

@@ -262,6 +262,29 @@ py::tuple trace_of(Swapper& swapper, const EndedStep& step) {
   return trace_fields(step.recording->measure().trace);
 }
 
+using TemporaryFields = std::tuple<Temporary::Role, std::string, Address, std::string, Bytes>;
+
+std::vector<TemporaryFields> fields_of(const Temporaries& temporaries) {
+  std::vector<TemporaryFields> all;
+  for (const Temporary& each : temporaries ? *temporaries : std::vector<Temporary>()) {
+    const Maker maker = each.maker ? *each.maker : Maker{};
+    if (each.bytes > 0) all.emplace_back(each.role, maker.name, maker.layer, maker.tensor, each.bytes);
+  }
+  return all;
+}
+
+// Also says whether the peak was in one of that op's replays.
+std::pair<std::vector<TemporaryFields>, bool> temporaries_at_peak(const EndedStep& step) {
+  const Recording::Entry* highest = nullptr;
+  const auto peak = [](const Recording::Entry& op) {
+    return std::max(op.resident + op.other_bytes, op.replay_peak);
+  };
+  for (const Recording::Entry& op : step.recording->entries)
+    highest = highest && peak(*highest) >= peak(op) ? highest : &op;
+  if (!highest) return {};
+  return {fields_of(highest->temporaries), peak(*highest) > highest->resident + highest->other_bytes};
+}
+
 py::dict summary(Swapper& swapper, const EndedStep& step) {
   const Exclusive engine(swapper);
   const auto [forecast, link, host_bytes, min_budget_so_far] = engine->summarise(step);
@@ -283,10 +306,17 @@ void bind_swapper(py::module_& module) {
       .value("GRADIENTS", kGradients)
       .value("OPTIMIZER", kOptimizer)
       .value("SAVED", kSaved);
-  py::class_<EndedStep>(module, "EndedStep", py::module_local()).def("peaks", [](const EndedStep& self) {
-    const auto [peak, unswapped, min_budget] = self.recording->peaks();
-    return std::tuple(peak, unswapped, min_budget);
-  });
+  py::enum_<Temporary::Role>(module, "TemporaryRole", py::module_local())
+      .value("RESULT", Temporary::kResult)
+      .value("INSIDE", Temporary::kInside)
+      .value("GRADIENT", Temporary::kGradient)
+      .value("EARLIER", Temporary::kEarlier);
+  py::class_<EndedStep>(module, "EndedStep", py::module_local())
+      .def("temporaries_at_peak", temporaries_at_peak)
+      .def("peaks", [](const EndedStep& self) {
+        const auto [peak, unswapped, min_budget] = self.recording->peaks();
+        return std::tuple(peak, unswapped, min_budget);
+      });
   swapper
       .def(py::init<py::object, Device, Bytes, Bytes, Bytes, std::string, py::object, py::object, bool,
                     bool>(),
@@ -330,6 +360,10 @@ void bind_swapper(py::module_& module) {
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })
       .def("resident_bytes", [](const Swapper& self) { return self.engine().resident_bytes(); })
+      .def("latest_temporaries",
+           [](const Swapper& self) { return fields_of(self.engine().latest_temporaries()); })
+      .def("state_bytes",
+           [](const Swapper& self) { return self.engine().state_bytes() + self.unmanaged.total(); })
       .def("last_step", last_step)
       .def("trace", trace_of, "step"_a)
       .def("summary", summary, "step"_a)

@@ -86,6 +86,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Stream stream() override;
   const Device device;
   const py::object allocate_memory, locate_memory, out_of_memory;
+  std::function<budget::Temporaries(budget::Bytes, budget::Bytes)> find_temporaries;  // may be empty
   Ledger unmanaged;  // memory that is no buffer, with a budget::Kind for an account
 
  private:
@@ -104,6 +105,9 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   void limit_spare(std::optional<budget::Bytes> bytes) override;
   budget::ByKind unmanaged_bytes() override;
   bool prepare_discard(budget::Id id) override { return slots_.at(id)->prepare_discard(); }
+  budget::Temporaries temporaries(budget::Bytes at_start, budget::Bytes at_peak) override {
+    return find_temporaries ? find_temporaries(at_start, at_peak) : nullptr;
+  }
   bool watch_frozen(budget::Id id) override { return slots_.at(id)->watch_frozen(); }
   bool may_have_changed(budget::Id id) override { return slots_.at(id)->may_have_changed(); }
   std::string explain(budget::Bytes needed, bool op_has_ended) override;

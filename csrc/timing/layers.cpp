@@ -81,7 +81,7 @@ const NodeOwners& Layers::node_owners() {
   return own.empty() && last_forward_thread_ >= 0 ? threads_[last_forward_thread_].node_owners : own;
 }
 
-void Layers::enter(int layer, uint64_t next_node, const BackwardPassRef& pass) {
+void Layers::enter(int layer, uint64_t next_node, const BackwardPassRef& pass, const std::string& phase) {
   const StampRef at = now_();
   Thread& thread = this_thread();
   Frame outer;
@@ -92,7 +92,7 @@ void Layers::enter(int layer, uint64_t next_node, const BackwardPassRef& pass) {
     thread.pass = pass;
     outer = {pass->reached, pass->recompute};
   } else {
-    outer.call = thread.forward = phases_.begin("forward", at);
+    outer.call = thread.forward = phases_.begin(phase, at);
     last_forward_thread_ = thread_number();
   }
   const auto forward_call =

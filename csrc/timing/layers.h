@@ -65,7 +65,8 @@ class Layers {
   Phases& phases() { return phases_; }
 
   // `next_node` is autograd's count in this thread. `pass` is null unless the layer is being recomputed.
-  void enter(int layer, uint64_t next_node, const BackwardPassRef& pass);
+  // `phase` is for an outermost layer that is not.
+  void enter(int layer, uint64_t next_node, const BackwardPassRef& pass, const std::string& phase);
   void leave(uint64_t next_node);
   // The innermost layer that this thread is in, or -1.
   int current_layer();

@@ -42,6 +42,11 @@ class LayerTimer : public Subscriber, public std::enable_shared_from_this<LayerT
   // Told the number of each outermost layer that is called.
   py::object before_forward = py::none();
 
+  // Gives the phase of an outermost call, once the program is known to train: see `trains`.
+  py::object phase_of_call = py::none();
+  // If it does not, as when it only serves a model, a call without gradients is its forward pass.
+  bool trains = false;
+
   // Nothing inside a compiled layer is timed.
   void add(py::handle module, int layer, bool compiled) {
     if (layer != kUntimed) layers_[layer].compiled = compiled;
@@ -146,7 +151,12 @@ class LayerTimer : public Subscriber, public std::enable_shared_from_this<LayerT
       for (size_t i = 0; i < inputs.size(); ++i) add_shapes(shapes, inputs.values[i], 2);
       layer.input_shapes = std::move(shapes);
     }
-    profiler_->layers.enter(number, next_node(), pass);
+    std::string phase;
+    if (outer < 0) {
+      const OutsideCompiler untraced;
+      phase = trains && !pass ? phase_of_call().cast<std::string>() : "forward";
+    }
+    profiler_->layers.enter(number, next_node(), pass, phase);
     py::object result = proceed();
     const py::error_scope keep_error;
     profiler_->layers.leave(next_node());
@@ -160,6 +170,7 @@ class LayerTimer : public Subscriber, public std::enable_shared_from_this<LayerT
       if (const auto pass = running_pass(*profiler_)) profiler_->layers.end_checkpoint(*pass);
       // A backward pass inside a layer's forward is part of that layer.
       if (!enabled() || profiler_->layers.current_layer() >= 0) return none();
+      trains = true;
       timed.emplace(profiler_);
       const auto [takes_hooks, distributed] = api().backward_conditions().cast<std::pair<bool, bool>>();
       const bool frees_graph = arguments.positional > 2 && arguments.values[2] == Py_False;
@@ -198,6 +209,8 @@ void bind_layer_timer(py::module_& module) {
       .def(py::init<std::shared_ptr<Profiler>>(), "recording"_a)
       .def_readwrite("on_new_module", &LayerTimer::on_new_module)
       .def_readwrite("before_forward", &LayerTimer::before_forward)
+      .def_readwrite("phase_of_call", &LayerTimer::phase_of_call)
+      .def_readwrite("trains", &LayerTimer::trains)
       .def("add", &LayerTimer::add, "module"_a, "layer"_a, "compiled"_a)
       .def("input_shapes", &LayerTimer::input_shapes, "layer"_a)
       .def("outside_optimizer", &LayerTimer::outside_optimizer, "closure"_a)

@@ -218,6 +218,15 @@ void bind_state(py::module_& module) {
   module.def(
       "accumulators_below", [](const py::object& outputs) { return Graph(outputs).accumulators; },
       "outputs"_a);
+  module.def(
+      "nodes_below",
+      [](const py::object& outputs, const py::type& kind) {
+        py::list found;
+        for (const Graph::Node& node : Graph(outputs).nodes)
+          py::isinstance(node.object, kind) ? found.append(node.object) : void();
+        return found;
+      },
+      "outputs"_a, "kind"_a);
 }
 
 }  // namespace stepkit::torch

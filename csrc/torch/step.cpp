@@ -5,12 +5,14 @@ namespace stepkit::torch {
 using Origin = budget::Engine::Origin;
 
 Step::Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, const py::object& parts)
-    : swapper_(state->storages()->swapper.shared_from_this()),
+    : temporaries(state->storages(), parts),
+      swapper_(state->storages()->swapper.shared_from_this()),
       storages_(state->storages()),
       state_(state),
       tape_(std::move(tape)),
       parts_(parts),
       is_autocast_on_(parts.attr("is_autocast_on")),
+      running_node_(parts.attr("running_node")),
       is_ignored_(storages_->memory.attr("is_ignored")),
       is_capturing_(swapper_->device == kCpu ? py::object() : storages_->memory.attr("is_capturing")),
       are_hooks_enabled_(parts.attr("are_hooks_enabled")),
@@ -27,6 +29,7 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
   recomputer_ = recomputer.is_none() ? py::object() : std::move(recomputer);
   thread_ = std::this_thread::get_id(), forks_ = timing::count_forks();
   phase_ = "before forward";
+  temporaries.begin_step();
   left_ = restored_ = 0;
   awaits_first_save_ = tape_ != nullptr;
   is_ordinary_type_.clear();
@@ -41,6 +44,7 @@ void Step::end() {
   accounting_ = weights_ = recomputer_ = layer_names_ = special_layers_ = py::object();
   calls_.clear(), passes_.clear();
   phase_ = "outside a step";
+  temporaries.enter("", 0);
 }
 
 bool Step::is_own_thread() const {
@@ -95,6 +99,8 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     // If this gives the storage a record, as state, the view is attached to that below.
     if (origin == Origin::kBorrowed && moves_casts_ && !handle && !is_true(base, attribute().is_leaf))
       weights_.attr("adopt_saved_cast")(base);
+    const bool is_buffer = origin == Origin::kResident || StateStorage::of(storages_->find(storage));
+    is_buffer ? temporaries.note_buffer(storage) : temporaries.note_input(tensor, storage);
   }
   if (view.is_the_given_tensor() || (is_capturing_ && holds(is_capturing_))) return;
 
@@ -161,7 +167,10 @@ Address Step::note_saved(py::handle tensor, const KeptView& view) {
 
 py::object Step::restore(const KeptView& view, Address saved_by) {
   const HandleRef& handle = view.handle();
-  if (!handle) return restored_ = saved_by, view.lend();
+  const auto note_node = [&] {
+    temporaries.is_on() ? temporaries.enter_node(invoke(running_node_), saved_by) : void();
+  };
+  if (!handle) return note_node(), restored_ = saved_by, view.lend();
   restoring_ = saved_by;
   Storage& record = Storage::of(handle);
   py::object tensor;
@@ -180,6 +189,7 @@ py::object Step::restore(const KeptView& view, Address saved_by) {
     throw;
   }
   restored_ = saved_by, restoring_.reset();
+  note_node();
   if (is_in_other_stream) storages_->memory.attr("keep_for_current_stream")(record.object);
   if (recomputer_ && tape_->is_trying) recomputer_.attr("check_restored")(record.id, record.object);
   return tensor;
@@ -228,7 +238,7 @@ void Step::lock_weights(py::list weights) {
   state->lock(weights, budget_ / 2, false, !passes_.empty());
 }
 
-void Step::enter(py::handle module, size_t number) {
+void Step::enter(py::handle module, const Arguments& inputs, size_t number) {
   const OutsideCompiler untraced;
   const OutsideModes unrecorded;
   if (!PyDict_Contains(layer_names_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr()))
@@ -238,6 +248,11 @@ void Step::enter(py::handle module, size_t number) {
   bool reads_own_weights = is_ordinary(module);
   calls_.push_back({number, module, reads_own_weights});
   if (tape_) tape_->note_depth(calls_.size());
+  temporaries.enter(passes_.empty() ? "the forward pass" : nullptr, layer());
+  if (calls_.size() == 1 && passes_.empty() && !swapper_->engine().is_following()) {
+    const auto first = std::find_if(inputs.values, inputs.values + inputs.size(), is_plain_tensor);
+    if (first != inputs.values + inputs.size()) accounting_.attr("note_input")(py::handle(*first));
+  }
   const bool is_following = swapper_->engine().is_following();
   const bool has_turned = std::exchange(was_following_, is_following) != is_following;
   if (recomputer_ &&
@@ -261,6 +276,8 @@ void Step::leave(size_t number, const py::object& output) {
   std::optional<ModuleCall> call;
   if (found != calls_.rend()) call = *found, calls_.erase(std::next(found).base());
   if (tape_) tape_->note_depth(calls_.size());
+  if (call && output) temporaries.note_module_output(call->module, output);
+  temporaries.enter(nullptr, layer());
   if (call) left_ = reinterpret_cast<Address>(call->module.ptr());
   const bool updates_mode = recomputer_ && !(call && call->is_ordinary);
   const bool notes_output = accounting_ && call && output && !swapper_->engine().is_following();
@@ -281,7 +298,7 @@ py::object Step::module_call(py::handle module, const Arguments& inputs, const P
   const auto begin_call = [&] {
     for (size_t i = 0; i < inputs.size(); ++i)
       read_graph_below(py::reinterpret_borrow<py::object>(inputs.values[i]));
-    enter(module, number);
+    enter(module, inputs, number);
   };
   return around(begin_call, proceed,
                 [&](const py::object& output) { read_graph_below(output), leave(number, output); });
@@ -297,6 +314,8 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     passes_.push_back(number);
     ++backward_passes;
     phase_ = "in backward";
+    temporaries.enter("the backward pass", 0);
+    if (temporaries.is_on()) accounting_.attr("watch_custom_nodes")(arguments.first());
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
       tape_->replayer.is_in_backward = true;
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
@@ -318,6 +337,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     phase_ = "after backward";
+    temporaries.enter("what follows backward, such as the update", 0);
     (weights_ ? weights_ : accounting_).attr("end_backward")();
     if (!recomputer_ || !std::exchange(tape_->replayer.is_in_backward, false)) return;
     if (tape_->is_trying) recomputer_.attr("check_all_values")();
@@ -371,6 +391,20 @@ void bind_step(py::module_& module) {
       .def("end", &Step::end)
       .def("watch", &Step::watch, "tensors"_a)
       .def("restore", &Step::restore, "view"_a, "layer"_a)
+      // For a torch function mode: returns a function that calls `record(function, args, kwargs)`.
+      .def(
+          "noting_results",
+          [](const std::shared_ptr<Step>& self, const py::object& record) {
+            return callable([step = std::weak_ptr(self), record](const Arguments& given) {
+              const auto run = [&] { return given.pass_to(record); };
+              const std::shared_ptr<Step> alive = step.lock();
+              if (!alive || given.positional != 3 || !PyTuple_Check(given.values[1])) return run();
+              return alive->temporaries.around_call(given.values[0], given.values[1], run);
+            });
+          },
+          "record"_a)
+      .def(
+          "enter_node", [](Step& self, py::handle node) { self.temporaries.enter_node(node, 0); }, "node"_a)
       .def("fetch", &Step::fetch, "weights"_a)
       .def("layer", &Step::layer)
       .def_readwrite("graph_reader", &Step::graph_reader)

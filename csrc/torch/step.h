@@ -4,13 +4,14 @@
 
 #include "torch/state.h"
 #include "torch/tape.h"
+#include "torch/temporary_finder.h"
 
 namespace stepkit::torch {
 
 // A *layer* is the id of a module, or 0.
 class Step : public Subscriber {
  public:
-  // `tape` is null if nothing is recomputed. `parts` is a stepkit.torch._budget.budget.StepParts.
+  // `tape` is null if nothing is recomputed. `parts` is a stepkit.torch._budget.modules.StepParts.
   Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, const py::object& parts);
 
   // The three are the budget's MemoryAccounting, and its WeightHooks and Recomputer or None.
@@ -50,6 +51,7 @@ class Step : public Subscriber {
   bool hides_calls() const;
   size_t foreign_tensors_on(py::handle storage) const;
 
+  TemporaryFinder temporaries;
   Bytes smallest_noted = 0;  // the accounting is told of tensors from this size
   py::object graph_reader =
       py::none();  // is given each module's inputs and output, and where backward starts
@@ -78,7 +80,7 @@ class Step : public Subscriber {
   bool is_special(py::handle module) const;
   void read_graph_below(const py::object& values);
   bool is_activation(py::handle base) const;
-  void enter(py::handle module, size_t number);
+  void enter(py::handle module, const Arguments& inputs, size_t number);
   void leave(size_t number, const py::object& output);
   void lock_weights(py::list weights);
 
@@ -87,8 +89,8 @@ class Step : public Subscriber {
   const std::weak_ptr<State>
       state_;  // a graph that outlives the budget must not keep the weights in its care
   const std::shared_ptr<Tape> tape_;
-  const py::object parts_, is_autocast_on_, is_ignored_, is_capturing_, are_hooks_enabled_, parameters_name_,
-      children_name_;
+  const py::object parts_, is_autocast_on_, running_node_, is_ignored_, is_capturing_, are_hooks_enabled_,
+      parameters_name_, children_name_;
   const Bytes budget_;
   py::object accounting_, weights_, recomputer_, layer_names_, special_layers_;  // null outside a step
   bool moves_casts_ = false;

@@ -69,6 +69,13 @@ void bind_tensor_allocator(py::module_& module) {
       .def("set_limit", &Overflow::set_limit, "bytes"_a)
       .def("watch_mapping", &Overflow::watch_mapping, "data"_a, "bytes"_a)
       .def("close", &Overflow::close);
+  module.def("drop_unwritten_pages", memory::drop_unwritten_pages, "data"_a, "bytes"_a);
+  module.def(
+      "counts_storage",
+      [](py::handle storage, Address data) {
+        return foreign_storages().has(storage) || Allocator::instance().counts_tensor(data);
+      },
+      "storage"_a, "data"_a);
   module.def("count_storage", count_storage, "storage"_a, "data"_a, "bytes"_a);
 }
 

@@ -25,6 +25,12 @@ def document(title: str, style: str, body: str) -> str:
     )
 
 
+def in_frame(page: str, height: int) -> str:
+    """For a notebook. The frame keeps the page's style from the notebook's own."""
+    style = f"width: 100%; height: {height}px; border: 0"
+    return f'<div><iframe sandbox title="stepkit" style="{style}" srcdoc="{escape(page)}"></iframe></div>'
+
+
 def ticks(most: float) -> list[float]:
     decade = 10.0 ** math.floor(math.log10(most / 6))
     step = next(decade * factor for factor in (1, 2, 5, 10) if most / (decade * factor) <= 8)

@@ -11,7 +11,9 @@ from torch.nn import functional as F
 
 from stepkit.swap import BudgetError
 
-pytestmark = pytest.mark.parametrize("tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
 
 WIDTH, MiB = 32, 2**20
 

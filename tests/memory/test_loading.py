@@ -68,7 +68,8 @@ def test_building_converting_saving_and_resuming_stay_within_the_budget(tmp_path
 
 
 LIBRARIES = """
-    import peft, transformers
+    import peft, safetensors.torch, torchao.quantization, transformers
+    from transformers import BitsAndBytesConfig, TorchAoConfig
     config = transformers.LlamaConfig(
         vocab_size=256, hidden_size=256, intermediate_size=1024, num_hidden_layers=8, num_attention_heads=4
     )
@@ -76,19 +77,18 @@ LIBRARIES = """
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("base")
     torch.manual_seed(0)
     options = {
-        "bitsandbytes, 4 bits": lambda: transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
-        "bitsandbytes, 8 bits": lambda: transformers.BitsAndBytesConfig(load_in_8bit=True),
-        "torchao": lambda: transformers.TorchAoConfig(__import__("torchao").quantization.Int8WeightOnlyConfig()),
-        "plain": lambda: None,
+        "bitsandbytes, 4 bits": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        "bitsandbytes, 8 bits": BitsAndBytesConfig(load_in_8bit=True),
+        "torchao": TorchAoConfig(torchao.quantization.Int8WeightOnlyConfig()),
     }
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        "base", dtype=torch.float32, quantization_config=options[sys.argv[1]](), device_map="cpu"
+        "base", dtype=torch.float32, quantization_config=options.get(sys.argv[1]), device_map="cpu"
     )
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"]))
     tokens = torch.randint(256, (6, 8))
 
     def generate(model):
-        print("weights give", model.generate(input_ids=tokens[:1], max_new_tokens=2, do_sample=False).tolist())
+        print("weights give", model.generate(input_ids=tokens[:1], max_new_tokens=2).tolist())
 
     class Generates(transformers.TrainerCallback):
         def on_save(self, *args, **kwargs):
@@ -102,8 +102,9 @@ LIBRARIES = """
     merged = model.merge_and_unload()
     generate(merged)
     merged.save_pretrained("merged")
-    saved = __import__("safetensors.torch").torch.load_file("merged/model.safetensors")
-    print("weights saved", hashlib.sha256(b"".join(saved[name].numpy().tobytes() for name in sorted(saved))).hexdigest())
+    saved = safetensors.torch.load_file("merged/model.safetensors")
+    values = b"".join(saved[name].numpy().tobytes() for name in sorted(saved))
+    print("weights saved", hashlib.sha256(values).hexdigest())
 """
 
 

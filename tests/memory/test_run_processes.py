@@ -62,7 +62,7 @@ def test_a_launcher_s_ranks_get_the_budget(tmp_path, launcher):
     ours = {
         "torchrun": ["torchrun", *plain[2:]],
         "accelerate": [
-            *"accelerate launch --multi_gpu --num_processes 2 --main_process_port".split(),
+            *["accelerate", "launch", "--multi_gpu", "--num_processes", "2", "--main_process_port"],
             *(free_port(), "train.py"),
         ],
     }
@@ -121,7 +121,8 @@ def test_data_loaders_workers_are_left_alone_and_what_cannot_be_followed_is_said
         if __name__ == "__main__":
             model = stack()
             for method in ("fork", "spawn"):
-                for batch in torch.utils.data.DataLoader(Encoded(), num_workers=1, multiprocessing_context=method):
+                loader = torch.utils.data.DataLoader(Encoded(), num_workers=1, multiprocessing_context=method)
+                for batch in loader:
                     model(batch).sum().backward()
             (thread := threading.Thread(target=model, args=(batch,))).start()
             thread.join()

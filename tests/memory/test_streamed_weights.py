@@ -12,8 +12,9 @@ from swap_tiers import is_on_host
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-
-pytestmark = pytest.mark.parametrize("tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+pytestmark = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
 
 WIDTH, DEPTH, STEPS = 256, 24, 7
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from script_runs import named_share
 
 pytestmark = [pytest.mark.subprocess, pytest.mark.hub]
 SCRIPT = """
@@ -24,7 +25,8 @@ trainers = {
         {"reward_funcs": lambda completions, **_: [float(len(each)) for each in completions]},
     ),
 }
-for name, (rows, settings, arguments) in trainers.items():
+for name in sys.argv[2:] or trainers:
+    rows, settings, arguments = trainers[name]
     transformers.set_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
@@ -52,6 +54,13 @@ def test_sft_dpo_and_grpo_give_the_plain_weights(tmp_path):
     assert len(expected := re.findall("weights give .*", plain.stdout)) == 3, plain.stderr
     ours = run(tmp_path, "-m", "stepkit", "run", "--budget", "128MiB", "train.py", "4")
     assert (ours.returncode, re.findall("weights give .*", ours.stdout)) == (0, expected), ours.stderr
+
+
+@pytest.mark.parametrize("name", ["SFT", "GRPO"])
+def test_nine_tenths_of_the_peak_have_a_name(tmp_path, name):
+    done = run(tmp_path, "-m", "stepkit", "run", "train.py", "20", name)
+    assert named_share(done.stdout) >= 0.9, done.stdout
+    assert re.search(r"stepkit: 2 steps" + (r"\." if name == "SFT" else r", \d+ generation"), done.stdout)
 
 
 def test_its_own_loss_is_named_where_that_sets_the_least_budget(tmp_path):

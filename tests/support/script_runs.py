@@ -31,7 +31,11 @@ def resident(field):
 
 def python(folder, *arguments):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "PATH": path,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment, timeout=600)
 
@@ -58,3 +62,11 @@ def as_plain(folder, budget, *command, plain=None, options=()):
     peak, unswapped = re.search(r"ensors peaked at (.*?), .*\((.*?) without", ours.stdout, re.S).groups()
     assert size(peak) <= size(budget) < 0.8 * size(unswapped), ours.stdout
     return ours
+
+
+def named_share(text):
+    """Of a printed report's peak: the kinds but "other", and the rows that name that."""
+    kinds, other = re.search(r'by kind:\n(.*?)  other.*?"other":\n(.*?)\n\n', text, re.S).groups()
+    rows = [row for row in (kinds + other).splitlines() if not re.match(r" *(\(the rest|tensors from)", row)]
+    named = sum(size(re.search(r"([\d.]+ \w+) +\d+%$", row)[1].replace("0 bytes", "1B")) for row in rows)
+    return named / size(re.search(r"\npeak +(.*?B)", text)[1])

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "budget/engine/temporaries.h"
 #include "budget/engine/tier.h"
 
 namespace stepkit::budget {
@@ -60,6 +61,8 @@ class Client {
   virtual void limit_spare(std::optional<Bytes>) {}
   // Of the counted memory that is in no buffer, what is known to be of each kind.
   virtual ByKind unmanaged_bytes() { return {}; }
+  // Names the rest, for an op that has just ended. It had so many such bytes at its start and at its peak.
+  virtual Temporaries temporaries(Bytes /*at_start*/, Bytes /*at_peak*/) { return nullptr; }
   // Sentences for a BudgetError: where the program is, or was in the op that has ended, and what would help.
   virtual std::string explain(Bytes /*needed*/, bool /*op_has_ended*/) { return {}; }
   // How much more the host can spare. It is asked only before the tier grows.

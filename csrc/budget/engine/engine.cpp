@@ -1,8 +1,15 @@
 #include "budget/engine/engine.h"
 
+#include <numeric>
+
 #include "core/errors.h"
 
 namespace stepkit::budget {
+namespace {
+
+Bytes sum_of(const ByKind& kinds) { return std::accumulate(kinds.begin(), kinds.end(), Bytes{0}); }
+
+}  // namespace
 
 void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
@@ -291,14 +298,33 @@ void Engine::note_op_peak() {
   entry.uncertainty = entry.other_bytes - sure_other_;
 }
 
+void Engine::name_temporaries(Recording::Entry& entry, Bytes known_at_start) {
+  const size_t op = recording_->entries.size() - 1;
+  if (!has_plan()) {
+    entry.temporaries = client_.temporaries(entry.other_at_start - known_at_start,
+                                            entry.other_bytes - sum_of(entry.other_by_kind));
+  } else if (const auto& planned = mover_.follower.plan()->recording->entries; op < planned.size()) {
+    entry.temporaries = planned[op].temporaries;
+  }
+}
+
+Temporaries Engine::latest_temporaries() const {
+  if (!recording_) return nullptr;
+  const std::vector<Recording::Entry>& entries = recording_->entries;
+  const size_t ended = entries.size() - (recording_->op_is_open && !entries.empty());
+  return ended ? entries[ended - 1].temporaries : nullptr;
+}
+
 void Engine::close_op() {
   note_op_peak();
   if (!recording_ || !std::exchange(recording_->op_is_open, false) || !meter_.usage()) return;
   Recording::Entry& entry = recording_->entries.back();
+  const Bytes known_at_start = sum_of(entry.other_by_kind);
   const ByKind at_end = client_.unmanaged_bytes();
   for (size_t kind = 0; kind < at_end.size(); ++kind)
     entry.other_by_kind[kind] = std::max(entry.other_by_kind[kind], at_end[kind]);
   most_growth_ = std::max(most_growth_, entry.growth());
+  name_temporaries(entry, known_at_start);
 
   // A new kind of step may pass the budget because it moved too little in time. That is an error only if
   // moving everything would not have been enough, and since the memory has been had, the step may finish.

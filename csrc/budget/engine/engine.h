@@ -75,6 +75,9 @@ class Engine {
   // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.
   bool is_following() const { return following_.has_value(); }
   Bytes resident_bytes() const { return store_.resident_bytes(); }
+  Bytes state_bytes() const { return store_.state_bytes(); }
+  // Those of the op that ended last in this step; null if there is none.
+  Temporaries latest_temporaries() const;
   // Its recording is null until a step has ended.
   const EndedStep& last_step() const { return last_; }
   // Measures and plans the step, if that has not been done.
@@ -143,6 +146,7 @@ class Engine {
   };
   std::optional<Reading> read_peak();
   void note_op_peak();
+  void name_temporaries(Recording::Entry& entry, Bytes known_at_start);
   void follow_plan(Recording::Entry& next);
   void make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve);
   void await(const std::vector<Use>& uses);

@@ -36,8 +36,9 @@ inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state) {
 inline Bytes lookahead_of(Bytes budget) { return budget / 8; }
 
 // Trimming malloc's heap costs page faults later, so the heap may first grow by this much.
-inline Bytes heap_tolerance_of(Bytes budget, Bytes on_host) {
-  return std::max<Bytes>(std::min(on_host / 16, budget / 2), 4 << 20);
+// The heap has only the small tensors where stepkit's allocator has the large ones.
+inline Bytes heap_tolerance_of(Bytes budget, Bytes on_host, bool has_large_tensors) {
+  return std::max<Bytes>(std::min(on_host / 16, budget / (has_large_tensors ? 2 : 64)), 4 << 20);
 }
 
 }  // namespace stepkit::budget

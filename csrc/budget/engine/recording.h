@@ -58,6 +58,7 @@ class Recording {
     ByKind resident_by_kind{};
     ByKind other_by_kind{};                     // what is known of other_bytes, at the op's start or end
     Bytes other_bytes = 0, other_at_start = 0;  // as in Op
+    Temporaries temporaries{};                  // the rest of other_bytes
     Bytes replay_peak = 0;
     Bytes resident = 0;
     Bytes alive = 0;

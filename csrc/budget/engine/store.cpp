@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "budget/engine/margins.h"
+#include "memory/allocator.h"
 
 namespace stepkit::budget {
 
@@ -35,6 +36,7 @@ Buffer& Store::add(Id id, Bytes bytes, Kind kind, Stream alloc_stream, bool resi
 bool Store::add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host) {
   Buffer& buffer = add(id, bytes, kind, stream_, !on_host);
   state_.insert(id);
+  state_bytes_ += bytes;
   buffer.is_state = true;
   buffer.misalignment = misalignment;
   if (!on_host) return true;
@@ -54,7 +56,7 @@ void Store::leave_idle(const Buffer& buffer) {
 
 void Store::remove(Buffer& buffer) {
   ids_.erase(buffer.id);
-  state_.erase(buffer.id);
+  if (state_.erase(buffer.id)) state_bytes_ -= buffer.bytes;
   drop_host_copy(buffer);
   if (buffer.resident) free(buffer);
   absent_.erase(age(buffer));
@@ -359,7 +361,8 @@ void Store::add_held(Id id, Bytes bytes, Stream alloc_stream) {
 }
 
 bool Store::trim_heap(Bytes budget) {
-  return device_ == kCpu && host_.tier() && heap_.trim_if_grown(heap_tolerance_of(budget, host_.capacity()));
+  if (device_ != kCpu || !host_.tier()) return false;
+  return heap_.trim_if_grown(heap_tolerance_of(budget, host_.capacity(), !memory::Allocator::if_started()));
 }
 
 Bytes Store::close() {

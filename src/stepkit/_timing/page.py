@@ -11,12 +11,21 @@ from .tables import NOTHING, Line, Table
 
 _WIDTH, _LEVEL, _LETTER = 1160, 19, 7.2  # pixels
 _DEEPEST_DRAWN, _DEEPEST_FOLD, _OPEN_LINES = 12, 100, 40
-_COLOURS = ("forward", "backward", "recompute", "optimizer", "all-reduce", "scope")
+_COLOURS = (
+    "forward",
+    "backward",
+    "recompute",
+    "optimizer",
+    "all-reduce",
+    "evaluation",
+    "generation",
+    "scope",
+)
 _STYLE = """
 body { max-width: 1160px; } h2 { font-size: 1.05em; margin: 1.4em 0 .4em; } p { color: var(--grey); }
 .forward, .scope { --colour: var(--blue); } .backward { --colour: var(--amber); }
 .recompute { --colour: var(--red); } .optimizer { --colour: var(--green); }
-.all-reduce { --colour: var(--purple); } .gap { --colour: var(--grey); }
+.all-reduce, .evaluation, .generation { --colour: var(--purple); } .gap { --colour: var(--grey); }
 svg { font-size: 11.5px; } svg text { pointer-events: none; }
 rect { fill: var(--colour); fill-opacity: .38; stroke: var(--paper); stroke-width: .5; }
 rect:hover { fill-opacity: .7; }

@@ -80,6 +80,16 @@ class Profiler(_core.Profiler):
         self._write(self._profile(with_timeline=suffix.lower() != ".csv"), target)
         return target
 
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        from .._pages import in_frame
+        from .page import as_page
+
+        tables = self._tables(profile := self._profile(with_timeline=True), Unit("save", "ms"))
+        return in_frame(
+            as_page(profile, tables), min(500 + 27 * sum(3 + len(each.lines) for each in tables), 1500)
+        )
+
     def _write(self, profile: Profile, path: "Path") -> None:
         from .._files import write_whole
         from .exports import as_csv, as_trace

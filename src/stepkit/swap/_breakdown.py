@@ -1,6 +1,7 @@
-"""The report's tables: memory by kind and by layer, and time by budget."""
+"""The report's tables: memory by kind, by maker and by layer, and time by budget."""
 
 import re
+from collections.abc import Iterable
 from html import escape
 from typing import NamedTuple
 
@@ -24,6 +25,32 @@ class Row(NamedTuple):
 class Section(NamedTuple):
     title: str
     rows: list[Row]
+
+
+class Change(NamedTuple):
+    """One that the program could make."""
+
+    saved_bytes: int
+    text: str
+
+
+def best_changes(changes: Iterable[Change], total: int) -> list[str]:
+    """A sentence for each of the best two, without a second that saves little of the `total`."""
+    best = sorted((each for each in changes if each.saved_bytes > total / 100), reverse=True)[:2]
+    chosen = best[:1] + [each for each in best[1:] if each.saved_bytes > total / 10]
+    return [f"{each.text}. That would save about {size_text(each.saved_bytes)}." for each in chosen]
+
+
+def with_blocks_folded(layer: str) -> str:
+    return _BLOCK_NUMBER.sub("*", layer)
+
+
+def by_temporary(peak_by_temporary: dict[str, int], other: int, peak: int) -> Section:
+    sizes = [row for row in peak_by_temporary.items() if row[1] >= peak / 200][:_MOST_LAYERS]
+    if sizes and (rest := other - sum(size for _, size in sizes)) >= peak / 200:
+        sizes.append(("(the rest)", rest))
+    rows = [Row(label, size, size_text(size), f"{size / peak:.0%}", "other") for label, size in sizes]
+    return Section('At the peak, what is in "other"', rows)
 
 
 def by_kind(peak_by_kind: dict[str, int]) -> Section:
@@ -71,7 +98,7 @@ def by_budget(tradeoff: list[tuple[int, float]], link: Link, is_measured: bool) 
 
 def as_text(section: Section) -> str:
     width = max(len(row.label) for row in section.rows)
-    lines = (f"  {row.label:<{width}}  {row.figure:>11}  {row.remark:>5}" for row in section.rows)
+    lines = (f"  {row.label:<{width}}  {row.figure:>11}  {row.remark:>5}".rstrip() for row in section.rows)
     return "\n".join(["", f"{section.title}:", *lines])
 
 

@@ -10,6 +10,7 @@ from .._core import size_text
 from .._pages import document, svg_line, svg_text, ticks
 from ._breakdown import KINDS, Section, as_html
 
+ADVICE_TITLE = "What would help most"
 _WIDTH, _LEFT, _RIGHT = 960, 84, 944
 _TOP, _BOTTOM = 16, 316
 _LANES_TOP, _LANE = 328, 22
@@ -26,6 +27,7 @@ th { text-align: left; padding-right: 1.5em; font-weight: 600; }
 h2 { font-size: 1.05em; margin: 1.4em 0 .3em; }
 .bars { width: 100%; border-spacing: 0; table-layout: fixed; }
 .bars td { padding: 1px .8em 1px 0; overflow-wrap: anywhere; } .bars svg { display: block; }
+.bars td:first-child { width: 55%; }
 .bars td:nth-child(2) { width: 6em; text-align: right; }
 .bars td:nth-child(3) { width: 3.5em; text-align: right; }
 """
@@ -47,18 +49,25 @@ class Transfer(NamedTuple):
 
 
 def page(
-    figures: Iterable[tuple[str, str]], advice: Iterable[str], chart: "Chart", sections: Iterable[Section]
+    figures: Iterable[tuple[str, str]],
+    notes: Iterable[str],
+    chart: "Chart",
+    sections: Iterable[Section],
+    advice: Sequence[str],
 ) -> str:
+    def paragraphs(texts: Iterable[str]) -> str:
+        return "".join(f"<p>{escape(text)}</p>" for text in texts)
+
     rows = "".join(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in figures)
-    notes = "".join(f"<p>{escape(note)}</p>" for note in advice)
+    ending = f"<h2>{ADVICE_TITLE}</h2>{paragraphs(advice)}" if advice else ""
     drawing = "\n".join(chart.elements())
     return document(
         "Memory over one step",
         _STYLE,
-        f"<table>{rows}</table>{notes}\n"
+        f"<table>{rows}</table>{paragraphs(notes)}\n"
         f'<svg viewBox="0 0 {_WIDTH} 478" role="img" '
         'aria-label="Memory, copies, stalls and replays over time">\n'
-        f"{drawing}\n</svg>{''.join(map(as_html, sections))}",
+        f"{drawing}\n</svg>{''.join(map(as_html, sections))}{ending}",
     )
 
 

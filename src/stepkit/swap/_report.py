@@ -10,11 +10,13 @@ from typing import Any
 
 from .._core import Trace, predict_ms, size_text
 from .._files import write_whole
+from .._pages import in_frame
 from . import _breakdown, _chart
 from ._planning import Link, Plan, make_plan
 from ._sizes import UNLIMITED
 
 _TRADEOFF_POINTS = 8
+_ACCEPTABLE_SLOWDOWN = 1.25  # for a budget that a report suggests
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Report:
     """`peak_bytes` in five parts: "weights", "gradients", "optimizer", "saved" and "other"."""
     peak_by_layer: dict[str, int] = field(default_factory=dict, repr=False)
     """Under a `MemoryBudget`, what each module's own calls saved, swapped or not. The largest is first."""
+    peak_by_temporary: dict[str, int] = field(default_factory=dict, repr=False)
+    """Under a `MemoryBudget`, the peak's "other" bytes by the call or backward node that made them."""
     recomputed_bytes: int = 0
     """Bytes of saved tensors that were discarded and made again."""
     recompute_ms: float = 0
@@ -59,6 +63,7 @@ class Report:
     approximations: list[str] = field(default_factory=list)
     """A line for each thing that changed the rounding. If it is empty, the step had the plain run's bits."""
     _first_sections: Sequence[_breakdown.Section] = field(default=(), repr=False)
+    _changes: Sequence[_breakdown.Change] = field(default=(), repr=False)
     _remark: str = field(default="", repr=False)
     _replays: Sequence[_chart.Work] = field(default=(), repr=False)
     _drag: float = field(default=0, repr=False)
@@ -70,7 +75,8 @@ class Report:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An older pickle lacks the later fields."""
-        vars(self).update({"peak_by_kind": {}, "peak_by_layer": {}, "approximations": [], **state})
+        vars(self).update({name: {} for name in ("peak_by_kind", "peak_by_layer", "peak_by_temporary")})
+        vars(self).update({"approximations": [], **state})
 
     @functools.cached_property
     def tradeoff(self) -> list[tuple[int, float]]:
@@ -90,16 +96,29 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{name:<11} {text}" for name, text in self._figures()]
-        return "\n".join([*lines, *self._advice(), *map(_breakdown.as_text, self._sections())])
+        lines += [*self._notes(), *map(_breakdown.as_text, self._sections())]
+        if advice := self._advice():
+            lines += ["", f"{_chart.ADVICE_TITLE}:", *(f"  {each}" for each in advice)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        rows = len(self._figures()) + 2 * len(self._notes() + self._advice())
+        return in_frame(
+            self._page(), 640 + 27 * (rows + sum(2 + len(each.rows) for each in self._sections()))
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page that draws memory, copies, replays and stalls over time."""
         if (suffix := Path(path).suffix).lower() not in (".html", ".htm"):
             raise ValueError(f"Report.save: {os.fspath(path)!r} ends in {suffix!r}; expected '.html'")
+        write_whole(path, self._page())
+
+    def _page(self) -> str:
         chart = _chart.Chart(
             self._ops, self._replays, self._copies, self.budget, self.step_ms, self._is_whole_step
         )
-        write_whole(path, _chart.page(self._figures(), self._advice(), chart, self._sections()))
+        return _chart.page(self._figures(), self._notes(), chart, self._sections(), self._advice())
 
     def _sections(self) -> list[_breakdown.Section]:
         if not self._is_whole_step:
@@ -107,6 +126,7 @@ class Report:
         sections = [
             *self._first_sections,
             _breakdown.by_kind(self.peak_by_kind),
+            _breakdown.by_temporary(self.peak_by_temporary, self.peak_by_kind["other"], self.peak_bytes),
             _breakdown.by_layer(self.peak_by_layer),
             _breakdown.by_budget(self.tradeoff, self.link, is_measured=self.host_bytes > 0),
         ]
@@ -116,28 +136,43 @@ class Report:
         over = f", {size_text(self.overshoot_bytes)} over the budget" if self.overshoot_bytes else ""
         peak = f"{'' if self._peak_is_exact else 'at most '}{size_text(self.peak_bytes)}{over}"
         budget = size_text(self.budget) if self.budget < UNLIMITED else "none"
-        needs = f"this step needs {size_text(self.min_budget)}"
+        needs = f"this step needs at least {size_text(self.min_budget)}"
         if size_text(self.min_budget_so_far) != size_text(self.min_budget) and self.min_budget_so_far:
             needs += f", and the largest so far {size_text(self.min_budget_so_far)}"
+        time = f"{self.step_ms:.1f} ms"
+        if self.plan.actions or self.moved_bytes:
+            time += f", of which {self.stall_ms:.1f} went on copies"
+        # The bound is from the plan's own run of this kind of step, which may have been slower.
+        if self.plan.actions and self.plan.lower_bound_ms <= self.step_ms * (1 + 1e-9):
+            time += f" (best possible: {self.plan.lower_bound_ms:.1f} ms)"
+        speeds = f", at {self.link.out_gb_per_s:.3g} GB/s out and {self.link.in_gb_per_s:.3g} in"
         figures = [
             ("budget", f"{budget} ({needs})"),
             ("peak", f"{peak} ({size_text(self.unswapped_peak_bytes)} without the budget)"),
-            ("moved out", size_text(self.moved_bytes)),
-            ("time", f"{self.step_ms:.1f} ms, of which {self.stall_ms:.1f} stalled"),
+            ("moved out", size_text(self.moved_bytes) + speeds * bool(self.moved_bytes)),
+            ("time", time),
         ]
+        if self.budget >= UNLIMITED:
+            figures[1:3] = [("peak", peak)]
         if self.recomputed_bytes:
             figures.insert(
                 3, ("recomputed", f"{size_text(self.recomputed_bytes)}, in {self.recompute_ms:.1f} ms")
             )
         if self._is_whole_step:
             figures.insert(2, ("reserved", size_text(self.reserved_bytes)))
-        if self.plan.actions:
-            speeds = f"{self.link.out_gb_per_s:.3g} GB/s out and {self.link.in_gb_per_s:.3g} in"
-            times = f"{self.plan.predicted_ms:.1f} ms (no plan beats {self.plan.lower_bound_ms:.1f})"
-            figures.append(("plan", f"{times}, at {speeds}"))
         return figures
 
     def _advice(self) -> list[str]:
+        changes = list(self._changes)
+        if self.budget >= UNLIMITED and self._is_whole_step and len(self.tradeoff) > 1:
+            whole, whole_ms = self.tradeoff[-1]
+            # The first budget is only a lower bound.
+            size, ms = next(each for each in self.tradeoff[1:] if each[1] <= _ACCEPTABLE_SLOWDOWN * whole_ms)
+            text = f"Set a budget of {size_text(size)}, for about {ms / (whole_ms or 1) - 1:.0%} more time"
+            changes.append(_breakdown.Change(whole - size, text))
+        return _breakdown.best_changes(changes, self.unswapped_peak_bytes)
+
+    def _notes(self) -> list[str]:
         notes = [f"Not the plain run's bits: {line}." for line in self.approximations]
         notes += filter(None, [self._remark])
         if self.overshoot_bytes and not self._peak_is_exact:

@@ -1,6 +1,11 @@
-"""Finds a script's model from a part of it. A script may call only parts, as `generate` and Lightning do."""
+"""Finds a script's models, and names them and their calls.
+
+A script may call only parts of a model, as `generate` and Lightning do.
+"""
 
 import gc
+import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +21,28 @@ class Found(NamedTuple):
     model: Module  # the outermost module that holds the given one
     others: list[Module]  # all other outermost modules
     optimizers: list[Any]
+
+
+def kind_of(model: Module) -> str:
+    return type(model if (inner := private.compiled_original(model)) is None else inner).__name__
+
+
+def model_names(kinds: Sequence[str]) -> list[str]:
+    """What the names of some models' layers begin with: nothing for a single one, and otherwise its class."""
+    if len(kinds) == 1:
+        return [""]
+    return [
+        kind if kinds.count(kind) == 1 else f"{kind}#{kinds[: place + 1].count(kind)}"
+        for place, kind in enumerate(kinds)
+    ]
+
+
+def activity_without_grad() -> str:
+    """For a model's call. Libraries agree on the name of the function that generates text."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "generate":
+        frame = frame.f_back
+    return "generation" if frame else "evaluation"
 
 
 def search(module: Module) -> Found:

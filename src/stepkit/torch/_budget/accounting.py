@@ -1,22 +1,32 @@
 """Finds out what a step's memory is: the kind of each tensor, and the layer that saved it."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from ... import _core
 from ..._interrupts import uninterrupted
 from ...swap._breakdown import OUTSIDE_MODULES
-from .._compat import sharding
+from .._compat import private, roles, sharding
 from .._compat.events import Subscription
+from .._compat.modes import CallMode
+from .._search import kind_of, model_names
+from .largest import LargestTensors
 from .memory import State, is_plain
-from .refusal import LargestTensors, Place, explanation
 from .stored import extras_of, is_wrapper
 
 _Kind = _core.Kind
+# These run layers or compiled code, which a torch function mode could change.
+_UNWATCHED_NODES = ("Compiled", "Checkpoint")
+
+
+def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    return function(*args, **roles.complete(function, args, kwargs))
 
 
 class StepFigures(NamedTuple):
@@ -25,6 +35,8 @@ class StepFigures(NamedTuple):
     saved_by_layer: dict[int, int]
     names: dict[int, str]
     reserved_bytes: int
+    state_bytes: int = 0  # weights, gradients and optimizer state, on the device or not
+    batch: int | None = None  # the first axis of the model's input
     approximations: tuple[str, ...] = ()
 
     def peak_by_name(self) -> dict[str, int]:
@@ -48,26 +60,23 @@ class MemoryAccounting:
     count those that are older than itself. A step that repeats an earlier one keeps what that one found.
     """
 
-    def __init__(
-        self, state: State, step: _core.Step, model: nn.Module | None, has_all_state: bool, exact: bool | None
-    ) -> None:
-        """It `has_all_state` if the engine is given every model and optimizer that it can move."""
-        self._state, self._memory, self._step, self._model = state, state.memory, step, model
-        self._has_all_state, self._exact = has_all_state, exact
+    def __init__(self, state: State, step: _core.Step, model: nn.Module | None) -> None:
+        self.state, self._memory, self.step, self._model = state, state.memory, step, model
+        self.batch: int | None = None
         self._unmanaged = state.swapper.unmanaged
-        self._gradient_hooks = Subscription()
-        self._largest = LargestTensors(least=state.budget // 64)
+        self._gradient_hooks, self._node_hooks = Subscription(), Subscription()
+        self.largest = LargestTensors(least=state.budget // 64)
         self.names: dict[int, str] = {}  # by layer
         self._classes: Counter[str] = Counter()  # of the outermost modules
-        self._has_model = False
+        self._models: list[weakref.ref[nn.Module]] = []
 
     def begin_step(self, optimizers: Iterable[Any]) -> None:
         self._classes.clear()
-        self._largest.forget_activations()
-        self._step.smallest_noted = self._largest.smallest
-        if self._state.swapper.expects_repeat():
+        self.largest.forget_activations()
+        self.step.smallest_noted = self.largest.smallest
+        if self.state.swapper.expects_repeat():
             return
-        self.names, self._has_model, self._largest.weight = {}, False, None
+        self.names, self._models, self.largest.weight = {}, [], None
         if self._model is not None:
             self.see_module(self._model)
         for optimizer in optimizers:
@@ -75,7 +84,14 @@ class MemoryAccounting:
 
     def end_step(self) -> StepFigures:
         self._gradient_hooks.cancel()
-        return StepFigures(self._step.saved_by_layer(), self.names, self._memory.reserved())
+        self._node_hooks.cancel()
+        return StepFigures(
+            self.step.saved_by_layer(),
+            self.names,
+            self._memory.reserved(),
+            self.state.swapper.state_bytes(),
+            self.batch,
+        )
 
     def _storage_of(self, tensor: Any) -> torch.UntypedStorage | None:
         """None unless it is an ordinary tensor of this device, or a DTensor with such a shard."""
@@ -92,9 +108,9 @@ class MemoryAccounting:
 
     def _see(self, tensors: Iterable[Any], kind: _core.Kind | None) -> None:
         for tensor in tensors if self._memory.usage else ():
-            if self._state.knows(tensor) or (storage := self._storage_of(tensor)) is None:
+            if self.state.knows(tensor) or (storage := self._storage_of(tensor)) is None:
                 continue
-            if not self._state.knows(storage):
+            if not self.state.knows(storage):
                 self._memory.count(storage)
                 if kind is not None:
                     self._unmanaged.enter(storage, storage.nbytes(), kind)
@@ -105,21 +121,40 @@ class MemoryAccounting:
         self._see((p.grad for p in leaves), _Kind.GRADIENTS)
 
     def see_module(self, module: nn.Module) -> None:
-        """The first model's layers are named as by `named_modules`. Other names begin with a class."""
+        """A single model's layers are named as by `named_modules`. Other names begin with a class."""
         parameters = dict(module.named_parameters())
         self._see_parameters(parameters.values())
         self._see((each for part in module.modules() for each in extras_of(part)), _Kind.WEIGHTS)
         self._see(module.buffers(), None)
-        prefix, is_a_model = "", bool(parameters) or module is self._model
-        if self._has_model or not is_a_model:
+        if any(id(each) not in self.names for each in module.modules() if private.own_parameters(each)):
+            prefix = self._name_models(module)
+        else:  # a loss, or a slice of a model
             self._classes[kind := type(module).__name__] += 1
-            prefix = f"{kind}#{self._classes[kind]}" if self._classes[kind] > 1 else kind
-        self._has_model |= is_a_model
-        for name, part in module.named_modules(prefix=prefix):
-            self.names.setdefault(id(part), name)
+            prefix = (
+                ""
+                if module is self._model
+                else f"{kind}#{self._classes[kind]}"
+                if self._classes[kind] > 1
+                else kind
+            )
+            for name, part in module.named_modules(prefix=prefix):
+                self.names.setdefault(id(part), name)
         for name, parameter in parameters.items():
             if self._storage_of(parameter) is not None:
-                self._largest.note_weight(parameter, f"{prefix}.{name}" if prefix else name)
+                self.largest.note_weight(parameter, f"{prefix}.{name}" if prefix else name)
+
+    def _name_models(self, new: nn.Module) -> str:
+        """Returns the new one's name. A wrapper, such as DDP, leaves the model inside it its names."""
+        models = [each for ref in self._models if (each := ref()) is not None]
+        if any(part is each for part in new.modules() for each in models):
+            for name, part in new.named_modules(prefix=(kind := type(new).__name__)):
+                self.names.setdefault(id(part), name)
+            return kind
+        self._models.append(weakref.ref(new))
+        prefixes = model_names([*map(kind_of, models), kind_of(new)])
+        for model, prefix in reversed([*zip([*models, new], prefixes, strict=True)]):
+            self.names.update((id(part), name) for name, part in model.named_modules(prefix=prefix))
+        return prefixes[-1]
 
     def _see_optimizer(self, optimizer: Any) -> None:
         self._see_parameters(p for group in optimizer.param_groups for p in group["params"])
@@ -128,15 +163,15 @@ class MemoryAccounting:
 
     def note_saved(self, tensor: Tensor, layer: int) -> None:
         if is_plain(tensor):
-            self._largest.note_saved(tensor, tensor.untyped_storage(), layer)
-        self._step.smallest_noted = self._largest.smallest
+            self.largest.note_saved(tensor, tensor.untyped_storage(), layer)
+        self.step.smallest_noted = self.largest.smallest
 
     def note_output(self, output: object, module: nn.Module) -> None:
         for tensor in tensors_in(output):
             if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
                 continue
-            if tensor.nbytes >= self._largest.smallest and (storage := self._storage_of(tensor)) is not None:
-                self._largest.note_output(tensor, storage, module)
+            if tensor.nbytes >= self.largest.smallest and (storage := self._storage_of(tensor)) is not None:
+                self.largest.note_output(tensor, storage, module)
 
     @uninterrupted
     def hook_gradients(self, outputs: object) -> None:
@@ -156,12 +191,30 @@ class MemoryAccounting:
         self._gradient_hooks.cancel()
 
     def after_update(self, optimizer: Any) -> None:
-        if not self._state.swapper.is_following and self._step.is_here():
+        if not self.state.swapper.is_following and self.step.is_here():
             self._see_optimizer(optimizer)
 
-    def explain(self, needed: int, op_has_ended: bool) -> str:
-        place = Place(*self._step.place(op_has_ended))
-        kinds = _Kind.WEIGHTS, _Kind.GRADIENTS, _Kind.OPTIMIZER
-        can_pass_more = self._memory.usage and not self._has_all_state
-        unmovable = {kind: self._unmanaged.total(kind) for kind in kinds} if can_pass_more else None
-        return explanation(needed, place, self._largest, self.names, unmovable, self._exact)
+    def note_input(self, tensor: Tensor) -> None:
+        self.batch = len(tensor) if tensor.ndim and not tensor.is_nested else None
+
+    def lasting_bytes(self, tensor: Tensor) -> int:
+        """The size of its storage, if that counts towards the budget and is of no known kind."""
+        if tensor.grad_fn or (storage := self._storage_of(tensor)) is None or self.state.knows(tensor):
+            return 0
+        is_counted = not self._memory.watch or _core.counts_storage(storage, storage.data_ptr())
+        return storage.nbytes() * (is_counted and not self._unmanaged.has(storage))
+
+    @uninterrupted
+    def watch_custom_nodes(self, outputs: object) -> None:
+        """Shows the step the calls in each custom Function's backward, so that it can name their results.
+
+        Autograd takes the mode off again, when it restores the thread's state after the node.
+        """
+        for node in _core.nodes_below(outputs, BackwardCFunction) if self._memory.usage else ():
+            is_ours = private.function_of(node).__module__.startswith("stepkit.")
+            if not (is_ours or type(node).__name__.startswith(_UNWATCHED_NODES)):
+                self._node_hooks.add_handle(node.register_prehook(self._before_custom_node))
+
+    def _before_custom_node(self, gradients: object) -> None:
+        self.step.enter_node(private.running_node())
+        CallMode(self.step.noting_results(_run)).switch(True)

@@ -25,6 +25,7 @@ from .._compat import patches, private
 from .._compat.events import Subscription
 from .._gradients.parameters import with_hooks
 from .accounting import MemoryAccounting, StepFigures
+from .diagnosis import Diagnosis, Given
 from .memory import State, TorchMemory, failed_request
 from .modules import StepParts, refuse_wrappers
 from .recomputer import Recomputer
@@ -208,13 +209,9 @@ class Budget(Swapping):
         return TorchMemory(index, self._name, counts_cpu, self._only_measures)
 
     def _make_parts(self, memory: TorchMemory) -> State:
-        # The collector cannot see through the engine, so that must not hold the accounting, which holds it.
+        # The collector cannot see through the engine, so that must not hold the diagnosis, which holds it.
         def explain(needed: int, op_has_ended: bool) -> str:
-            text = alive.explain(needed, op_has_ended) if (alive := accounting()) else ""
-            remark = calls.about_own_loss(needed) if (calls := recomputer()) else ""
-            if calls and calls.cutter.uncut_bytes:
-                remark += "With exact=False (--no-exact), the compiled graph is cut at its repeated blocks."
-            return f"{text}\n{remark}" if remark else text
+            return alive.explanation(needed, op_has_ended) if (alive := diagnosis()) else ""
 
         def make_step(tape: _core.Tape | None) -> _core.Step:
             return _core.Step(state, tape, StepParts(self._budget))
@@ -223,11 +220,13 @@ class Budget(Swapping):
         sees_calls = self._counts_cpu_tensors and not self._only_measures
         self._recomputer = Recomputer(state, make_step, self._exact) if sees_calls else None
         self._step = self._recomputer.step if self._recomputer else make_step(None)
-        self._accounting = MemoryAccounting(
-            state, self._step, self._model, self._finds_all_state, self._exact
+        self._accounting = MemoryAccounting(state, self._step, self._model)
+        given = Given(
+            self._model is not None, self._finds_all_state or self._optimizer is not None, self._exact
         )
-        accounting = weakref.ref(self._accounting)
-        recomputer = weakref.ref(self._recomputer) if self._recomputer else lambda: None
+        optimizers = weakref.WeakMethod(self._optimizers)
+        self._diagnosis = Diagnosis(self._accounting, self._recomputer, given, lambda: optimizers()())  # type: ignore[misc]
+        diagnosis = weakref.ref(self._diagnosis)
         self._weights = None if self._model is None else WeightHooks(state, self._model)
         if self._has_state and memory.index != CPU and not memory.only_measures:
             (watching := Subscription()).add_movable_storages(state.all_storages)
@@ -374,15 +373,7 @@ class Budget(Swapping):
     def _report_of(self, swapper: _core.Swapper, step: _core.EndedStep) -> Report:
         report = super()._report_of(swapper, step)
         if self._counts_cpu_tensors:
-            layers, reserved = self._figures.peak_by_name(), self._figures.reserved_bytes
-            report = dataclasses.replace(
-                report,
-                _is_whole_step=True,
-                peak_by_layer=layers,
-                reserved_bytes=reserved,
-                approximations=list(self._figures.approximations),
-                _remark=self._recomputer.about_own_loss(report.min_budget) if self._recomputer else "",
-            )
+            report = self._diagnosis.completed(report, step, self._figures)
         # Checkpointing does nothing for weights.
         return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report
 

@@ -28,6 +28,8 @@ from .stored import extras_of, unwrapped
 # What is loaded may never become movable, as a checkpoint that the script keeps does not. So before the first
 # step, only one part in this many of the budget is filled with ordinary memory.
 _PARTS_BEFORE_FIRST_STEP = 4
+# Later, one part in this many is left for the tensors that are too small for the file.
+_PARTS_FOR_SMALL_TENSORS = 16
 # Mapped pages may fill one part in this many before they are dropped.
 _PARTS_FOR_PAGES = 32
 # A weight under one part in this many stays where it arrives. DDP may yet hold it in place, and on the host
@@ -35,14 +37,21 @@ _PARTS_FOR_PAGES = 32
 _PARTS_OF_SMALL_WEIGHT = 1024
 
 
+def _drop_pages(file: UntypedStorage, data: int, nbytes: int) -> None:
+    """The reference to `file` keeps the memory mapped until then."""
+    _core.drop_unwritten_pages(data, nbytes)
+
+
 class CpuLoading:
     def __init__(self, budget: int, spill_dir: bytes, is_in_model: Callable[[], bool]) -> None:
         self._budget, self._limit = budget, budget // _PARTS_BEFORE_FIRST_STEP
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
+        self._mapped = weakref.WeakSet[UntypedStorage]()
         self._checkpoints: list[weakref.finalize[Any, Any]] = []
         self._events = Subscription()
         self._events.add_listener(loaders.MAPPED_FILE, self._watch)
+        self._events.add_listener(loaders.STORAGE_SLICE, self._note_slice)
         # A script may build a model before a step has ended, as after a trial call of another model.
         building = _core.outside_compiler(lambda *given: None if is_in_model() else self.resume())
         self._events.add_handle(register_module_parameter_registration_hook(building))
@@ -50,18 +59,21 @@ class CpuLoading:
         private.when_cuda_starts(self._overflow.close)
         self.resume()
 
-    def _watch(self, storage: UntypedStorage) -> None:
-        """Pages that are dropped have to come from the disk again, so a small checkpoint keeps its own."""
-        if storage.nbytes() > self._budget // _PARTS_FOR_PAGES and not self._is_paused:
-            self._overflow.watch_mapping(storage.data_ptr(), storage.nbytes())
-            self._checkpoints.append(
-                weakref.finalize(storage, self._overflow.watch_mapping, storage.data_ptr(), 0)
-            )
+    def _watch(self, file: UntypedStorage, name: object) -> None:
+        self._mapped.add(file)
+        if not self._is_paused:
+            self._overflow.watch_mapping(file.data_ptr(), file.nbytes())
+            self._checkpoints.append(weakref.finalize(file, self._overflow.watch_mapping, file.data_ptr(), 0))
+
+    def _note_slice(self, part: object, file: UntypedStorage) -> None:
+        """A tensor that is converted as it is loaded dies at once, but the whole file stays mapped."""
+        if isinstance(part, UntypedStorage) and file in self._mapped:
+            weakref.finalize(part, _drop_pages, file, part.data_ptr(), part.nbytes()).atexit = False
 
     def pause(self) -> None:
         """For a step, in which mapped weights count, and drop their pages when they move."""
         self._overflow.set_limit(None)
-        self._is_paused, self._limit = True, self._budget
+        self._is_paused, self._limit = True, self._budget - self._budget // _PARTS_FOR_SMALL_TENSORS
         while self._checkpoints:
             self._checkpoints.pop()()
 
@@ -85,7 +97,7 @@ class GpuLoading:
             register_module_buffer_registration_hook,
         ):
             self._events.add_handle(register(_core.outside_compiler(self._on_registration)))
-        self._events.add_listener(loaders.CONVERSION, self._adopt_module)
+        self._events.add_listener(loaders.CONVERSION, lambda _, module: self._adopt_module(module))
         loaders.restore_first(self._restore)
         after_import("transformers", self._slow_down_transformers)
 

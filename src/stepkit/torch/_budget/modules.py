@@ -1,7 +1,8 @@
 """The kinds of module and of tensor that a step has to treat with care. See csrc/torch/step.h."""
 
+import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,19 +30,6 @@ def _wrappers() -> dict[type, str]:
 def has_wrapper(model: nn.Module) -> bool:
     kinds = tuple(_wrappers())
     return any(isinstance(module, kinds) for module in model.modules())
-
-
-def model_names(models: Sequence[nn.Module]) -> list[str]:
-    """What their layers' names begin with: nothing for a single model, and otherwise its class."""
-    kinds = [type(each).__name__ for each in models]
-    return [
-        ""
-        if len(kinds) == 1
-        else kind
-        if kinds.count(kind) == 1
-        else f"{kind}#{kinds[: place + 1].count(kind)}"
-        for place, kind in enumerate(kinds)
-    ]
 
 
 def held_by_ddp(module: nn.Module) -> list[Tensor]:
@@ -89,6 +77,7 @@ class StepParts:
     def __init__(self, budget: int) -> None:
         self.budget, self.are_hooks_enabled = budget, private.are_hooks_enabled
         self.is_autocast_on = private.is_autocast_on
+        self.running_node = private.running_node
 
     @staticmethod
     def is_ordinary_type(kind: type[nn.Module]) -> bool:
@@ -100,6 +89,18 @@ class StepParts:
     def must_run_unseen(module: nn.Module) -> bool:
         """Whether a torch function mode would change its kernels."""
         return (isinstance(module, FUSED_LAYERS) and not module.training) or private.is_compiled(module)
+
+    @staticmethod
+    def describe_tensor(tensor: Any) -> str:
+        """It also takes a node's metadata."""
+        is_nested = getattr(tensor, "is_nested", False) or getattr(tensor, "is_nested_tensor", False)
+        return f"{str(tensor.dtype).removeprefix('torch.')} {'nested' if is_nested else list(tensor.shape)}"
+
+    @staticmethod
+    def describe_node(node: Any) -> tuple[str, str]:
+        """Its name, and the largest gradient that it takes or makes."""
+        largest = max(private.gradient_layouts(node), key=lambda each: math.prod(each.shape), default=None)
+        return type(node).__name__, StepParts.describe_tensor(largest) if largest else ""
 
     @staticmethod
     def is_cast_weight(tensor: Tensor) -> bool:

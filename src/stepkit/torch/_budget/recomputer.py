@@ -16,7 +16,7 @@ from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
 from .._compat.settings import tuning_watch
 from .._rewrites.tensor import Deferred
-from . import foresight, refusal
+from . import foresight
 from .chunker import Chunker
 from .cutter import GraphCutter
 from .memory import State
@@ -59,11 +59,11 @@ class Recomputer:
         parts = TapeParts(self._replays, obstacles, tuning_watch(memory.index != CPU))
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
-        self._mode = CallMode(self.tape.recorder())
-        self.chunker = Chunker(state, self.step, exact, self._mode.record, obstacles)
+        self._mode = CallMode(self.step.noting_results(recorder := self.tape.recorder()))
+        self.chunker = Chunker(state, self.step, exact, recorder, obstacles)
         seeing_products = weakref.WeakMethod(self._seeing_products)
         self.cutter = GraphCutter(state, self.step, exact, lambda: seeing_products()())  # type: ignore[misc]
-        self._largest_product = foresight.LargestProduct()
+        self.largest_product = foresight.LargestProduct()
         self._is_in_step = self._is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
         self.watch, self.note_buffer, self.note_hidden = (
@@ -128,15 +128,12 @@ class Recomputer:
             self.tape.has_deferred = self.chunker.has_deferred
             if result is None and not self._swapper.has_plan and self.step.is_in_forward():
                 self.chunker.expect(size := foresight.bytes_for(function.__name__, args, kwargs or {}))
-                if size > self._largest_product.nbytes:
-                    self._largest_product = foresight.LargestProduct(size, foresight.calling_module())
+                if size > self.largest_product.nbytes:
+                    self.largest_product = foresight.LargestProduct(size, foresight.calling_module())
         return result
 
     def before_write(self, target: object) -> None:
         self.chunker.before_write(private.leaves_of(target))
-
-    def about_own_loss(self, needed: int) -> str:
-        return refusal.about_own_loss(needed, *self._largest_product)
 
     @contextlib.contextmanager
     def _seeing_products(self) -> Iterator[None]:

@@ -23,14 +23,14 @@ from ...swap._sizes import UNLIMITED, Size
 from ...swap._trace import Trace
 from .._compat import patches, private
 from .._compat.events import Subscription, Update
-from .._search import MAX_SEARCHES, search
+from .._search import MAX_SEARCHES, activity_without_grad, kind_of, model_names, search
 from .budget import Budget, before_new_budget
 from .graph_reader import GraphReader
 from .loading import CpuLoading, GpuLoading
 from .memory import State
-from .modules import has_wrapper, model_names
+from .modules import has_wrapper
 from .saved import SavedTensorHooks
-from .tally import EndedStep, Tally, activity_without_grad
+from .tally import EndedStep, Tally
 
 # A loop that never calls backward must not be one endless step. An RNN's cell is called many times in one.
 _MOST_CALLS = 512
@@ -57,7 +57,7 @@ class _Models(nn.Module):
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
         memo = set()
-        for model, name in zip(models := self.alive(), model_names(models), strict=True):
+        for model, name in zip(models := self.alive(), model_names([*map(kind_of, models)]), strict=True):
             yield from model.named_modules(memo, name, remove_duplicate)
 
 

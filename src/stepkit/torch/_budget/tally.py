@@ -1,8 +1,7 @@
 """What `stepkit run` has seen of a script: its updates, its other calls, and the step to report."""
 
-import sys
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ... import _core
 from .accounting import StepFigures
@@ -13,14 +12,6 @@ class EndedStep(NamedTuple):
     record: _core.EndedStep
     figures: StepFigures
     activity: str  # "training", "evaluation" or "generation"
-
-
-def activity_without_grad() -> str:
-    """Libraries agree on the name of the function that generates text."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_name != "generate":
-        frame = frame.f_back
-    return "generation" if frame else "evaluation"
 
 
 class Tally:

@@ -57,7 +57,7 @@ class Subscription:
         listeners.append(listener)
         self._undo.append(lambda: listeners.remove(listener))
 
-    def add_listener(self, announcement: Announcement, listener: Callable[[Any], None]) -> None:
+    def add_listener(self, announcement: Announcement, listener: Callable[[Any, Any], None]) -> None:
         self.add_patches(announcement.patch)
         announcement.listeners.append(listener)
         self._undo.append(lambda: announcement.listeners.remove(listener))

@@ -10,10 +10,10 @@ from .patches import Patch
 
 
 class Announcement:
-    """A patch that gives each result of a function to the listeners."""
+    """A patch that gives the listeners each result of a function, and its first argument."""
 
     def __init__(self, path: str, is_static: bool = False) -> None:
-        self.listeners: list[Callable[[Any], None]] = []
+        self.listeners: list[Callable[[Any, Any], None]] = []
 
         def wrap(_: None, found: Any) -> Any:
             function = found.__func__ if isinstance(found, staticmethod) else found
@@ -22,7 +22,7 @@ class Announcement:
             def announce(*args: Any, **kwargs: Any) -> Any:
                 result = function(*args, **kwargs)
                 for listener in list(self.listeners):
-                    listener(result)
+                    listener(result, args[0] if args else None)
                 return result
 
             return staticmethod(announce) if is_static else announce
@@ -32,6 +32,8 @@ class Announcement:
 
 # safetensors and `torch.load(mmap=True)` map checkpoints with it.
 MAPPED_FILE = Announcement("UntypedStorage.from_file", is_static=True)
+# They cut each tensor's storage out of the mapping with it.
+STORAGE_SLICE = Announcement("UntypedStorage.__getitem__")
 # `to`, `cuda` and `half` call it for each module, and it returns that module.
 CONVERSION = Announcement("nn.Module._apply")
 

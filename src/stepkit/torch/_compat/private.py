@@ -289,6 +289,19 @@ def node_number(node: Any) -> int:
     return int(getattr(node, _this.node_number_name)())
 
 
+def function_of(node: Any) -> Any:
+    """The custom Function that a node is the backward of."""
+    return _member(node, "_forward_cls", "autograd.Function.")
+
+
+def gradient_layouts(node: Any) -> list[Any]:
+    """The shapes and types of the gradients that a node takes and makes, if this release shows them."""
+    layouts = list(getattr(node, "_input_metadata", ()))
+    for below, place in node.next_functions:
+        layouts += getattr(below, "_input_metadata", ())[place : place + 1]
+    return [each for each in layouts if not each.is_nested_tensor and hasattr(each, "dtype")]
+
+
 def set_node_number(node: Any, number: int) -> None:
     _member(node, "_set_sequence_nr", "autograd.graph.Node.")(number)
 
@@ -373,9 +386,11 @@ def run_first_after_accumulation(leaf: torch.Tensor, handle: torch.utils.hooks.R
 
 
 def is_making_subclass() -> bool:
-    """For a `__torch_dispatch__`: whether its caller may be `_make_subclass`, which needs an ordinary tensor."""
+    """For a `__torch_dispatch__`: whether it may be called by `_make_subclass`, which takes no wrapper."""
     frame: Any = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch._compile", "torch._dynamo")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("torch._compile", "torch._dynamo")
+    ):
         frame = frame.f_back
     return "_make_subclass" in frame.f_code.co_names
 

@@ -10,7 +10,7 @@ from ..._timing.ranks import rank_in_job
 from ..._timing.tables import Unit, as_text, shortened
 from .._compat import private
 from .._compat.events import Update
-from .._search import MAX_SEARCHES, search
+from .._search import MAX_SEARCHES, kind_of, model_names, search
 from .profiler import ModelsProfiler
 
 _MAX_LINES = 60
@@ -28,7 +28,8 @@ class ScriptProfiler(ModelsProfiler):
         self._warmup = warmup
         self._after_step = after_step
         # A WeakValueDictionary runs Python when an entry dies, and would swallow a Ctrl-C there.
-        self._models: dict[str, weakref.ref[Module]] = {}
+        self._models: list[weakref.ref[Module]] = []
+        self._kinds: list[str] = []  # their classes' names, which outlast them
         self._members: dict[int, weakref.ref[Module]] = {}
         self._searches = {False: 0, True: 0}  # for a new model, and for a new layer of a known one
         self._trains = False
@@ -37,7 +38,11 @@ class ScriptProfiler(ModelsProfiler):
         self._steps_to_drop = 0
 
     def _roots(self) -> dict[str, Module]:
-        return {name: model for name, ref in self._models.items() if (model := ref()) is not None}
+        return {
+            name: model
+            for name, ref in zip(model_names(self._kinds), self._models, strict=True)
+            if (model := ref()) is not None
+        }
 
     def _on_new_module(self, module: Module, inside_layer: bool) -> None:
         super()._on_new_module(module, inside_layer)
@@ -63,11 +68,13 @@ class ScriptProfiler(ModelsProfiler):
             self._timer.before_forward = None if optimizers else self._before_forward
         parts = {id(part) for part in model.modules()}
         # A wrapper takes the place of the model inside it.
-        names = [name for name, known in self._roots().items() if id(known) in parts]
-        for name in names:
-            del self._models[name]
-        fresh = f"{type(model).__name__}#{self._searches[False]}" if self._tree.numbered else ""
-        self._models[names[0] if names else fresh] = weakref.ref(model)
+        inside = [place for place, ref in enumerate(self._models) if id(ref()) in parts]
+        for place in reversed(inside):
+            del self._models[place], self._kinds[place]
+        place = min(inside, default=len(self._models))
+        self._models.insert(place, weakref.ref(model))
+        self._kinds.insert(place, kind_of(model))
+        self._timer.trains |= bool(optimizers)
 
     def _before_forward(self, layer: int) -> None:
         self._trains |= self._timer.last_phase == "backward"

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 
 from ..._timing.figures import PHASE, Profile
 from ..._timing.tables import Line, Table, Unit, clock_note, counted
-from .layers import PHASES, Layer, Times, TypeTimes
+from .layers import MAIN_PHASES, PHASES, Layer, Times, TypeTimes
 
 _MAX_SHAPES = 3
 _ORDER = (
     "between steps",
+    "generation",
+    "evaluation",
     "all-gather",
     "forward",
     "backward",
@@ -119,7 +121,7 @@ def layer_table(
     on_gpu: bool,
     unit: Unit,
 ) -> Table:
-    phases = [phase for phase in PHASES if phase != "recompute" or any(own.ms[phase] for own in times)]
+    phases = [phase for phase in PHASES if phase in MAIN_PHASES or any(own.ms[phase] for own in times)]
     longest = max(sum(own.ms.values()) for own in times) or 1
     lines = []
     for fold in _folded(layers):

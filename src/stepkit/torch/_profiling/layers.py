@@ -12,7 +12,8 @@ from torch.nn.parameter import is_lazy
 from ..._timing.figures import PHASE, Node, Profile
 from .._compat import private
 
-PHASES = ("forward", "backward", "recompute")
+MAIN_PHASES = ("forward", "backward")
+PHASES = (*MAIN_PHASES, "recompute", "evaluation", "generation")
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ class Times:
 
 @dataclass
 class TypeTimes:
-    """Per step, for all the modules of one class. Recomputation is left out."""
+    """Per step, for all the modules of one class. It has only the forward and the backward pass."""
 
     type: str
     count: int = 0
@@ -140,7 +141,7 @@ class LayerTree:
 
     def times_by_type(self, profile: Profile) -> list[TypeTimes]:
         """Most costly first. A child is a layer that was called from inside another."""
-        nodes = [node for node in profile.nodes(PHASE) if node.tag >= 0 and node.phase != "recompute"]
+        nodes = [node for node in profile.nodes(PHASE) if node.tag >= 0 and node.phase in MAIN_PHASES]
         types: dict[str, TypeTimes] = {}
         for layer in dict.fromkeys([*self.listed, *(self.numbered[node.tag] for node in nodes)]):
             types.setdefault(layer.type, TypeTimes(layer.type)).count += 1

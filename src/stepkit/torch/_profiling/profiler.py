@@ -3,6 +3,7 @@
 import warnings
 from typing import TYPE_CHECKING, Any, TypedDict
 
+import torch
 from torch.nn import Module
 
 from ... import _core
@@ -14,6 +15,7 @@ from ..._timing.tables import Table, Unit
 from .._compat import patches, private, sharding
 from .._compat.events import Subscription, Update
 from .._gradients.parameters import with_hooks
+from .._search import activity_without_grad
 from .layer_tables import layer_table, phase_table, type_table
 from .layers import LayerTree
 
@@ -30,6 +32,8 @@ class LayerRow(TypedDict):
     forward_ms: float
     backward_ms: float
     recompute_ms: float
+    evaluation_ms: float
+    generation_ms: float
 
 
 class TypeRow(TypedDict):
@@ -49,6 +53,7 @@ class ModelsProfiler(Profiler):
             None if depth is None else whole_number(type(self).__name__, "depth", depth, least=0)
         )
         self._timer = _core.LayerTimer(self._recording)
+        self._timer.phase_of_call = lambda: "forward" if torch.is_grad_enabled() else activity_without_grad()
         self._follows_model = device is None
         self._on = False
         self._events = Subscription()
@@ -140,6 +145,8 @@ class ModelsProfiler(Profiler):
                 forward_ms=own.ms["forward"],
                 backward_ms=own.ms["backward"],
                 recompute_ms=own.ms["recompute"],
+                evaluation_ms=own.ms["evaluation"],
+                generation_ms=own.ms["generation"],
             )
             for layer in self._tree.listed
             for own in [times[layer.number]]
@@ -206,6 +213,7 @@ class LayerProfiler(ModelsProfiler):
         super().__init__(device, warmup, depth)
         self._model = model
         self._optimizer = None if optimizer is None else with_hooks("LayerProfiler", optimizer)
+        self._timer.trains = optimizer is not None
         self._read_models()
 
     def _roots(self) -> dict[str, Module]:

@@ -1,0 +1,106 @@
+"""The changes to a program that would save most memory. Reports and errors end with the best one or two."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core import size_text
+from ...swap._breakdown import Change
+from .modules import StepParts
+
+
+class LastingTensor(NamedTuple):
+    """One that the program keeps, and that is no weight, gradient or optimizer state."""
+
+    nbytes: int
+    label: str
+
+
+def largest_lasting(counts: Callable[[Tensor], int]) -> list[LastingTensor]:
+    """`counts` gives the bytes of a tensor's storage, or 0 to leave it out. This reads every object."""
+    found: dict[int, tuple[int, Tensor]] = {}
+    for each in gc.get_objects():
+        if type(each) is Tensor and (size := counts(each)):
+            known = found.get(key := id(each.untyped_storage()))
+            found[key] = known if known and known[1].numel() >= each.numel() else (size, each)
+    largest = sorted(found.values(), key=lambda pair: -pair[0])[:4]
+    variables = {id(value): name for name, value in _variables()}
+    return [
+        LastingTensor(size, f"{variables.get(id(each), 'a tensor')}, {StepParts.describe_tensor(each)}")
+        for size, each in largest
+    ]
+
+
+def _variables() -> Iterator[tuple[str, object]]:
+    """The script's own, and those of the program's running functions. An outer name is the better known."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith(("stepkit.", "torch.")):
+            yield from ((f"`{name}`", value) for name, value in list(frame.f_locals.items()))
+    yield from ((f"`{name}`", value) for name, value in list(vars(sys.modules["__main__"]).items()))
+
+
+def pass_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]:
+    return [
+        Change(weights_and_gradients, "Pass model=, so that weights and gradients can be swapped"),
+        Change(optimizer_state, "Pass optimizer=, so that its state can be swapped"),
+    ]
+
+
+def smaller_batch(activations: int, batch: int | None) -> Change:
+    """`batch` is the first axis of the model's input."""
+    if batch == 1:
+        return Change(activations // 2, "Use inputs of half the length, since a batch has only one")
+    return Change(activations // 2, "Halve the batch, and accumulate gradients over twice as many")
+
+
+def free_lasting(tensor: LastingTensor, is_on_gpu: bool) -> Change:
+    place = "on the CPU" if is_on_gpu else "in a NumPy array"
+    return Change(tensor.nbytes, f"Free {tensor.label}, or keep it {place} and copy each batch from there")
+
+
+def narrower_state(optimizers: list[Any]) -> Change:
+    moments = (
+        own.get(name)
+        for each in optimizers
+        for own in each.state.values()
+        if isinstance(own, dict)
+        for name in ("exp_avg", "exp_avg_sq")
+    )
+    wide = sum(each.nbytes for each in moments if type(each) is Tensor and each.dtype is torch.float32)
+    return Change(wide * 3 // 4, "Use stepkit's AdamW with state_bits=8")
+
+
+def chunk_logits(logits: int) -> Change:
+    return Change(
+        logits * 7 // 8,
+        "With exact=False (--no-exact), a MemoryBudget runs the output layer and the loss in chunks, which "
+        "changes the last bits",
+    )
+
+
+def cut_graph(need: int) -> Change:
+    return Change(
+        need // 2, "With exact=False (--no-exact), the compiled graph is cut at its repeated blocks"
+    )
+
+
+def narrower_weight(nbytes: int) -> Change:
+    return Change(
+        nbytes, f"A weight of {size_text(nbytes)} has to fit whole, with its gradient; use bfloat16"
+    )
+
+
+def about_own_loss(needed: int, product_bytes: int, module: str) -> str:
+    """A line, if TRL's fused loss sets the least budget. It makes tiles of the logits itself."""
+    if not module.startswith("trl.") or product_bytes <= needed / 8:
+        return ""
+    return (
+        f"TRL's own fused loss ({module}) sets this minimum, and a budget cannot cut it up. Its memory falls "
+        "with the tokens in a batch, which is per_device_train_batch_size. SFTTrainer(compute_loss_func=...) "
+        "hands the loss to the budget, and then TRL runs its own only for the metrics, which takes less."
+    )

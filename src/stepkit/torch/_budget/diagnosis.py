@@ -1,0 +1,158 @@
+"""Puts a step's memory into words, for a report or for the end of a BudgetError's message."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _core
+from ..._core import size_text
+from ...swap._breakdown import Change, best_changes, with_blocks_folded
+from ...swap._report import Report
+from . import advice
+from .accounting import MemoryAccounting, StepFigures
+from .recomputer import Recomputer
+
+_Kind, _Role = _core.Kind, _core.TemporaryRole
+_MOST_LISTED = 4
+_EARLIER = "tensors from before the step"
+
+# A role, the maker's name, its layer, its tensor's type and shape, and the bytes.
+Temporary = tuple[_Role, str, int, str, int]
+
+
+class Given(NamedTuple):
+    """What the program has passed already, and so must not be advised to."""
+
+    model: bool
+    optimizer: bool
+    exact: bool | None
+
+
+def _label(temporary: Temporary, names: dict[int, str]) -> str:
+    role, maker, layer, tensor, _ = temporary
+    what = {
+        _Role.RESULT: f"result of {maker}" if maker else "an input",
+        _Role.INSIDE: f"temporaries of {maker}",
+        _Role.GRADIENT: f"gradients waiting for {maker}",
+        _Role.EARLIER: _EARLIER,
+    }[role]
+    place = with_blocks_folded(names.get(layer, ""))
+    return what + f", at {place}" * bool(place) + f": {tensor}" * bool(tensor)
+
+
+class Diagnosis:
+    def __init__(
+        self,
+        accounting: MemoryAccounting,
+        recomputer: Recomputer | None,
+        given: Given,
+        optimizers: Callable[[], list[Any]],
+    ) -> None:
+        self._accounting, self._recomputer = accounting, recomputer
+        self._given, self._optimizers = given, optimizers
+        self._state = accounting.state
+        self._lasting: list[advice.LastingTensor] = []
+        self._searched_for = 0  # the bytes that the last search for those had to explain
+
+    def _lasting_tensors(self, unexplained: int) -> list[advice.LastingTensor]:
+        """The search is slow, so it is repeated only when the bytes have changed."""
+        if abs(unexplained - self._searched_for) > unexplained // 4:
+            self._searched_for = unexplained
+            self._lasting = advice.largest_lasting(self._accounting.lasting_bytes)
+        return [each for each in self._lasting if unexplained // 16 < each.nbytes <= 1.01 * unexplained]
+
+    def _named(
+        self, temporaries: Iterable[Temporary], names: dict[int, str], total: int
+    ) -> tuple[Counter[str], list[advice.LastingTensor]]:
+        """Returns bytes by label, and those of the labelled tensors that outlast the step."""
+        sizes, older = Counter[str](), Counter[str]()
+        for each in temporaries:
+            is_older = each[0] == _Role.EARLIER or (each[0] == _Role.RESULT and not each[1])
+            (older if is_older else sizes)[_label(each, names)] += each[-1]
+        lasting = self._lasting_tensors(older.total()) if older.total() > total / 16 else []
+        if lasting:
+            rest = older.total() - sum(each.nbytes for each in lasting)
+            older = Counter({each.label: each.nbytes for each in lasting}) + Counter({_EARLIER: rest})
+        return sizes + older, lasting
+
+    def _changes_to_state(self, weights_and_gradients: int, optimizer: int) -> list[Change]:
+        return advice.pass_state(
+            weights_and_gradients * (not self._given.model), optimizer * (not self._given.optimizer)
+        )
+
+    def _remark(self, needed: int) -> str:
+        return advice.about_own_loss(needed, *self._recomputer.largest_product) if self._recomputer else ""
+
+    def _free(self, lasting: list[advice.LastingTensor]) -> list[Change]:
+        return [advice.free_lasting(each, self._state.memory.device.type == "cuda") for each in lasting[:1]]
+
+    def completed(self, report: Report, step: _core.EndedStep, figures: StepFigures) -> Report:
+        kinds = report.peak_by_kind
+        temporaries, is_replay = step.temporaries_at_peak()
+        if is_replay:
+            temporaries = [each for each in temporaries if each[0] != _Role.INSIDE]
+        named, lasting = self._named(temporaries, figures.names, report.peak_bytes)
+        left, parts = kinds["other"], {}
+        for label, size in named.most_common():
+            parts[label] = min(size, left)
+            left -= parts[label]
+        parts["temporaries of recomputation"] = left * is_replay
+        lasting_bytes = sum(each.nbytes for each in lasting)
+        state = max(figures.state_bytes, kinds["weights"] + kinds["gradients"] + kinds["optimizer"])
+        activations = report.unswapped_peak_bytes - state
+        changes = [
+            *self._changes_to_state(kinds["weights"] + kinds["gradients"], kinds["optimizer"]),
+            *self._free(lasting),
+            advice.narrower_state(self._optimizers()),
+            advice.smaller_batch(activations - lasting_bytes, figures.batch),
+        ]
+        return dataclasses.replace(
+            report,
+            _is_whole_step=True,
+            peak_by_layer=figures.peak_by_name(),
+            peak_by_temporary=dict((+Counter(parts)).most_common()),
+            reserved_bytes=figures.reserved_bytes,
+            approximations=list(figures.approximations),
+            _remark=self._remark(report.min_budget),
+            _changes=changes,
+        )
+
+    def explanation(self, needed: int, op_has_ended: bool) -> str:
+        accounting, total = self._accounting, self._state.swapper.unmanaged.total
+        names, (phase, layer, after) = accounting.names, accounting.step.place(op_has_ended)
+
+        def name_of(layer: int) -> str:
+            return f"layer {names[layer]}" if names.get(layer) else "the model"
+
+        notes = accounting.largest.at(layer)
+        rows = {f"{each.tensor}: {each.role.replace('{}', name_of(each.layer))}": each.size for each in notes}
+        temporaries = self._state.swapper.latest_temporaries()
+        # A result that the accounting has noted too has a better name there.
+        listed = {(each.tensor, each.size) for each in notes}
+        named, lasting = self._named((each for each in temporaries if each[3:] not in listed), names, needed)
+        rows = dict(Counter(rows | named).most_common(_MOST_LISTED))
+        place = phase + f", at {name_of(layer)}" * bool(layer) + f", after {name_of(after)}" * bool(after)
+        lines = [".", f"That was {place}." + " The largest tensors there:" * bool(rows)]
+        lines += [
+            f"  {size_text(size)}, {text}" for text, size in rows.items() if size >= max(rows.values()) / 50
+        ]
+
+        state = total(_Kind.WEIGHTS) + total(_Kind.GRADIENTS), total(_Kind.OPTIMIZER)
+        weight = next((each for each in notes if not each.storage), None)
+        fixed = sum(state) + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
+        earlier = named[_EARLIER] if self._state.memory.usage else 0
+        changes = [
+            *self._changes_to_state(*state),
+            *self._free(lasting),
+            Change(earlier, "Free the tensors that the step does not need, since all on the device count"),
+            advice.smaller_batch(needed - fixed - earlier, accounting.batch),
+        ]
+        if self._given.exact:
+            changes.append(advice.chunk_logits(sum(each.size for each in notes if each.is_logits)))
+            changes.append(advice.cut_graph(self._recomputer.cutter.uncut_bytes if self._recomputer else 0))
+        if weight and weight.dtype is torch.float32:
+            changes.append(advice.narrower_weight(weight.size))
+        return "\n".join([*lines, *filter(None, [self._remark(needed)]), *best_changes(changes, needed)])
