@@ -83,6 +83,7 @@ file(GLOB bindings CONFIGURE_DEPENDS csrc/*.cpp csrc/python/*.cpp csrc/torch/*.c
 pybind11_add_module(_core NO_EXTRAS ${bindings})
 target_link_libraries(_core PRIVATE native)
 set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE 8)
+target_compile_options(_core PRIVATE ${count_blocks})  # which only the emulator sets
 install(TARGETS _core DESTINATION stepkit)
 if(STEPKIT_SANITIZE)
   # Optimising pybind11's instrumented templates takes longer than all the tests would gain.

@@ -2,17 +2,22 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP_BUILD := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolation --no-deps
+# Two processes share the cores, so the idle threads of one must not spin.
+PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2 --dist worksteal
 RELEASE_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
 NUMPY_ONLY_TESTS := cli devices mpi numpy numpy_allocator overlap process profiler recompute_planner timing swap_planner swap_pool swap_report swap_trace
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test bench lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean
+.PHONY: demo test test-all bench lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean
 
 demo: install
 	"$(BIN)/python" examples/train_text.py $(ARGS)
 
 test: .venv/dev.installed install
-	"$(BIN)/pytest" $(ARGS)
+	$(PYTEST) --quick $(ARGS)
+
+test-all: .venv/dev.installed install
+	$(PYTEST) $(ARGS)
 
 bench: .venv/dev.installed install
 	"$(BIN)/pytest" -q bench $(ARGS)
@@ -46,7 +51,7 @@ test-wheel: | .venv/bin/pip
 # A user's plain `pip install .` with no CUDA, in an environment that has nothing but NumPy and MPI.
 test-cpu-only:
 	$(PYTHON) -m venv --clear build/cpu-only
-	STEPKIT_CUDA=OFF build/cpu-only/bin/pip install --quiet ".[mpi]" mpich pytest
+	STEPKIT_CUDA=OFF build/cpu-only/bin/pip install --quiet ".[mpi]" cmake mpich pytest
 	build/cpu-only/bin/stepkit info | grep 'built without CUDA'
 	build/cpu-only/bin/pytest -q $(foreach name,$(NUMPY_ONLY_TESTS),$(wildcard tests/*/test_$(name).py))
 

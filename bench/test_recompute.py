@@ -14,7 +14,7 @@ import pytest
 import torch
 from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, cost_share, slowdown
 from plots import save_plot
-from recompute_models import MODELS, bert, checkpointing, convnext, host_bound_llama, t5
+from recompute_models import MODELS, bert, checkpointing, convnext, host_bound_llama, smollm2, t5
 from steps import WARM_UP, MiB, Steps, budget_above
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
@@ -32,7 +32,7 @@ COSTLY_OPS = [
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
-TABLE_MODELS = MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
+TABLE_MODELS = {"SmolLM2": smollm2} | MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
 panels = {}
 
 
@@ -44,6 +44,7 @@ def on_stepkit_s_allocator(device):
 
 
 @pytest.mark.parametrize("name", TABLE_MODELS)
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
 def test_against_checkpointing(show, seconds, name):
     steps = Steps(TABLE_MODELS[name])
     steps.add("plain")
@@ -57,11 +58,14 @@ def test_against_checkpointing(show, seconds, name):
         "swap=False, at every block's peak": (EVERY, {"swap": False}, 1),
         "at every block's peak": (EVERY, {}, 0.5),
     }
+    if name == "SmolLM2":  # Its logits set checkpointing's peak, and only a budget can go below that.
+        ours = {"at every block's peak": (EVERY, {}, 0.5)}
+        steps.add_budget("at half of that peak", budget_above(peaks[EVERY] // 2))
     for way, (peer, options, _) in ours.items():
         steps.add_budget(way, budget_above(peaks[peer], **options))
     turns = steps.compare(seconds)
     less_work = {EVERY: [OTHER]}
-    for way in ("plain", OTHER, EVERY):
+    for way in (way for way in steps.ways if way not in ours):
         show(f"{name}, {steps.line(way, *less_work.get(way, []))}", {})
     ratios = {way: slowdown(turns, way, "plain", *less_work.get(way, [])) for way in steps.ways}
     for way, (peer, _, most) in ours.items():
@@ -80,8 +84,8 @@ def test_against_checkpointing(show, seconds, name):
             },
         )
     lines = {
-        "MemoryBudget": [way for way in steps.budgets if not ours[way][1]],
-        "MemoryBudget(swap=False)": [way for way in steps.budgets if ours[way][1]],
+        "MemoryBudget": [way for way in steps.budgets if "swap=False" not in way],
+        "MemoryBudget(swap=False)": [way for way in steps.budgets if "swap=False" in way],
         "checkpointing": [OTHER, EVERY],
     }
     panels[name] = {
@@ -96,8 +100,7 @@ def plot():
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 6), layout="constrained")
-    *grid, corner = figure.subplots(2, 4, sharey=True).flat
-    for axes, (name, lines) in zip(grid, panels.items(), strict=True):
+    for axes, (name, lines) in zip(figure.subplots(2, 4, sharey=True).flat, panels.items(), strict=True):
         for (label, points), marker in zip(lines.items(), "os^", strict=True):
             peaks, ratios, lows, highs = zip(*points, strict=True)
             (line,) = axes.plot(peaks, ratios, marker=marker, label=label)
@@ -106,8 +109,7 @@ def plot():
         axes.grid(alpha=0.3)
     figure.supxlabel("peak above weights and gradients (MiB)")
     figure.supylabel("time, over the plain step's, with 95% intervals")
-    corner.axis("off")
-    corner.legend(*axes.get_legend_handles_labels(), loc="center")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return save_plot(figure, "time_and_memory")
 
 

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpu_check import COOPERATING
+
 CSRC = Path(__file__).resolve().parent.parent / "csrc"
 # With more, fewer than four blocks of 256 threads, or three, fit on a multiprocessor.
 MOST_REGISTERS = 64
@@ -30,6 +32,12 @@ class Kernel:
     spilled_bytes: int
     registers: int
     opcodes: list[str]
+
+    @property
+    def cooperates(self) -> bool:
+        return any(
+            opcode.startswith(("SHFL", "BAR", "LDS", "STS", "VOTE", "REDUX")) for opcode in self.opcodes
+        )
 
 
 def _run(*command: object) -> str:
@@ -107,12 +115,18 @@ def main() -> int:
     parser.add_argument("sources", nargs="*", type=Path, help="default: all of stepkit's")
     parser.add_argument("--list", action="store_true", help="print every kernel's registers")
     options = parser.parse_args()
+    sources = options.sources or sorted(CSRC.glob("cuda/*.cu"))
     with ThreadPoolExecutor() as pool:
-        compiled = pool.map(kernels_in, options.sources or sorted(CSRC.glob("cuda/*.cu")))
-        kernels = [kernel for found in compiled for kernel in found]
+        by_file = dict(zip((each.stem for each in sources), pool.map(kernels_in, sources), strict=True))
+    kernels = [kernel for found in by_file.values() for kernel in found]
     if options.list:
         print(*(f"{kernel.registers:>4}  {kernel.name}" for kernel in kernels), sep="\n")
     faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in faults_of(kernel)]
+    faults += [
+        f"{file}.cu has threads that cooperate, but gpu_check.py gives racecheck no tests of it"
+        for file, found in by_file.items()
+        if file not in COOPERATING and any(kernel.cooperates for kernel in found)
+    ]
     print(*faults, f"{len(kernels)} kernels for sm_90, {len(faults)} faults", sep="\n")
     return bool(faults)
 

@@ -16,17 +16,7 @@ MOST_MEGABYTES = 25
 MOST_IMPORT_MS = 30
 # The oldest PyTorch that is supported has no DLPack exchange table.
 COMPANIONS = {"numpy": [], "torch": ["torch==2.13.0"], "old-torch": ["torch==2.6.0"], "git": []}
-NUMPY_PAGES = ["docs/kernels.md", "docs/timing.md", "docs/planner.md"]
-TORCH_PAGES = [
-    "README.md",
-    "docs/pytorch.md",
-    "docs/optimizer.md",
-    "docs/profiling.md",
-    "docs/memory.md",
-    "docs/memory-reference.md",
-    "docs/pool.md",
-    "docs/data-parallel.md",
-]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("budgets", "optimizer", "profiling", "distributed"))]
 TIME_THE_IMPORT = """if 1:
     import sys, time, numpy
     start = time.perf_counter()
@@ -77,8 +67,9 @@ def check_installation(name: str, folder: Path) -> None:
     print(f"\n{name}: {run('-m', 'stepkit', 'info')}", end="")
     ms = statistics.median(float(run("-c", TIME_THE_IMPORT)) for _ in range(11))
     print(f"{'ok' if ms < MOST_IMPORT_MS else 'MISS':<7}the import adds {ms:.1f} ms to NumPy's")
-    for page in NUMPY_PAGES + TORCH_PAGES * bool(COMPANIONS[name]):
+    for page in PAGES if COMPANIONS[name] else PAGES[1:4]:
         blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.M | re.S)
+        blocks = [each for each in blocks if COMPANIONS[name] or "torch" not in each]
         run("-c", "\n".join(blocks))
         require(blocks, f"the code in {page} runs")
     if COMPANIONS[name]:

@@ -36,12 +36,15 @@ KERNEL_TESTS = [
 ]
 ADAMW_TESTS = "tests/optimizer/test_adamw.py"
 KERNEL_TESTS += [QUANTIZER_TESTS, ADAMW_TESTS]
-# Between them they run every kernel that has shared memory, a barrier or a shuffle.
+# Each CUDA file with shared memory, a barrier or a shuffle, and the tests that run its kernels.
+COOPERATING = {
+    "reduce": "tests/kernels/test_norms.py",
+    "checksum": "tests/kernels/test_checksums.py",
+    "exchange": QUANTIZER_TESTS,
+    "adamw": ADAMW_TESTS,
+}
 COOPERATING_TESTS = [
-    "tests/kernels/test_norms.py",
-    "tests/kernels/test_checksums.py",
-    QUANTIZER_TESTS,
-    ADAMW_TESTS,
+    *COOPERATING.values(),
     "-k",
     "any_layout or long_lists or gives_the_reference_codes or the_same_bits_and_the_reference_sum",
 ]

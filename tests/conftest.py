@@ -20,6 +20,8 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail CUDA tests that would be skipped")
     parser.addoption("--virtual-memory", action="store_true", help="run every test on stepkit's allocator")
+    parser.addoption("--quick", action="store_true", help="leave out what is marked slow, large or hub")
+    parser.addoption("--not-quick", action="store_true", help="run only what --quick leaves out")
 
 
 def pytest_configure(config):
@@ -45,11 +47,19 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def is_quick(item):
+    """`slow(but=text)` leaves the cases with that text in their names quick."""
+    is_slow = any(mark.kwargs.get("but", "\0") not in item.name for mark in item.iter_markers("slow"))
+    return not (is_slow or item.get_closest_marker("large") or item.get_closest_marker("hub"))
+
+
 def pytest_collection_modifyitems(config, items):
     """Leaves out, and does not skip, what is for another build or a larger machine."""
     cards = len(stepkit.devices()) - 1
 
     def applies(item):
+        if config.getoption("--not-quick" if is_quick(item) else "--quick"):
+            return False
         if item.get_closest_marker("exact") and item.callspec.params["tier"] in swap_tiers.COUNTED:
             return False
         if item.get_closest_marker("subprocess") and "backward in another thread" in item.name:
@@ -172,7 +182,7 @@ def processes():
         each.close()
 
 
-@pytest.fixture(params=[2, 3, 4])
+@pytest.fixture(params=[2, *(pytest.param(size, marks=pytest.mark.slow) for size in (3, 4))])
 def world(request, processes):
     return processes(request.param)
 

@@ -87,7 +87,8 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     // Memory that PyTorch does not own, such as a view of a mapped dataset, is not its tensors' memory.
     if (!storages_->is_on_device(memory) || !memory.data) return;
     if (!memory.is_allocator_s_own() && call_method(storage, attribute().resizable).ptr() != Py_True) return;
-    storages_->count(storage, memory);
+    const bool is_older = storages_->count(storage, memory);
+    is_older ? temporaries.note_input(tensor, storage) : temporaries.note_saved(tensor, storage);
     if (memory.bytes >= smallest_noted && !swapper_->engine().is_following() &&
         !swapper_->unmanaged.has(storage))
       accounting_.attr("note_saved")(tensor, layer());
@@ -99,8 +100,6 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     // If this gives the storage a record, as state, the view is attached to that below.
     if (origin == Origin::kBorrowed && moves_casts_ && !handle && !is_true(base, attribute().is_leaf))
       weights_.attr("adopt_saved_cast")(base);
-    const bool is_buffer = origin == Origin::kResident || StateStorage::of(storages_->find(storage));
-    is_buffer ? temporaries.note_buffer(storage) : temporaries.note_input(tensor, storage);
   }
   if (view.is_the_given_tensor() || (is_capturing_ && holds(is_capturing_))) return;
 
@@ -248,7 +247,8 @@ void Step::enter(py::handle module, const Arguments& inputs, size_t number) {
   bool reads_own_weights = is_ordinary(module);
   calls_.push_back({number, module, reads_own_weights});
   if (tape_) tape_->note_depth(calls_.size());
-  temporaries.enter(passes_.empty() ? "the forward pass" : nullptr, layer());
+  const char* const work = reads_own_weights ? "the forward pass" : Py_TYPE(module.ptr())->tp_name;
+  temporaries.enter(passes_.empty() ? work : nullptr, layer());
   if (calls_.size() == 1 && passes_.empty() && !swapper_->engine().is_following()) {
     const auto first = std::find_if(inputs.values, inputs.values + inputs.size(), is_plain_tensor);
     if (first != inputs.values + inputs.size()) accounting_.attr("note_input")(py::handle(*first));

@@ -69,8 +69,8 @@ struct Storages : std::enable_shared_from_this<Storages> {
   bool can_be_freed(const StorageMemory& fields) const {
     return is_on_device(fields) && fields.data && fields.bytes > 0 && fields.is_allocator_s_own();
   }
-  void count(py::handle storage, const StorageMemory& fields) const {
-    if (counts_cpu) count_storage(storage, reinterpret_cast<Address>(fields.data), fields.bytes);
+  bool count(py::handle storage, const StorageMemory& fields) const {
+    return counts_cpu && count_storage(storage, reinterpret_cast<Address>(fields.data), fields.bytes);
   }
 
   Swapper& swapper;

@@ -51,7 +51,7 @@ TemporaryFinder::MakerRef TemporaryFinder::running_maker() const {
         PyTuple_GET_SIZE(call_->args.ptr()) ? PyTuple_GET_ITEM(call_->args.ptr(), 0) : Py_None;
     return make(name_of(call_->function), is_plain_tensor(first) ? first : nullptr);
   }
-  if (!node_) return make(phase_, {});
+  if (!node_) return saver_ ? saver_ : make(phase_, {});
   const OutsideCompiler untraced;
   auto [name, tensor] = describe_node_(node_).cast<std::pair<std::string, std::string>>();
   return std::make_shared<budget::Maker>(budget::Maker{std::move(name), layer_, std::move(tensor)});
@@ -120,9 +120,15 @@ void TemporaryFinder::note_input(py::handle tensor, py::handle storage) {
   results_.enter(storage, bytes, accounts_);
 }
 
+void TemporaryFinder::note_saved(py::handle tensor, py::handle storage) {
+  results_.remove(storage);
+  if (!call_ && is_on() && storages_->layout.memory_of(storage).bytes >= kSmallestResult)
+    saver_ = make(phase_, tensor);
+}
+
 void TemporaryFinder::enter(const char* phase, Address layer) {
   if (is_on()) measure();
-  layer_ = layer;
+  layer_ = layer, saver_ = nullptr;
   // `backward` is itself a call, but what runs inside it has better names.
   if (phase) phase_ = phase, node_ = py::object(), call_.reset();
 }

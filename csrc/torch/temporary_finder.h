@@ -24,9 +24,9 @@ class TemporaryFinder {
   void enter(const char* phase, Address layer);
   // Autograd is running this node now.
   void enter_node(py::handle node, Address layer);
-  // An input stays outside the engine's buffers, and an activation becomes one.
+  // Autograd has saved an input that was not counted until now, or a tensor that will be the engine's.
   void note_input(py::handle tensor, py::handle storage);
-  void note_buffer(py::handle storage) { results_.remove(storage); }
+  void note_saved(py::handle tensor, py::handle storage);
 
  private:
   using MakerRef = std::shared_ptr<const budget::Maker>;
@@ -52,6 +52,7 @@ class TemporaryFinder {
   Address layer_ = 0;
   std::optional<Call> call_;
   py::object node_;
+  MakerRef saver_;  // the phase, with a tensor that it has saved outside any call that can be seen
 
   // Of the current op.
   Bytes highest_ = -1, results_at_start_ = 0;

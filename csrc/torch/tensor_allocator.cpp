@@ -52,11 +52,13 @@ python::Ledger& foreign_storages() {
 
 }  // namespace
 
-void count_storage(py::handle storage, Address data, int64_t bytes) {
+bool count_storage(py::handle storage, Address data, int64_t bytes) {
   // A weight that keeps its misalignment starts a little way into its block.
   const bool is_counted = Allocator::instance().counts_tensor(data - data % 64);
   if (!is_counted) Overflow::instance().keep_pages(data);
+  const bool is_new = !is_counted && !foreign_storages().has(storage);
   is_counted ? stop_counting(storage) : foreign_storages().enter(storage, bytes, 0);
+  return is_new;
 }
 
 void stop_counting(py::handle storage) { foreign_storages().remove(storage); }

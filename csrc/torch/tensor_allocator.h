@@ -8,7 +8,8 @@ namespace stepkit::torch {
 
 // Makes sure that a storage is in the count, though it may be older than the allocator or mapped from a file.
 // That lasts until it dies, or until `stop_counting` says that it has given its memory up.
-void count_storage(py::handle storage, Address data, int64_t bytes);
+// Returns whether the count has grown.
+bool count_storage(py::handle storage, Address data, int64_t bytes);
 void stop_counting(py::handle storage);
 
 }  // namespace stepkit::torch

@@ -187,6 +187,7 @@ def allocated_after_each(counts):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_memory_is_flat_over_1000_steps():
     script = f"import sys; sys.path[:0] = {sys.path!r}; import test_swap_faults as t; "
     script += "print(list(t.allocated_after_each([300, 1000])))"

@@ -124,6 +124,7 @@ def test_checkpointing(tier, transformer, reentrant):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo's own, which it normally hides
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.large)])
+@pytest.mark.slow
 def test_compiled_blocks(tier, transformer, backend):
     def build():
         model, batch = transformer()
@@ -198,6 +199,7 @@ def check_rank(rank, store):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_ddp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

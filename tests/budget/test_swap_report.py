@@ -32,7 +32,7 @@ def test_a_pools_report(tmp_path):
     assert figures == (2 << 20, 2 << 20, 5 << 20, 1 << 20)
     assert (report.overshoot_bytes, report.moved_bytes, report.host_bytes) == (0, 2 << 20, 5 << 20)
     assert 0 < report.stall_ms < report.step_ms
-    assert "2.00 MiB (5.00 MiB unswapped)" in str(report)
+    assert "2.00 MiB (5.00 MiB without the budget)" in str(report)
     report.save(tmp_path / "swap.html")
     find = shapes(tmp_path / "swap.html")
     assert all(find(kind) for kind in ("swapped", "unswapped", "budget", "out", "in", "stall"))
@@ -51,7 +51,9 @@ def test_plan_prints_and_draws(tmp_path, capsys):
     assert (
         main(["plan", TRACE, "--budget", "7MB", "--bandwidth", "2", "-o", str(tmp_path / "plan.html")]) == 0
     )
-    assert re.search(r"peak +6.68 MiB \(9.06 MiB unswapped\).*at 2 GB/s out", capsys.readouterr().out, re.S)
+    assert re.search(
+        r"peak +6.68 MiB \(9.06 MiB without the budget\).*at 2 GB/s out", capsys.readouterr().out, re.S
+    )
     find = shapes(tmp_path / "plan.html")
     # Heights are measured down from the top.
     swapped, unswapped = (

@@ -1,8 +1,9 @@
-"""The calls that a step makes grow only as fast as its layers. bench/ has the times."""
+"""The work of a step grows only as fast as its layers. bench/ has the times."""
 
 import itertools
 import sys
 
+import emulated
 import pytest
 from deep_steps import STEPS
 
@@ -19,8 +20,23 @@ def calls_in_two_steps(make_step, layers):
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow(but="[weights]")
 def test_calls_are_linear_in_layers(name):
     STEPS[name](20)()  # which imports what it needs
     # Up to 64 buffers are polled at each op, so the count is linear only above that.
     few, many = (calls_in_two_steps(STEPS[name], layers) for layers in (150, 450))
     assert many < 4 * few
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("name", STEPS)
+def test_native_work_is_linear_in_layers(name):
+    """That build counts the basic blocks of stepkit's C++ that run, in the engine and the planner too."""
+
+    def work(layers):
+        step, before = STEPS[name](layers), emulated.library().stepkit_emulator_blocks_run()
+        step(), step()
+        return emulated.library().stepkit_emulator_blocks_run() - before
+
+    few, many = work(150), work(450)
+    assert 2 * few < many < 4.5 * few

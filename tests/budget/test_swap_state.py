@@ -337,18 +337,18 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
     def program(make):
         model = Chain(tier.device)
         block = make(model, optimizer := ADAM(model.parameters()))
-        for _ in range(6):
-            whole_update(model, inputs(tier), optimizer, block)
-            countdown = [rng.randrange(3000)]
 
-            def interrupt(frame, event, _, countdown=countdown):
+        def run(events):
+            """Interrupts after so many events in stepkit's Python. Returns how many of them were left."""
+
+            def interrupt(frame, event, _):
+                nonlocal events
                 # Python drops an exception in a weak reference's callback, or as it closes a generator.
                 if event == "call" and is_in_finalizer(frame):
                     return None
-                if "stepkit/torch" in frame.f_code.co_filename and frame.f_code.co_name[0] != "<":
-                    countdown[0] -= 1
-                    if countdown[0] == 0:
-                        raise KeyboardInterrupt
+                is_ours = "stepkit/torch" in frame.f_code.co_filename and frame.f_code.co_name[0] != "<"
+                if is_ours and (events := events - 1) == 0:
+                    raise KeyboardInterrupt
                 return interrupt
 
             with contextlib.suppress(KeyboardInterrupt), block:
@@ -357,9 +357,18 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
                     model(inputs(tier)).backward()
                 finally:
                     sys.settrace(None)
+            return events
+
+        for _ in range(6):
+            whole_update(model, inputs(tier), optimizer, block)
+            in_a_pass = -run(0)
+            interrupted.append(in_a_pass > 0 and run(rng.randint(1, in_a_pass)) <= 0)
         return saved(model, optimizer)
 
+    interrupted = []
     both_ways(tier, program)
+    # A pass may be shorter than the one that was counted, once it follows a plan.
+    assert sum(interrupted) >= 3
 
 
 @pytest.mark.exact

@@ -94,6 +94,7 @@ def compare(tier, monkeypatch):
 
 @pytest.mark.parametrize("prefetch", [None, 0, "20KiB"])
 @pytest.mark.parametrize("share", [0.25, 0.9, 2.5])
+@pytest.mark.slow(but="0.25-None")
 def test_wavenet_with_adam(tier, compare, share, prefetch):
     share = share if tier.exact else min(share, 1.5)  # or with its allowance it would fit
     reports = compare(swap_models.wavenet, share=share, max_prefetch_bytes=prefetch)
@@ -104,6 +105,7 @@ def test_wavenet_with_adam(tier, compare, share, prefetch):
 
 @pytest.mark.parametrize("step", [update_outside, accumulate, with_closure])
 @pytest.mark.parametrize("share", [0.3, 1.5])
+@pytest.mark.slow(but="0.3")
 def test_other_loops(tier, compare, step, share):
     reports = compare(swap_models.wavenet, step=step, share=share)
     assert not any(report.overshoot_bytes for report in tier.bound(reports))
@@ -174,6 +176,7 @@ def test_a_transformer_under_autocast_and_a_network_with_batch_norm(compare, tie
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.slow
 def test_blocks_that_are_compiled(compare):
     def build(device):
         torch.compiler.reset()

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from native_programs import built
 
 from stepkit import _core
 
@@ -67,10 +68,8 @@ assert ema.state_dict()["averages"][0].tolist() == pytest.approx([-0.75, -1])
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    support, folder = Path(__file__).parents[1] / "support", tmp_path_factory.mktemp("driver")
-    options = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
-    subprocess.run(["cc", *options, support / "native/stub_driver.c"], check=True)
+def run():
+    support, folder = Path(__file__).parents[1] / "support", Path(built("stub_driver", "driver"))
 
     def with_stub(version, cards, script, *arguments):
         stub = {"LD_LIBRARY_PATH": str(folder), "STUB_DRIVER": str(version), "STUB_CARDS": cards}

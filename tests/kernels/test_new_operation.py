@@ -1,4 +1,4 @@
-"""An operation that is added as docs/architecture.md says runs on both back ends."""
+"""An operation that is added as docs/internals.md says runs on both back ends."""
 
 import re
 import subprocess
@@ -33,6 +33,7 @@ def add_operation(folder, registered):
     return f"-I{folder}", f"-I{CSRC}"
 
 
+@pytest.mark.slow
 def test_four_operands_with_parameters_of_their_own(tmp_path):
     emulator = SUPPORT / "emulator"
     sources = [*CSRC.glob("core/*.cpp"), *CSRC.glob("cpu/*.cpp"), CSRC / "ops/call.cpp", PROGRAM]

@@ -161,6 +161,7 @@ class Gated(nn.Module):
 
 @on_both
 @pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.slow(but="None")
 def test_a_wide_mlp(on, reentrant):
     def gradients(block):
         model.zero_grad()
@@ -234,6 +235,7 @@ def on_two_ranks(rank, size, way):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_ddp_and_fsdp2():
     with contextlib.closing(ranks.Processes(2)) as processes:
         for way in ("DDP", "DDP that looks for unused parameters", "FSDP2", "FSDP2 with the head as a unit"):

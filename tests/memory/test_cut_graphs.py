@@ -103,6 +103,7 @@ def test_exact_refuses_and_says_that_cutting_would_help(on):
         [gradients(model, tokens, compiled, budget) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_new_lengths_share_one_cut_graph(on):
     model, compiled, budget = prepare(on, 5 * MiB, lambda: Gpt(depth=4), exact=False)
     for length in (512, 500, 490):

@@ -80,8 +80,8 @@ def test_a_data_set_is_named_and_advice_that_was_followed_is_not_given(on):
     images = torch.ones(59 * 4096, 64, device=on.name)
     with pytest.raises(BudgetError) as refusal, budget:
         model(images[:8]).sum().backward()
-    assert "59.0 MiB, `images`, float32 [241664, 64]" in str(refusal.value)
-    assert advice_of(refusal.value)[0][0].startswith("Free `images`")
+    assert "59.0 MiB, a tensor, float32 [241664, 64]" in str(refusal.value)
+    assert advice_of(refusal.value)[0][0].startswith("Free a tensor, float32")
     assert not re.search("model=|optimizer=|exact=|0.weight", str(refusal.value))
 
 
@@ -155,6 +155,7 @@ def test_nine_tenths_of_a_script_s_peak_have_a_name(tmp_path, name):
     write(tmp_path, JOBS[name].rstrip() + LOOP)
     runs = [python(tmp_path, "-m", "stepkit", "run", *each, "train.py") for each in ([], ["--budget=18MiB"])]
     assert [named_share(done.stdout) >= 0.9 for done in runs] == [True, True], runs
+    assert name != "a compiled model" or "`images`, float32 [1024, 256]" in runs[1].stdout
     assert name == "a compiled model" or len({done.stdout.partition("\n")[0] for done in runs}) == 1
 
 

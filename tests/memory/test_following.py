@@ -100,6 +100,7 @@ DEPARTURES = [
 @on_both
 @pytest.mark.parametrize("seed", range(len(DEPARTURES)))
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow(but="-0-")
 def test_a_followed_step_departs_at_a_random_layer(on, kind, seed):
     place, followed, kept = random.Random(f"{kind} {seed}").randrange(DEPTH), [], []
     countdown = []

@@ -8,7 +8,8 @@ import threading
 
 import numpy as np
 import pytest
-from programs import run, shared_library
+from native_programs import built
+from programs import run
 
 import stepkit
 
@@ -153,7 +154,7 @@ def test_huge_pages_are_asked_for_only_if_they_are_small_enough(tmp_path, mib, a
             if int(begin, 16) <= array.ctypes.data < int(end, 16):
                 print(flags)
     """
-    shim = shared_library("huge_page_size.c", tmp_path)
+    shim = built("huge_page_size")
     assert advice in run(CHURN, check, LD_PRELOAD=shim, SIZE_FILE=str(tmp_path / "size")).split()
 
 
@@ -162,7 +163,7 @@ def test_huge_pages_are_asked_for_only_if_they_are_small_enough(tmp_path, mib, a
     "refusal", [{"REFUSAL": str(errno.EINVAL)}, {"REFUSAL": str(errno.ENOMEM), "UNMAP": "1"}]
 )
 def test_where_pages_cannot_be_moved(tmp_path, refusal):
-    run(CHURN, LD_PRELOAD=shared_library("refusing_mremap.c", tmp_path), **refusal)
+    run(CHURN, LD_PRELOAD=built("refusing_mremap"), **refusal)
 
 
 @pytest.mark.subprocess

@@ -27,6 +27,7 @@ def test_older_tensors_count_once_they_are_seen(tmp_path):
     """)
 
 
+@pytest.mark.slow
 def test_weights_and_state_many_times_the_budget():
     run("""
         import torch

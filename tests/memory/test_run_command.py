@@ -122,6 +122,7 @@ with MemoryBudget("2MiB", model):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.slow(but="plain")
 def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(SCRIPTS[name]))
     plain = python(tmp_path, "train.py")
@@ -192,6 +193,7 @@ AWKWARD = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_shares_and_transforms_runs_as_under_python(tmp_path):
     (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(AWKWARD))
     plain = python(tmp_path, "train.py")
@@ -243,6 +245,7 @@ LOOKS_AT_AUTOGRAD = """
 
 
 @pytest.mark.skipif(not private.shows_saved_tensors, reason="needs PyTorch 2.8")
+@pytest.mark.slow
 def test_without_a_budget_autograd_is_as_under_python(tmp_path):
     (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(LOOKS_AT_AUTOGRAD))
     plain, ours = python(tmp_path, "train.py"), python(tmp_path, "-m", "stepkit", "run", "train.py")
@@ -250,6 +253,7 @@ def test_without_a_budget_autograd_is_as_under_python(tmp_path):
     assert (ours.returncode, re.findall("weights [^ ].*", ours.stdout)) == (0, expected), ours.stderr
 
 
+@pytest.mark.slow
 def test_without_a_budget_the_report_is_that_of_a_budget_that_fits(tmp_path):
     loop = "model = stack()\nfor _ in range(4): model(torch.ones(2048, 256)).square().sum().backward()"
     (tmp_path / "train.py").write_text(COMMON + loop)
@@ -257,7 +261,9 @@ def test_without_a_budget_the_report_is_that_of_a_budget_that_fits(tmp_path):
     def figures(*options):
         done = python(tmp_path, "-m", "stepkit", "run", *options, "train.py")
         found = re.search(
-            r"needs (.*?)[,)].*?peak +(.*?) \(.*?saved +(.*?B).*?swapping:\n(.*?)\n\n", done.stdout, re.S
+            r"needs at least (.*?)[,)].*?peak +(.*?B).*?saved +(.*?B).*?swapping:\n(.*?)\n\n",
+            done.stdout,
+            re.S,
         )
         assert found, done.stdout + done.stderr
         return [parse_size("", "", size).on(-1) for size in found.groups()[:3]], found[4]
@@ -305,6 +311,7 @@ def test_a_step_that_cannot_fit_fails_the_script(tmp_path, steps, message):
 
 
 @pytest.mark.parametrize("command", ["run", "profile"])
+@pytest.mark.slow(but="[run")
 def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
     (tmp_path / "package").mkdir()
     (tmp_path / "package/sibling.py").write_text(COMMON)
@@ -376,6 +383,7 @@ def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
         "its own budget",
     ],
 )
+@pytest.mark.slow(but="[s")
 def test_what_goes_wrong_is_said(tmp_path, arguments, source, status, message):
     (tmp_path / "train.py").write_text(source)
     done = python(tmp_path, "-m", "stepkit", "run", *arguments)

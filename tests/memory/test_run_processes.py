@@ -40,7 +40,8 @@ def ranks_in(done):
     return re.findall(r"  rank (\d): 3 steps", done.stdout)
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+@pytest.mark.slow(but="[fork]")
 def test_frozen_weights_move_under_ddp_in_each_started_process(tmp_path, method):
     write(tmp_path, STARTS)
     done = as_plain(tmp_path, "3MiB", "train.py", method, options=["-o", "report"])

@@ -66,6 +66,7 @@ def fits(rank, size, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_saved_tensors_move_or_are_recomputed(own_ranks, way):
     own_ranks[2 if way in ("FSDP2", "TP") else 4].run(fits, way)
 
@@ -87,6 +88,7 @@ def fits_stages(rank, size):
     compare(build)
 
 
+@pytest.mark.slow
 def test_pipeline_stages(own_ranks):
     own_ranks[2].run(fits_stages)
 

@@ -148,6 +148,7 @@ def checkpointed(model, batch, number):
 
 
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.slow(but="4 bits-")
 def test_a_frozen_model_trains_in_less_than_its_size(on, name):
     def build():
         return nn.Sequential(*(Adapted(BASES[name](on.name)) for _ in range(2 * DEPTH)))
@@ -158,6 +159,7 @@ def test_a_frozen_model_trains_in_less_than_its_size(on, name):
 
 
 @pytest.mark.parametrize("name", ["plain", "bitsandbytes, 4 bits", "torchao, int8"])
+@pytest.mark.slow(but="torchao")
 def test_it_does_so_under_checkpointing(on, name):
     def build():
         return nn.Sequential(*(Adapted(BASES[name](on.name)) for _ in range(2 * DEPTH)))
@@ -247,6 +249,7 @@ def with_a_teacher_pass(model, batch, number):
 
 
 @pytest.mark.parametrize("step", [forward, used_twice, checkpointed, with_a_teacher_pass])
+@pytest.mark.slow(but="used_twice")
 def test_autocast_s_casts_move_and_keep_the_bits(on, step):
     def under_autocast(model, batch, number):
         with torch.autocast(on.name, torch.bfloat16):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from programs import run, shared_library
+from native_programs import built
+from programs import run
 
 import stepkit
 from stepkit import _memory
@@ -44,6 +45,7 @@ def test_tensors_of_every_size_are_counted():
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_results_keep_their_bits_on_any_malloc():
     expected = run(TRAINING)
     tcmalloc = {"LD_PRELOAD": ctypes.util.find_library("tcmalloc_minimal") or ""}
@@ -104,7 +106,7 @@ def test_where_pytorch_cannot_be_taken_over():
 def test_beside_a_profiler_that_redirects_free(tmp_path, is_first):
     run(f"""
         import ctypes, torch, warnings
-        profiler = ctypes.CDLL({shared_library("redirecting_profiler.c", tmp_path)!r})
+        profiler = ctypes.CDLL({built("redirecting_profiler")!r})
         if {is_first}:
             profiler.start()
         with warnings.catch_warnings(record=True) as caught:

@@ -10,15 +10,13 @@ import check_kernels
 import gpu_check
 import pytest
 import torch
-from native_programs import CSRC, ROOT, SUPPORT, compile_cpp
+from native_programs import CSRC, ROOT, SUPPORT, built, compile_cpp
 
 pytestmark = pytest.mark.subprocess
 
 
-def output_of(tmp_path, *arguments):
-    built = compile_cpp(f"-I{CSRC}", *arguments, "-o", tmp_path / "program")
-    assert built.returncode == 0, built.stderr
-    return subprocess.check_output(tmp_path / "program", text=True)
+def output_of(program, *arguments):
+    return subprocess.check_output([built(program, program), *map(str, arguments)], text=True)
 
 
 @pytest.mark.parametrize(
@@ -38,10 +36,9 @@ def test_our_dlpack_declarations_match_the_header_that_pytorch_ships(tmp_path, r
     assert f"static assertion failed: {named}" in done.stderr if named else done.returncode == 0, done.stderr
 
 
-def test_the_emulator_tells_right_programs_from_wrong_ones(tmp_path):
-    emulator = SUPPORT / "emulator"
-    sources = [SUPPORT / "native/emulator_rules.cpp", CSRC / "cuda/device.cpp", *emulator.glob("*.cpp")]
-    lines = output_of(tmp_path, f"-I{emulator}/include", *sources).splitlines()
+@pytest.mark.slow
+def test_the_emulator_tells_right_programs_from_wrong_ones():
+    lines = output_of("emulator_rules").splitlines()
     expected = {
         "barrier": "right",
         "no barrier": "wrong",
@@ -73,7 +70,7 @@ def test_the_emulator_tells_right_programs_from_wrong_ones(tmp_path):
     } == expected
 
 
-def test_which_cards_a_build_supports(tmp_path):
+def test_which_cards_a_build_supports():
     none, by_ptx, by_code = range(3)
     cases = [
         ("75", 70, none),
@@ -90,12 +87,8 @@ def test_which_cards_a_build_supports(tmp_path):
         ("75-real, 80-real, 90-real, 100-real, 120", 110, none),
         ("75, 120", 121, by_code),
     ]
-    calls = [f'int(support_for("{build}", {card // 10}, {card % 10}))' for build, card, _ in cases]
-    (tmp_path / "main.cpp").write_text(
-        '#include <iostream>\n#include "cuda/architectures.h"\nusing namespace stepkit::cuda;\n'
-        f"int main() {{ std::cout << {' << '.join(calls)}; }}"
-    )
-    assert list(map(int, output_of(tmp_path, tmp_path / "main.cpp"))) == [case[2] for case in cases]
+    verdicts = output_of("supported_cards", *(each for build, card, _ in cases for each in (build, card)))
+    assert list(map(int, verdicts)) == [case[2] for case in cases]
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -103,6 +96,8 @@ def test_the_machine_code_check_finds_each_planted_fault():
     kernels = check_kernels.kernels_in(SUPPORT / "native/slow_kernels.cu")
     found = {kernel.name: " ".join(check_kernels.faults_of(kernel)) for kernel in kernels}
     assert found.pop("good_dense") == ""
+    cooperating = {kernel.name for kernel in kernels if kernel.cooperates}
+    assert ("has_a_variable_mask" in cooperating, "good_dense" in cooperating) == (True, False)
     expected = {
         "narrow_dense": "has 0 16-byte loads",
         "serial_dense": "has 1 16-byte loads",
@@ -130,6 +125,7 @@ def test_hangs_where_ctrl_c_cannot_reach():
 """
 
 
+@pytest.mark.slow
 def test_gpu_check_keeps_what_a_killed_stage_found_and_leaves_time_for_the_next(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "GRACE_SECONDS", 1)
     (tmp_path / "test_stuck.py").write_text(STUCK)
@@ -150,13 +146,10 @@ def test_gpu_check_keeps_what_a_killed_stage_found_and_leaves_time_for_the_next(
         assert text in stuck.output
 
 
-def test_synccheck_is_given_the_tests_of_every_kernel_whose_threads_cooperate():
-    sources = {path.stem: path.read_text() for path in CSRC.glob("cuda/*.cu*")}
-    cooperating = {name for name, text in sources.items() if "_sync" in text or "_in_warp" in text}
-    # elements.cuh has no kernel of its own, only the helper that the others call.
-    assert cooperating == {"reduce", "exchange", "adamw", "checksum", "elements"}
+def test_synccheck_is_given_tests_of_each_file_whose_threads_cooperate():
+    """`make test-machine-code` checks that list of files against the kernels' instructions."""
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "cuda and not large"]
     chosen = subprocess.check_output([*command, *gpu_check.COOPERATING_TESTS], cwd=ROOT, text=True)
-    assert all(f"test_{name}.py::" in chosen for name in ("norms", "checksums"))
+    assert all(f"{file}::" in chosen for file in gpu_check.COOPERATING.values())
     assert "test_adamw.py::test_any_layout_of_weight_and_gradient[cuda-dtype0-8]" in chosen
     assert all(f"reference_sum[cuda-2-{bits}]" in chosen for bits in (1, 2, 4, 8))

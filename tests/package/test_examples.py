@@ -11,17 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES_WITH_CODE = (
-    "kernels",
-    "pytorch",
-    "optimizer",
-    "timing",
-    "profiling",
-    "memory-reference",
-    "pool",
-    "planner",
-    "data-parallel",
-)
+PAGES_WITH_CODE = ("optimizer", "profiling", "distributed")
 
 
 def demo(*arguments):
@@ -33,6 +23,7 @@ def demo(*arguments):
 @pytest.mark.parametrize(
     "own_text", [False, pytest.param(True, id="file"), pytest.param(False, marks=pytest.mark.gpu, id="gpu")]
 )
+@pytest.mark.slow
 def test_the_demo_learns_and_reports(tmp_path, own_text):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dög\n" * 100, encoding="utf-8")
     done = demo("--seconds", "2", *([tmp_path / "text"] if own_text else []))
@@ -72,7 +63,7 @@ def test_the_pool_example_finds_the_true_spreads(device):
     output = subprocess.check_output(command, text=True)
     spreads = re.search(r"iteration 6: spreads (.*) in", output)[1].split()
     assert list(map(float, spreads)) == pytest.approx([8, 4, 2], rel=0.03)
-    assert "8.00 MiB (32.0 MiB unswapped)" in output
+    assert "8.00 MiB (32.0 MiB without the budget)" in output
 
 
 @pytest.mark.subprocess
@@ -83,10 +74,11 @@ def test_the_fine_tuning_example_learns_within_its_budget(tmp_path):
     output = subprocess.check_output([*command, "--steps", "3", "--tokens", "16"], text=True)
     before, after = map(float, re.findall(r"validation loss ([\d.]+)", output))
     assert after < before
-    assert re.search(r"budget +416.6 MiB.*\npeak .* MiB \(1.\d+ GiB unswapped\)", output)
+    assert re.search(r"budget +416.6 MiB.*\npeak .* MiB \(1.\d+ GiB without the budget\)", output)
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_the_parallel_example_learns_in_every_mode(tmp_path):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 100)
     modes = ["32", "16", "8", "4", "2", "1", "block", "hook"]
@@ -108,6 +100,7 @@ def test_the_parallel_example_learns_in_every_mode(tmp_path):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_the_demo_explains_a_bad_file(tmp_path):
     assert "cannot read" in demo(tmp_path / "absent").stderr
     (tmp_path / "short").write_text("hello")
@@ -127,14 +120,14 @@ def test_documented_code_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.subprocess
-@pytest.mark.parametrize("page", ["README.md", "docs/memory.md", "docs/virtual-memory.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/budgets.md"])
 def test_documented_code_that_switches_the_allocator_on_runs(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", code_of(page)], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 def test_links_in_the_manual_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -143,6 +136,11 @@ def test_links_in_the_manual_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
                     page.name
                 )
+
+
+def test_the_manual_is_short():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 15_000
 
 
 @pytest.mark.parametrize("module", ["stepkit", "stepkit.swap", "stepkit.distributed", "stepkit.torch"])

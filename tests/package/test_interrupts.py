@@ -221,6 +221,7 @@ def case(request):
     assert hooks_in_pytorch() == before
 
 
+@pytest.mark.slow(but="Activations")
 def test_at_any_instruction(case):
     """Every one of the first few hundred, and then ever fewer. The timer's test covers those in between."""
     work, check = case
@@ -231,6 +232,7 @@ def test_at_any_instruction(case):
     assert instruction > 10
 
 
+@pytest.mark.slow(but="Weights")
 def test_from_a_timer(case):
     work, check = case
     start, rng = time.perf_counter(), random.Random(0)

@@ -172,6 +172,7 @@ def test_a_standard_module_is_not_loaded_twice(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["run --budget 1GiB", "profile"])
+@pytest.mark.slow
 def test_training_with_variables_that_the_script_sets_and_files_of_its_own(compare, tmp_path, launcher):
     """OpenMP reads its variables when it is loaded, and binds the thread that loads it."""
     script = """
@@ -197,6 +198,7 @@ def test_training_with_variables_that_the_script_sets_and_files_of_its_own(compa
 
 
 @pytest.mark.parametrize(("options", "changes"), [([], 0), (["--budget", "1GiB"], 1)])
+@pytest.mark.slow
 def test_only_a_budget_changes_a_gpu_s_allocator(tmp_path, options, changes):
     spy = """
         from stepkit import _memory
@@ -213,6 +215,7 @@ def test_only_a_budget_changes_a_gpu_s_allocator(tmp_path, options, changes):
     assert f"\n{changes}\n\nstepkit: 3 steps" in done.stdout
 
 
+@pytest.mark.slow
 def test_on_the_system_s_own_python(compare, tmp_path):
     """Debian's is not position-independent, so the address that it gives for `free` is a stub's."""
     python = Path("/usr/bin/python{}.{}".format(*sys.version_info))

@@ -1,4 +1,4 @@
-"""Includes and imports point one way, as docs/architecture.md draws them."""
+"""Includes and imports point one way, as docs/internals.md draws them."""
 
 import ast
 import graphlib

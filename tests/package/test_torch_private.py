@@ -108,7 +108,7 @@ ALLOWED = {
     *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),
     *("_averaging", "_by_id", "_follow", "_is_new", "_prepare_update", "_shared_weights"),
     *("_restart", "_round", "_updates", "_hand_over", "_has_any_of", "_backups"),
-    *("_state", "_make_way", "_stop", "_uncaught_at_start", "_only", "_children"),
+    *("_state", "_make_way", "_stop", "_uncaught_at_start", "_only", "_children", "_run"),
     *("_bootstrap", "_target"),  # of multiprocessing
     *("_pre_hook", "_post_hook"),  # the ends of public names
 }

@@ -55,6 +55,7 @@ def sharded_steps(rank, size, way, bits):
 
 @widths
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_sharded_model_trains_as_the_whole_one(processes, way, bits):
     assert len(set(processes(4).run(sharded_steps, way, bits))) == 1
 
@@ -92,6 +93,7 @@ def resumes(rank, size, way, bits, folder):
 
 @widths
 @pytest.mark.parametrize("way", ["FSDP2", "HSDP", "FSDP2 and TP"])
+@pytest.mark.slow
 def test_a_sharded_run_resumes_bit_for_bit(processes, tmp_path, way, bits):
     processes(4).run(resumes, way, bits, str(tmp_path))
 
@@ -117,6 +119,7 @@ def changes_sharding(rank, size):
         source.load_state_dict(gathered)
 
 
+@pytest.mark.slow
 def test_whole_8_bit_blocks_load_into_shards_and_gathered_ones_are_refused(pair):
     pair.run(changes_sharding)
 

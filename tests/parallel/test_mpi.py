@@ -16,6 +16,7 @@ def run(size, *arguments):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.slow(but="2")
 def test_every_collective_works_without_pytorch(size):
     done = run(size, Path(__file__).parents[1] / "support/collective_cases.py")
     assert done.stdout.count("passed;") == size, done.stderr
@@ -35,6 +36,7 @@ def test_a_dead_rank_ends_the_job():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.slow
 def test_the_optimizers_take_a_communicator():
     script = f"""if 1:
         import sys

@@ -79,6 +79,7 @@ def goes_on(rank, size, kind, options, folder):
 
 @pytest.mark.subprocess
 @both_kinds
+@pytest.mark.slow
 def test_a_larger_world_goes_on_together(processes, tmp_path, kind, options):
     seen = processes(2).run(saves, kind, options, tmp_path)[0]
     first, *others = processes(4).run(goes_on, kind, options, tmp_path)

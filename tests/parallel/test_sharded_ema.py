@@ -55,6 +55,7 @@ def averages_and_writes(rank, size, way):
 
 
 @pytest.mark.parametrize(("way", "size"), [("FSDP2", 2), *((way, 4) for way in WAYS)])
+@pytest.mark.slow(but="FSDP2-2")
 def test_every_write_reaches_the_gathered_copies(processes, way, size):
     processes(size).run(averages_and_writes, way)
 

@@ -122,6 +122,7 @@ def test_dict_outputs_keyword_inputs_shapes_and_parameter_counts():
     assert [layer["params"] for layer in layers.values()] == [24, 24, 4, 20]
     assert layers["inner.tied"] == {
         **dict.fromkeys(["calls", "forward_ms", "backward_ms", "recompute_ms"], 0),
+        **dict.fromkeys(["evaluation_ms", "generation_ms"], 0),
         **{"name": "inner.tied", "type": "Linear", "input_shapes": [], "params": 20},
     }
 
@@ -410,6 +411,7 @@ def test_arguments():
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_steps():
     script = """
 import torch

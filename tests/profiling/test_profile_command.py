@@ -75,6 +75,7 @@ def test_it_finds_the_model_and_keeps_the_script_s_world(profile, tmp_path):
         ("os.kill(os.getpid(), signal.SIGINT); time.sleep(60)", -signal.SIGINT, "KeyboardInterrupt\n"),
     ],
 )
+@pytest.mark.slow(but="OSError")
 def test_results_are_written_however_the_script_ends(profile, ending, status, message):
     done = profile(f"signal.signal(signal.SIGINT, signal.default_int_handler); main(); {ending}")
     assert (done.returncode, done.own["(step)"]) == (status, 3)
@@ -99,7 +100,7 @@ for _ in range(4):
         train(model, optimizer, 1)
 """
     done = profile(code)
-    assert [done.own[f"(step){name}"] for name in ("", "/forward/Net", "/forward/Net#2/head")] == [3, 3, 4]
+    assert [done.own[f"(step){name}"] for name in ("", "/forward/Net#1", "/forward/Net#2/head")] == [3, 3, 4]
 
 
 def test_with_no_optimizer_a_step_is_a_call_and_a_part_leads_to_the_whole(profile):
@@ -158,6 +159,7 @@ train(model, torch.optim.SGD(model.parameters()), 2)
     assert "The 12 shortest are left out" in profile(code).stdout
 
 
+@pytest.mark.slow
 def test_each_rank_writes_its_own_files_and_shows_the_all_reduce(profile, tmp_path):
     code = """
 torch.distributed.init_process_group("gloo")
@@ -176,6 +178,7 @@ torch.distributed.destroy_process_group()
     assert done.stdout.count("A step, in ms") == 1
 
 
+@pytest.mark.slow
 def test_the_ranks_that_lightning_starts_are_profiled_and_stop_too(profile, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     code = """

@@ -24,6 +24,7 @@ def library():
     loaded = ctypes.CDLL(_core.__file__)
     loaded.stepkit_emulator_journal.restype = ctypes.c_char_p
     loaded.stepkit_emulator_limit_pinning.restype = ctypes.c_size_t
+    loaded.stepkit_emulator_blocks_run.restype = ctypes.c_uint64
     return loaded
 
 

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 PRELUDE = """
 import os, re, resource, stepkit
@@ -30,10 +29,3 @@ def run(*pieces, **variables):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def shared_library(name, folder):
-    """Compiles a C file of tests/support/native, and returns the library's path."""
-    source, library = Path(__file__).with_name("native") / name, folder / "library.so"
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
-    return str(library)

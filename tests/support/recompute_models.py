@@ -88,6 +88,13 @@ def convnext():
     return ClassLoss(hf.ConvNextForImageClassification(config)), torch.randn(8, 3, 224, 224)
 
 
+def smollm2():
+    """Six layers of SmolLM2-135M's sizes, with its whole vocabulary."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 9}
+    config = hf.LlamaConfig(vocab_size=49_152, num_key_value_heads=3, tie_word_embeddings=True, **sizes)
+    return CausalLoss(hf.LlamaForCausalLM(config)), torch.randint(49_152, (4, 256))
+
+
 def host_bound_llama():
     """Its tensors are so small that all of a step's time is the host's, as it is on a fast GPU."""
     sizes = {"hidden_size": 32, "intermediate_size": 88, "num_hidden_layers": 24, "num_attention_heads": 4}

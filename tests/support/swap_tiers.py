@@ -7,12 +7,11 @@ import gc
 import os
 import resource
 import signal
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 from emulated import call
+from native_programs import built
 
 import stepkit
 from stepkit.swap._sizes import parse_size
@@ -170,16 +169,8 @@ class Counts(ctypes.Structure):
 def counting_library():
     import torch
 
-    home = Path(torch.__file__).parent
-    source = Path(__file__).parent / "native/counting_allocator.cpp"
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    with tempfile.NamedTemporaryFile(suffix=".so") as built:
-        options = ["-std=c++20", "-shared", "-fPIC", abi, f"-I{home}/include", f"-L{home}/lib", "-lc10"]
-        # The compiler is not to run under a preloaded sanitizer.
-        subprocess.run(
-            ["c++", source, *options, "-o", built.name], check=True, env=os.environ | {"LD_PRELOAD": ""}
-        )
-        library = ctypes.CDLL(built.name)
+    home, abi = Path(torch.__file__).parent, int(torch.compiled_with_cxx11_abi())
+    library = ctypes.CDLL(built("counting_allocator", TORCH_HOME=home, TORCH_ABI=abi))
     library.start_counting.restype = ctypes.POINTER(Counts)
     return library
 

@@ -103,7 +103,7 @@ class MemoryAccounting:
             and tensor.device == self._memory.device
             and is_plain(tensor)
         ):
-            return tensor.untyped_storage()  # type: ignore[no-any-return]
+            return tensor.untyped_storage()
         return None
 
     def _see(self, tensors: Iterable[Any], kind: _core.Kind | None) -> None:

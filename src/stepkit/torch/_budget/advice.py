@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,20 +28,12 @@ def largest_lasting(counts: Callable[[Tensor], int]) -> list[LastingTensor]:
             known = found.get(key := id(each.untyped_storage()))
             found[key] = known if known and known[1].numel() >= each.numel() else (size, each)
     largest = sorted(found.values(), key=lambda pair: -pair[0])[:4]
-    variables = {id(value): name for name, value in _variables()}
+    # Reading a function's local variables would keep them alive, so only the script's own have names.
+    variables = {id(value): f"`{name}`" for name, value in list(vars(sys.modules["__main__"]).items())}
     return [
         LastingTensor(size, f"{variables.get(id(each), 'a tensor')}, {StepParts.describe_tensor(each)}")
         for size, each in largest
     ]
-
-
-def _variables() -> Iterator[tuple[str, object]]:
-    """The script's own, and those of the program's running functions. An outer name is the better known."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if not frame.f_globals.get("__name__", "").startswith(("stepkit.", "torch.")):
-            yield from ((f"`{name}`", value) for name, value in list(frame.f_locals.items()))
-    yield from ((f"`{name}`", value) for name, value in list(vars(sys.modules["__main__"]).items()))
 
 
 def pass_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]:

@@ -20,7 +20,7 @@ _MOST_LISTED = 4
 _EARLIER = "tensors from before the step"
 
 # A role, the maker's name, its layer, its tensor's type and shape, and the bytes.
-Temporary = tuple[_Role, str, int, str, int]
+Temporary = tuple[_core.TemporaryRole, str, int, str, int]
 
 
 class Given(NamedTuple):
@@ -33,6 +33,7 @@ class Given(NamedTuple):
 
 def _label(temporary: Temporary, names: dict[int, str]) -> str:
     role, maker, layer, tensor, _ = temporary
+    maker = "the compiled graph" if maker in ("OptimizedModule", "CompiledFunctionBackward") else maker
     what = {
         _Role.RESULT: f"result of {maker}" if maker else "an input",
         _Role.INSIDE: f"temporaries of {maker}",
@@ -130,6 +131,9 @@ class Diagnosis:
         notes = accounting.largest.at(layer)
         rows = {f"{each.tensor}: {each.role.replace('{}', name_of(each.layer))}": each.size for each in notes}
         temporaries = self._state.swapper.latest_temporaries()
+        if phase == "before forward" and not temporaries:
+            known = sum(map(total, (_Kind.WEIGHTS, _Kind.GRADIENTS, _Kind.OPTIMIZER)))
+            temporaries = [(_Role.EARLIER, "", 0, "", needed - known)]
         # A result that the accounting has noted too has a better name there.
         listed = {(each.tensor, each.size) for each in notes}
         named, lasting = self._named((each for each in temporaries if each[3:] not in listed), names, needed)
@@ -144,10 +148,15 @@ class Diagnosis:
         weight = next((each for each in notes if not each.storage), None)
         fixed = sum(state) + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
         earlier = named[_EARLIER] if self._state.memory.usage else 0
+        unneeded = "Free the tensors that the step does not need, since all on the device count"
+        if not self._given.model:
+            unneeded += "; to swap weights and their state, pass model=" + " and optimizer=" * (
+                not self._given.optimizer
+            )
         changes = [
             *self._changes_to_state(*state),
             *self._free(lasting),
-            Change(earlier, "Free the tensors that the step does not need, since all on the device count"),
+            Change(earlier, unneeded),
             advice.smaller_batch(needed - fixed - earlier, accounting.batch),
         ]
         if self._given.exact:

@@ -132,8 +132,10 @@ class ScriptBudget(Budget):
         """Stops following the script. A step that is running is not ended."""
         before_new_budget.clear()
         self._script_events.cancel()
-        for loading in filter(None, (self._cpu_loading, self._gpu_loading)):
-            loading.close()
+        if self._cpu_loading:
+            self._cpu_loading.close()
+        if self._gpu_loading:
+            self._gpu_loading.close()
         self._cpu_loading = self._gpu_loading = None
 
     def _yield_to_script(self) -> None:

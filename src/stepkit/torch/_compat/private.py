@@ -49,7 +49,6 @@ _OBJECTS = {
     "push_mode": "_C._push_on_torch_function_stack",
     "count_dispatch_modes": "_C._len_torch_dispatch_stack",
     "is_autocast_on": "_C._is_any_autocast_enabled",
-    "when_cuda_starts": "cuda._lazy_call",
     "tracing_state": "_C._get_tracing_state",
 }
 # `private.x_name` is the path's last part, and `private.x_of(instance)` reads that attribute.
@@ -185,6 +184,10 @@ def runs_step_hooks(optimizer: object) -> bool:
     return False
 
 
+def when_cuda_starts(function: Callable[[], object]) -> None:
+    find("cuda._lazy_call")(function)
+
+
 def use_expandable_segments() -> None:
     """It waits until CUDA starts, since PyTorch reads its allocator's variable only then."""
 
@@ -199,7 +202,7 @@ def use_expandable_segments() -> None:
         change = change or find("cuda.memory._set_allocator_settings")
         change(",".join(filter(None, [settings, "expandable_segments:True"])))
 
-    _this.when_cuda_starts(switch_on)
+    when_cuda_starts(switch_on)
 
 
 def is_tracing() -> bool:
