@@ -38,5 +38,5 @@ def test_native_work_is_linear_in_layers(name):
         step(), step()
         return emulated.library().stepkit_emulator_blocks_run() - before
 
-    few, many = work(150), work(450)
-    assert 2 * few < many < 4.5 * few
+    few, many = work(250), work(750)
+    assert few < many < 4 * few

@@ -123,3 +123,22 @@ def test_logits_that_do_not_fit_run_in_chunks_as_beside_blocks_compiled_by_hand(
     assert (report.overshoot_bytes, len(report.approximations)) == (0, 2)
     budget.close()
     assert_as_accurate(ours, model, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it
+@pytest.mark.parametrize("bucket_mib", [25, 0.05])
+def test_under_ddp_which_cuts_the_graph_at_its_buckets_first(on, tmp_path, monkeypatch, bucket_mib):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 50_000)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model, compiled, budget = prepare(on, 9 * MiB, exact=False)
+        wrapped = nn.parallel.DistributedDataParallel(compiled, bucket_cap_mb=bucket_mib)
+        tokens = torch.randint(32, (8, 512), device=on.name)
+        ours = [gradients(model, tokens, wrapped, budget) for _ in range(4)][-1]
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (budget.report().overshoot_bytes, len(budget.report().approximations)) == (0, 1)
+    budget.close()
+    assert_as_accurate(ours, model, tokens)

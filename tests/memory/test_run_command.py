@@ -138,6 +138,53 @@ def test_an_unmodified_script_fits_and_gives_the_same_bits(tmp_path, name):
     assert len(Trace.load(tmp_path / "report/memory_trace.json").ops) > 30
 
 
+NANO_GPT = """
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up, self.down = nn.LayerNorm(64), nn.Linear(64, 96), nn.Linear(96, 64)
+
+        def forward(self, x):
+            x = x + nn.functional.scaled_dot_product_attention(*[self.norm(x)] * 3, is_causal=True)
+            return x + self.down(nn.functional.gelu(self.up(x)))
+
+    class Gpt(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wte, self.h = nn.Embedding(65, 64), nn.ModuleList(Block() for _ in range(6))
+            self.register_buffer("seen", torch.zeros(()))
+
+        def forward(self, tokens):
+            x, self.seen = self.wte(tokens)[:, None], self.seen + 1
+            for block in self.h:
+                x = block(x)
+            return nn.functional.cross_entropy((x @ self.wte.weight.T).view(-1, 65), tokens.view(-1))
+
+    optimizer = torch.optim.AdamW((model := Gpt()).parameters())
+    model = torch.compile(model, fullgraph=True)
+    for _ in range(4):
+        (loss := model(torch.randint(65, (16, 128)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        with torch.no_grad():
+            print("loss", loss.item(), model(torch.randint(65, (16, 128))).item(), model.seen.item())
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_compiles_its_whole_model_fits(tmp_path):
+    (tmp_path / "train.py").write_text(COMMON + textwrap.dedent(NANO_GPT))
+    eager = textwrap.dedent(NANO_GPT).replace("torch.compile(model, fullgraph=True)", "model")
+    plain = python(tmp_path, "-c", COMMON + eager)
+    ours = python(tmp_path, "-m", "stepkit", "run", "--budget", "10MiB", "train.py")
+    expected, losses = (
+        [float(each) for line in re.findall("^loss (.*)", done.stdout, re.M) for each in line.split()]
+        for done in (plain, ours)
+    )
+    assert (ours.returncode, len(expected), losses) == (0, 12, pytest.approx(expected, rel=1e-4)), ours.stderr
+    assert "a compiled graph was cut" in ours.stdout
+
+
 AWKWARD = """
     import concurrent.futures, multiprocessing, numpy as np, warnings
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -251,6 +251,8 @@ void Engine::await(const std::vector<Use>& uses) {
 Bytes Engine::margin() const {
   const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan();
   if (!meter_.usage()) return 0;
+  // A plan that is not to swap may use half of its margin before the engine evicts to restore it.
+  if (plan && !policy_.may_swap && !plan->refusal) return plan->margin / 2;
   return plan ? plan->margin : mover_.pressured ? policy_.margin(meter_.ceiling()) : 0;
 }
 

@@ -8,6 +8,19 @@ import os
 import sys
 
 
+class _Warner:
+    """Most Python programs that a script starts never import PyTorch, and need no budget."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch.nn":
+            print(
+                "stepkit: no budget is kept in",
+                sys.executable,
+                "as it cannot import stepkit",
+                file=sys.stderr,
+            )
+
+
 def _begin() -> None:
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
@@ -28,10 +41,8 @@ def _begin() -> None:
     loaded = set(sys.modules)
     try:
         from stepkit._run.process import begin_in_child
-    except ImportError:
-        sys.stderr.write(
-            "stepkit: no budget is kept in " + sys.executable + ", which cannot import stepkit\n"
-        )
+    except Exception:
+        sys.meta_path.insert(0, _Warner())
     else:
         if settings:
             begin_in_child(settings, loaded)

@@ -57,7 +57,7 @@ def free_lasting(tensor: LastingTensor, is_on_gpu: bool) -> Change:
 
 def narrower_state(optimizers: list[Any]) -> Change:
     moments = (
-        own.get(name)
+        dict.get(own, name)  # an 8-bit state's own `get` would decode the moment
         for each in optimizers
         for own in each.state.values()
         if isinstance(own, dict)

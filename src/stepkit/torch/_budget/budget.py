@@ -21,7 +21,7 @@ from ..._interrupts import entry, uninterrupted
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
-from .._compat import patches, private
+from .._compat import patches
 from .._compat.events import Subscription
 from .._gradients.parameters import with_hooks
 from .accounting import MemoryAccounting, StepFigures
@@ -30,9 +30,8 @@ from .memory import State, TorchMemory, failed_request
 from .modules import StepParts, refuse_wrappers
 from .recomputer import Recomputer
 from .saved import SavedTensorHooks
-from .stored import extras_of, has_subclass_weight
 from .updates import UpdateHooks
-from .weights import WeightHooks
+from .weights import WeightHooks, take_model_from_cpu
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -42,28 +41,6 @@ _this_thread = threading.local()
 before_new_budget: list[Callable[[], None]] = []
 # Those that have a model or an optimizer, and have not been closed.
 _with_state: "weakref.WeakSet[Budget]" = weakref.WeakSet()
-
-
-def _take_model_from_cpu(state: State, model: torch.nn.Module) -> None:
-    """`model.to` would put the whole model on the GPU, and have each RNN gather its weights there."""
-    device = state.memory.device
-    for module in model.modules():
-        if has_subclass_weight(module):  # it knows how to move or quantise itself
-            private.convert_own_tensors(module, lambda tensor: tensor.to(device))
-            state.adopt([*module.parameters(recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
-            state.evict()
-    parameters = list(model.parameters())
-    extras = [each for module in model.modules() for each in extras_of(module)]
-    state.take_from_cpu([*parameters, *extras], _core.Kind.WEIGHTS)
-    state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
-    state.adopt_gradients(parameters)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, buffer.to(device))
-    for parameter in parameters:
-        for tensor in (parameter, parameter.grad):
-            if tensor is not None and tensor.device != device:
-                tensor.data = tensor.data.to(device)
 
 
 def _latest_uncaught_error() -> BaseException | None:
@@ -261,7 +238,7 @@ class Budget(Swapping):
         self._drop_state()
         state = self._make_parts(memory)
         if takes and self._model is not None:
-            _take_model_from_cpu(state, self._model)
+            take_model_from_cpu(state, self._model)
         for hooks in map(self._hook_updates, self._optimizers()):
             if takes:
                 hooks.take_from_cpu()

@@ -37,6 +37,17 @@ _PARTS_FOR_PAGES = 32
 _PARTS_OF_SMALL_WEIGHT = 1024
 
 
+def _unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
+    """The compiler traces a module's registration hooks when a forward pass assigns to a buffer."""
+
+    def call(*given: Any) -> None:
+        if not torch.compiler.is_compiling():
+            untraced(*given)
+
+    untraced = _core.outside_compiler(hook)
+    return call
+
+
 def _drop_pages(file: UntypedStorage, data: int, nbytes: int) -> None:
     """The reference to `file` keeps the memory mapped until then."""
     _core.drop_unwritten_pages(data, nbytes)
@@ -53,7 +64,7 @@ class CpuLoading:
         self._events.add_listener(loaders.MAPPED_FILE, self._watch)
         self._events.add_listener(loaders.STORAGE_SLICE, self._note_slice)
         # A script may build a model before a step has ended, as after a trial call of another model.
-        building = _core.outside_compiler(lambda *given: None if is_in_model() else self.resume())
+        building = _unless_compiling(lambda *given: None if is_in_model() else self.resume())
         self._events.add_handle(register_module_parameter_registration_hook(building))
         # From then on the budget is the GPU's.
         private.when_cuda_starts(self._overflow.close)
@@ -96,10 +107,10 @@ class GpuLoading:
             register_module_parameter_registration_hook,
             register_module_buffer_registration_hook,
         ):
-            self._events.add_handle(register(_core.outside_compiler(self._on_registration)))
+            self._events.add_handle(register(_unless_compiling(self._on_registration)))
         self._events.add_listener(loaders.CONVERSION, lambda _, module: self._adopt_module(module))
         loaders.restore_first(self._restore)
-        after_import("transformers", self._slow_down_transformers)
+        after_import("transformers.modeling_utils", self._slow_down_transformers)
 
     def close(self) -> None:
         self._is_closed = True
@@ -146,16 +157,15 @@ class GpuLoading:
         """With a `device_map`, it first allocates the whole model's size on the GPU, to warm the allocator
         up. Then its threads copy weights there faster than the engine could move them out.
         """
+        module: Any = sys.modules["transformers.modeling_utils"]
+        if not (warm_up := getattr(module, "caching_allocator_warmup", None)):
+            return
 
-        def skip_warm_up() -> None:
-            module: Any = sys.modules["transformers.modeling_utils"]
-
-            @functools.wraps(warm_up := module.caching_allocator_warmup)
-            def instead(*args: Any, **kwargs: Any) -> None:
-                if self._is_closed:
-                    return warm_up(*args, **kwargs)  # type: ignore[no-any-return]
+        @functools.wraps(warm_up)
+        def instead(*args: Any, **kwargs: Any) -> None:
+            if self._is_closed or not torch.cuda.is_available():
+                warm_up(*args, **kwargs)
+            else:
                 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
 
-            module.caching_allocator_warmup = instead
-
-        after_import("transformers.modeling_utils", skip_warm_up)
+        module.caching_allocator_warmup = instead

@@ -24,6 +24,28 @@ from .stored import extras_of, has_subclass_weight, tensors_under
 _PARTS_FOR_CASTS = 16
 
 
+def take_model_from_cpu(state: State, model: nn.Module) -> None:
+    """`model.to` would put the whole model on the GPU, and have each RNN gather its weights there."""
+    device = state.memory.device
+    for module in model.modules():
+        if has_subclass_weight(module):  # it knows how to move or quantise itself
+            private.convert_own_tensors(module, lambda tensor: tensor.to(device))
+            state.adopt([*module.parameters(recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
+            state.evict()
+    parameters = list(model.parameters())
+    extras = [each for module in model.modules() for each in extras_of(module)]
+    state.take_from_cpu([*parameters, *extras], _core.Kind.WEIGHTS)
+    state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
+    state.adopt_gradients(parameters)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.to(device))
+    for parameter in parameters:
+        for tensor in (parameter, parameter.grad):
+            if tensor is not None and tensor.device != device:
+                tensor.data = tensor.data.to(device)
+
+
 def _custom_nodes(output: object, first_node: int) -> Iterator[Any]:
     """The nodes of custom Functions that a call has made, given the number of its first node."""
     waiting = [private.node_of(each) for each in private.leaves_of(output) if isinstance(each, Tensor)]
@@ -47,9 +69,7 @@ class WeightHooks:
         self.special_layers: set[int] = set()
         self.moves_casts = False
         self._casts = Casts(state)
-        self._outer_ddp: weakref.WeakSet[nn.Module] = (
-            weakref.WeakSet()
-        )  # made around the model, and seen since
+        self._outer_ddp = weakref.WeakSet[nn.Module]()  # made around the model, and seen since
         # By the id of each parameter that has our gradient hooks: whether the program has its own on it.
         self._hooked: dict[int, bool] = {}
         self._gradients_get_held = False  # as by a collective that a hook starts

@@ -23,7 +23,11 @@ def _offering_graphs(_: None, found: Any) -> Any:
         compile_graph = functools.partial(found, backend, **options)
         # The eager back end saves each tensor as it goes, as a model that is not compiled does.
         for listener in () if backend.compiler_name == "eager" else list(graph_listeners):
+            counts = _find("_dynamo.utils", "counters")["aot_autograd"]
+            before = counts["total"]
             if (compiled := listener(graph, inputs, compile_graph)) is not None:
+                # DDP's own splitter reads this count, to tell whether it may run the result on fake tensors.
+                counts["total"] = before
                 return compiled
         return compile_graph(graph, inputs)
 
@@ -84,7 +88,7 @@ class _Traced(Exception):
 
 def passes_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[fx.Graph]:
     """The forward and the backward pass in ATen's ops, as Inductor would get them. Without gradients there
-    is only the first.
+    is only the first, and there is neither if the graph cannot be traced.
     """
     min_cut = _find("_functorch.partitioners", "min_cut_rematerialization_partition")
 
@@ -101,6 +105,8 @@ def passes_of(graph: fx.GraphModule, inputs: Sequence[Any]) -> list[fx.Graph]:
             trace(graph, inputs, stop, partition_fn=stop_after_partition, decompositions=decompositions)
     except _Traced as traced:
         return [each.graph for each in traced.args]
+    except Exception:  # the program's own back end may not need this trace, and otherwise reports the cause
+        return []
     return []
 
 
