@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stepkit.swap import BudgetError
 
@@ -56,7 +57,8 @@ def gradients(model, tokens, call=None, block=None):
     model.zero_grad()
     with block or contextlib.nullcontext():
         (model if call is None else call)(tokens).backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters()]).double().cpu().numpy()
+    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return torch.cat(found).double().cpu().numpy()
 
 
 def assert_as_accurate(ours, model, tokens):
@@ -85,6 +87,71 @@ def test_a_graph_that_does_not_fit_is_cut_with_one_warning(on, backend):
     budget.close()
     assert_as_accurate(results[-1], model, tokens)
     assert_as_accurate(gradients(model, tokens, compiled), model, tokens)
+
+
+class Attention(Block):
+    def forward(self, x):
+        heads = x.unflatten(1, (-1, 8))
+        with sdpa_kernel(SDPBackend.MATH):
+            heads = F.scaled_dot_product_attention(heads, heads, heads)
+        return super().forward(heads.flatten(1, 2))
+
+
+class Distillation(Gpt):
+    """The teacher runs in a mode of its own, between two parts of the student."""
+
+    def __init__(self, mode, kind):
+        super().__init__(depth=3)
+        self.teacher, self.later = (nn.Sequential(*(kind() for _ in range(3))) for _ in range(2))
+        self.mode, self.between = mode, nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, tokens):
+        x = embedded = self.transformer.wte(tokens)
+        for block in self.transformer.h:
+            x = block(x)
+        x = self.between(x)
+        with self.mode():
+            target = self.teacher(embedded)
+        return F.mse_loss(self.later(x), target.clone())
+
+
+MODES = {
+    "no_grad": (lambda: torch.no_grad(), Block),
+    "inference_mode": (lambda: torch.inference_mode(), Block),
+    "sdpa_kernel around blocks": (lambda: sdpa_kernel(SDPBackend.MATH), Block),
+    "sdpa_kernel in blocks": (lambda: torch.no_grad(), Attention),
+}
+
+
+@pytest.mark.slow(but="[no_grad")
+@pytest.mark.parametrize("name", MODES)
+def test_modes_that_the_forward_pass_switches_apply_where_they_did(on, name):
+    model, compiled, budget = prepare(on, 8 * MiB, lambda: Distillation(*MODES[name]), exact=False)
+    tokens = torch.randint(32, (8, 512), device=on.name)
+    ours = [gradients(model, tokens, compiled, budget) for _ in range(2)][-1]
+    assert budget.report().approximations
+    assert (torch.is_grad_enabled(), torch.backends.cuda.flash_sdp_enabled()) == (True, True)
+    budget.close()
+    assert_as_accurate(ours, model, tokens)
+
+
+@pytest.mark.slow
+def test_a_part_that_cannot_be_cut_further_may_end_with_a_switch(on):
+    class Wide(nn.Sequential):
+        def forward(self, tokens):
+            x = self[2](self[1](self[0](tokens)))
+            with torch.autocast(on.name, enabled=False), sdpa_kernel(SDPBackend.MATH):
+                for _ in range(24):
+                    x = x + (x @ self[0].weight).tanh() / 8
+            return x.square().mean()
+
+    build = lambda: Wide(nn.Embedding(32, WIDTH), Block(), Block())  # noqa: E731
+    model, compiled, budget = prepare(on, 8 * MiB, build, exact=False)
+    tokens = torch.randint(32, (8, 512), device=on.name)
+    ours = gradients(model, tokens, compiled, budget)
+    assert budget.report().approximations
+    budget.close()
+    assert_as_accurate(ours, model, tokens)
 
 
 def test_a_graph_that_fits_keeps_its_bits(on):

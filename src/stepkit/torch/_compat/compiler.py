@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, is_grad_enabled, set_grad_enabled
 
 from . import private
 from .patches import Patch
@@ -61,8 +61,13 @@ def own_compilation() -> Iterator[None]:
     compiles the backward pass. So each part of a graph gets a context of its own.
     """
     context = _find("_guards", "TracingContext")(private.tracing_context().fake_mode)
-    with _find("_guards", "tracing")(context), _without_saved_tensor_hooks():
+    with _find("_guards", "tracing")(context), _without_saved_tensor_hooks(), keeping_grad_mode():
         yield
+
+
+def keeping_grad_mode() -> contextlib.AbstractContextManager[None]:
+    """Tracing a graph that switches gradients on or off really does so."""
+    return set_grad_enabled(is_grad_enabled())
 
 
 def _without_saved_tensor_hooks() -> Any:
@@ -73,6 +78,12 @@ def fake_outputs(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     mode = private.tracing_context().fake_mode
     with _without_saved_tensor_hooks(), mode:
         return _find("_dynamo.utils", "deepcopy_to_fake_tensor")(graph, mode)(*inputs)
+
+
+def carries(switch: fx.Node) -> bool:
+    """Whether `split_module` repeats this switch of a mode in each part that it applies to."""
+    names = "_C._set_grad_enabled", "amp._enter_autocast", "amp._exit_autocast"
+    return switch.target in map(private.find, names)
 
 
 def forget_sources(part: fx.GraphModule, whole: fx.GraphModule) -> None:

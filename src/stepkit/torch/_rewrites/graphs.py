@@ -80,14 +80,33 @@ def _blocks_of(node: fx.Node) -> list[tuple[str, str]]:
     ]
 
 
+def _is_switch(node: fx.Node) -> bool:
+    """Whether it enters or leaves a mode, as `no_grad` and `sdpa_kernel` do. Such a node is in no module."""
+    has_value = any("example_value" in each.meta for each in (node, *node.all_input_nodes))
+    return node.op == "call_function" and not has_value
+
+
 def _runs_of(nodes: list[fx.Node]) -> list[list[fx.Node]]:
-    """Groups consecutive nodes by the outermost repeated block that they are in."""
+    """Groups consecutive nodes by the outermost repeated block that they are in.
+
+    Only the modes of gradients and autocast carry over from part to part. So if another is switched outside
+    the blocks, everything from the first such switch to the last is one run.
+    """
     calls = Counter(siblings for siblings, _ in {block for node in nodes for block in _blocks_of(node)})
 
     def block_of(node: fx.Node) -> str | None:
         return next((call for siblings, call in _blocks_of(node) if calls[siblings] > 1), None)
 
-    return [list(run) for _, run in itertools.groupby(nodes, block_of)]
+    labels: list[object] = [*map(block_of, nodes)]
+    ops = [place for place, node in enumerate(nodes) if not _is_switch(node)]
+    for before, after in itertools.pairwise(ops):
+        if labels[before] == labels[after]:
+            labels[before:after] = [labels[before]] * (after - before)
+    bound = [place for place, node in enumerate(nodes) if _is_switch(node) and not compiler.carries(node)]
+    if any(labels[place] is None for place in bound):
+        labels[bound[0] : bound[-1] + 1] = [object()] * (bound[-1] + 1 - bound[0])
+    runs = itertools.groupby(zip(nodes, labels, strict=True), operator.itemgetter(1))
+    return [[node for node, _ in run] for _, run in runs]
 
 
 def cut(graph: fx.GraphModule, most_merged: int) -> fx.GraphModule | None:
@@ -101,7 +120,7 @@ def cut(graph: fx.GraphModule, most_merged: int) -> fx.GraphModule | None:
     for run in runs:
         weights = {each for node in run for each in node.all_input_nodes if each.op == "placeholder"}
         own = 2 * sum(map(_bytes_made, [*run, *weights]))
-        if size and size + own > most_merged:
+        if size and own and size + own > most_merged:
             number, size = number + 1, 0
         parts |= dict.fromkeys(run, number)
         size += own
@@ -135,8 +154,12 @@ class _PartBuilder(fx.Interpreter):
             output.args = ((),)
         part.recompile()
         compiler.forget_sources(part, self._whole)
-        outputs = compiler.fake_outputs(part, args)
+        # A part may switch gradients on or off. It is built in the mode that it is called in.
+        with compiler.keeping_grad_mode():
+            outputs = compiler.fake_outputs(part, args)
+            leaves_enabled = torch.is_grad_enabled()
         setattr(self.module, target, Part(self._build(part, args), gives_one))
+        torch.set_grad_enabled(leaves_enabled)
         return outputs[0] if gives_one else outputs
 
 
@@ -144,5 +167,6 @@ def with_built_parts(
     parts: fx.GraphModule, whole: fx.GraphModule, inputs: Sequence[Any], build: compiler.Backend
 ) -> Callable[..., Any]:
     """`build` is given each part with fake inputs, and returns what is to run in its place."""
-    _PartBuilder(parts, whole, build).run(*inputs)
+    with compiler.keeping_grad_mode():
+        _PartBuilder(parts, whole, build).run(*inputs)
     return parts.forward
