@@ -216,4 +216,5 @@ def print_result(text: str) -> None:
 def print_problem(text: str) -> None:
     if sys.__stderr__:
         with contextlib.suppress(OSError, ValueError):
-            print(f"stepkit: {text}", file=sys.__stderr__, flush=True)
+            # In one write, so that the lines of several processes do not run together.
+            print(f"stepkit: {text}\n", end="", file=sys.__stderr__, flush=True)

@@ -158,3 +158,32 @@ def test_a_child_sees_its_own_environment_and_its_overrun_fails_the_job(tmp_path
     assert plain.stdout.count("True") >= 3
     assert ours.stdout.partition("\nstepkit: 1 step")[0] == plain.stdout
     assert (ours.returncode, "the last step did not fit" in ours.stderr) == (1, True), ours.stderr
+
+
+STARTERS = {
+    "a shell that extends the path": "os.system(f'PYTHONPATH=lib:$PYTHONPATH {sys.executable} middle.py')",
+    "a changed path": "os.environ['PYTHONPATH'] += ':lib'\nos.system(f'{sys.executable} middle.py')",
+    "posix_spawn": "os.waitpid(os.posix_spawn(sys.executable, command, environment), 0)",
+    "a script that replaces itself": "os.execve(sys.executable, command, environment)",
+}
+
+
+@pytest.mark.slow(but="[a script that replaces itself]")
+@pytest.mark.parametrize("name", STARTERS)
+def test_a_grandchild_has_the_user_s_path_and_the_budget(tmp_path, monkeypatch, name):
+    for folder in ("lib", "temporary"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    (tmp_path / "lib/own_library.py").touch()
+    (tmp_path / "start.py").write_text(
+        "import os, sys\n"
+        "command = [sys.executable, 'middle.py']\n"
+        "environment = os.environ | {'PYTHONPATH': 'lib:' + os.environ['PYTHONPATH']}\n" + STARTERS[name]
+    )
+    (tmp_path / "middle.py").write_text(
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])"
+    )
+    write(tmp_path, "import own_library\nstack()(torch.ones(256)).sum().backward()")
+    done = python(tmp_path, "-m", "stepkit", "run", "--budget", "8MiB", "start.py")
+    assert (done.returncode, "stepkit: 1 step. " in done.stdout) == (0, True), done.stderr
+    assert not list(tmp_path.glob("temporary/stepkit*"))

@@ -21,28 +21,54 @@ _SITE = str(Path(__file__).with_name("child_site"))
 _IGNORES_PATH = re.compile(r"-[bBdiOPqRsuvx]*[EIS]\w*")
 
 
+def _with_site(path: str | bytes | None = None) -> str:
+    entries = os.fsdecode(path).split(os.pathsep) if path else []
+    return os.pathsep.join([_SITE, *(entry for entry in entries if entry != _SITE)])
+
+
 class Children:
     """It lasts for the rest of the process."""
 
     def __init__(self) -> None:
         self._settings = ""
         self._on_start: Callable[[bool], None] = lambda is_worker: None
+        self._putenv = os.putenv
+        self._wrap_os()
         self._wrap_popen()
         after_import("multiprocessing.process", self._wrap_multiprocessing)
 
     def pass_on(self, settings: str, on_start: Callable[[bool], None]) -> None:
         """A child of `multiprocessing` calls `on_start` first, with whether it is a DataLoader's worker."""
         self._settings, self._on_start = settings, on_start
-        self._export()
+        self._putenv("PYTHONPATH", _with_site(os.environ.get("PYTHONPATH")))
+        self._putenv("STEPKIT_RUN", settings)
 
-    def _variables(self, environment: Mapping[Any, Any]) -> dict[str, str]:
-        given = os.fsdecode(environment.get("PYTHONPATH") or environment.get(b"PYTHONPATH") or "")
-        path = given if given.startswith(_SITE) else os.pathsep.join(filter(None, [_SITE, given]))
-        return {"PYTHONPATH": path, "STEPKIT_RUN": self._settings}
+    def _completed(self, environment: Mapping[Any, Any]) -> dict[str, Any]:
+        given = {os.fsdecode(name): value for name, value in environment.items()}
+        return given | {"PYTHONPATH": _with_site(given.get("PYTHONPATH")), "STEPKIT_RUN": self._settings}
 
-    def _export(self) -> None:
-        for name, value in self._variables(dict(os.environ)).items():
-            os.putenv(name, value)
+    def _wrap_os(self) -> None:
+        """`os.environ` passes its changes on through `putenv` and `unsetenv`."""
+
+        def keeping_site(change: Any) -> Any:
+            @functools.wraps(change)
+            def call(name: Any, *value: Any) -> None:
+                change(name, *value)
+                if os.fsdecode(name) == "PYTHONPATH":
+                    self._putenv(name, _with_site(*value))
+
+            return call
+
+        def completing(start: Any) -> Any:
+            @functools.wraps(start)
+            def call(path: Any, argv: Any, env: Any, **options: Any) -> Any:
+                return start(path, argv, env if env is None else self._completed(env), **options)
+
+            return call
+
+        os.putenv, os.unsetenv = keeping_site(os.putenv), keeping_site(os.unsetenv)
+        for name in ("execve", "posix_spawn", "posix_spawnp"):
+            setattr(os, name, completing(getattr(os, name)))
 
     def _wrap_popen(self) -> None:
         construct: Any = subprocess.Popen.__init__
@@ -50,22 +76,15 @@ class Children:
         @functools.wraps(construct)
         def start(process: Any, args: Any, *others: Any, **options: Any) -> None:
             _say_if_out_of_reach(args)
-            self._export()
             if options.get("env") is not None:
-                given = {os.fsdecode(name): value for name, value in options["env"].items()}
-                options["env"] = given | self._variables(given)
+                options["env"] = self._completed(options["env"])
             construct(process, args, *others, **options)
 
         subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
 
     def _wrap_multiprocessing(self) -> None:
         kind = sys.modules["multiprocessing.process"].BaseProcess
-        start, bootstrap = kind.start, kind._bootstrap
-
-        @functools.wraps(start)
-        def export_and_start(process: Any) -> None:
-            self._export()
-            start(process)
+        bootstrap = kind._bootstrap
 
         @functools.wraps(bootstrap)
         def announce_and_run(process: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +92,7 @@ class Children:
             self._on_start(home.startswith("torch.utils.data."))
             return bootstrap(process, *args, **kwargs)
 
-        kind.start, kind._bootstrap = export_and_start, announce_and_run
+        kind._bootstrap = announce_and_run
 
 
 def _say_if_out_of_reach(command: object) -> None:

@@ -1,9 +1,15 @@
 """Runs a program within a budget, and says where its memory went."""
 
+import atexit
+import json
+import os
 import shutil
+import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
+from .._imports import hide_standard_modules
 from .._script import Program, output_folder, print_problem
 from ..swap._sizes import UNLIMITED, parse_size
 from .outcome import Mailbox, labelled, present
@@ -32,20 +38,37 @@ def _report(process: Process, mailbox: Mailbox, folder: Path | None, status: int
     return status or int(any(each.did_not_fit for each in outcomes.values()))
 
 
+def _finish(process: Process, settings: Settings, status: int) -> int:
+    """A forked child that returns here has nothing to report."""
+    if os.getpid() != settings.first_pid:
+        return status
+    try:
+        return _report(
+            process, Mailbox(settings.mailbox), Path(settings.folder) if settings.folder else None, status
+        )
+    except (OSError, RuntimeError, MemoryError) as error:
+        print_problem(f"the report could not be made: {error}")
+        return status or 1
+    finally:
+        shutil.rmtree(settings.mailbox, ignore_errors=True)
+
+
 def run(program: Program, budget: str | None, output: str | None, exact: bool | None) -> int:
     parse_size("run", "--budget", UNLIMITED if budget is None else budget)
-    folder = None if output is None else output_folder(output)
-    mailbox = tempfile.mkdtemp(prefix="stepkit-")
+    folder = None if output is None else str(output_folder(output))
+    settings = Settings(budget, exact, tempfile.mkdtemp(prefix="stepkit-"), folder, os.getpid())
+    process, status = Process(settings, is_first=True), 1
     try:
-        process = Process(Settings(budget, exact, mailbox), is_first=True)
         status = program.run()
-        if program.is_in_fork():
-            return status
-        try:
-            return _report(process, Mailbox(mailbox), folder, status)
-        except (OSError, RuntimeError, MemoryError) as error:
-            print_problem(f"the report could not be made: {error}")
-            return status or 1
     finally:
-        if not program.is_in_fork():
-            shutil.rmtree(mailbox, ignore_errors=True)
+        status = _finish(process, settings, status)
+    return status
+
+
+def begin_in_child(text: str, loaded_before: Collection[str]) -> None:
+    """A script that replaces itself, by `os.exec*`, is still the first process, and so makes the report."""
+    settings = Settings(*json.loads(text))
+    process = Process(settings, is_first := os.getpid() == settings.first_pid)
+    if is_first:
+        atexit.register(lambda: _finish(process, settings, int(hasattr(sys, "last_value"))))
+    hide_standard_modules(loaded_before)

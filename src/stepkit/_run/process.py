@@ -3,12 +3,11 @@
 import json
 import re
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._core import size_text
-from .._imports import after_import, hide_standard_modules
+from .._imports import after_import
 from .._memory import use_cpu_allocator, use_virtual_memory
 from .._script import print_problem
 from .._timing.ranks import rank_in_job
@@ -24,6 +23,8 @@ class Settings(NamedTuple):
     budget: str | None
     exact: bool | None
     mailbox: str
+    folder: str | None  # for the report's files
+    first_pid: int
 
 
 def _resident_peak() -> int:
@@ -101,8 +102,3 @@ class Process:
         return Outcome(
             self.rank, tally.steps, dict(tally.calls), peak, _resident_peak(), *worst, problems, bool(overrun)
         )
-
-
-def begin_in_child(settings: str, loaded_before: Collection[str]) -> None:
-    Process(Settings(*json.loads(settings)), is_first=False)
-    hide_standard_modules(loaded_before)

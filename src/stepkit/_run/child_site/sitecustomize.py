@@ -1,6 +1,6 @@
 """Python runs this file as it starts, in each process that a script under `stepkit run` starts.
 
-Its folder is first in such a process's PYTHONPATH. The process may be of any version of Python, and may not
+Its folder is in such a process's PYTHONPATH. The process may be of any version of Python, and may not
 have stepkit, so the file uses nothing else until it has checked.
 """
 
@@ -24,9 +24,9 @@ class _Warner:
 def _begin() -> None:
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
-    rest = os.environ.pop("PYTHONPATH", "").partition(os.pathsep)[2]
-    if rest:
-        os.environ["PYTHONPATH"] = rest
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != folder]
+    if any(rest):
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     settings = os.environ.pop("STEPKIT_RUN", "")
 
     # This file hides any other of its name, such as Debian's.
@@ -40,7 +40,7 @@ def _begin() -> None:
 
     loaded = set(sys.modules)
     try:
-        from stepkit._run.process import begin_in_child
+        from stepkit._run.command import begin_in_child
     except Exception:
         sys.meta_path.insert(0, _Warner())
     else:
