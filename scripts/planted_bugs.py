@@ -31,7 +31,7 @@ BUGS = {
         "csrc/cuda/reduce.cu", "  synchronize_stream(queue);\n", "", "cuda span_the_cpu"
     ),
     "no barrier": Bug("csrc/cuda/reduce.cu", "  __syncthreads();\n", "", "norms cuda and long_lists"),
-    "half a mask": Bug("csrc/cuda/exchange.cu", "0xffffffffu;", "0xffffu;", "quantizer cuda and by_hand"),
+    "half a mask": Bug("csrc/cuda/elements.cuh", "0xffffffffu;", "0xffffu;", "quantizer cuda and by_hand"),
     "a wait during capture": Bug(
         "csrc/cuda/elementwise.cu",
         "  const DeviceScope scope(queue.device);\n",

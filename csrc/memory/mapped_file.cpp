@@ -161,6 +161,11 @@ void MappedFile::keep_pages(const char* mapped) {
   registry().mappings.at(mapped).keeps_pages = true;
 }
 
+bool MappedFile::is_copy_on_write(const char* mapped) {
+  const std::lock_guard lock(registry().mutex);
+  return registry().mappings.at(mapped).is_private;
+}
+
 void MappedFile::move_after_fork() {
   const std::lock_guard lock(registry().mutex);
   for (auto& [address, mapping] : registry().mappings) {

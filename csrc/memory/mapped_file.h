@@ -28,6 +28,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   // Exempts the mapping at this address from that.
   static void keep_pages(const char* mapped);
 
+  static bool is_copy_on_write(const char* mapped);
   bool must_move() const { return must_move_; }
   // A write to a copy-on-write page takes memory that cannot be dropped, so this moves every mapping to a
   // new file, at the same address. Meanwhile only `write` may write to them.

@@ -75,6 +75,10 @@ bool Overflow::owns(Address data) {
   return blocks_.count(data);
 }
 
+bool Overflow::is_copy_on_write(Address data) {
+  return owns(data) && MappedFile::is_copy_on_write(reinterpret_cast<const char*>(data));
+}
+
 void Overflow::keep_pages(Address data) {
   if (owns(data)) MappedFile::keep_pages(reinterpret_cast<const char*>(data));
 }

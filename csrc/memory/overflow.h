@@ -31,6 +31,8 @@ class Overflow {
   // Takes any pointer. Returns false unless `allocate` gave it.
   bool release(void* data) noexcept;
   bool owns(Address data);
+  // True for a block that is older than a fork. Takes any address.
+  bool is_copy_on_write(Address data);
   // The pages of a block stay from now on, since its tensor counts towards the budget. Takes any address.
   void keep_pages(Address data);
 

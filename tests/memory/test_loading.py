@@ -67,6 +67,40 @@ def test_building_converting_saving_and_resuming_stay_within_the_budget(tmp_path
     assert growth_of(as_plain(tmp_path, "48MiB", "train.py")) < 192 * MiB
 
 
+@pytest.mark.subprocess
+@pytest.mark.slow(but="[mapped]")
+@pytest.mark.parametrize("origin", ["mapped", "forked"])
+def test_a_resume_over_copy_on_write_weights_stays_within_the_budget(tmp_path, origin):
+    write(
+        tmp_path,
+        MEASURED
+        + """
+    from safetensors.torch import load_file, save_file
+
+    def job(depth):
+        build = lambda: nn.Sequential(*(nn.Linear(512, 512) for _ in range(depth)))
+        for name in ("base", "resumed"):
+            save_file(build().state_dict(), name)
+        before, model = begin_count(), build()
+        if sys.argv[1] == "mapped":
+            model.load_state_dict(load_file("base"), assign=True)
+        elif not os.fork():
+            os._exit(0)
+        alias = model[0].weight.detach()
+        model.load_state_dict(load_file("resumed"))
+        assert alias.data_ptr() == model[0].weight.data_ptr()
+        print("grew by" * (depth > 1), resident("VmHWM") - before)
+        return model
+
+    job(1)
+    model = job(160)
+    train(model, torch.optim.SGD(model.parameters()), lambda model: model(torch.ones(512)).sum())
+    show(model)
+    """,
+    )
+    assert growth_of(as_plain(tmp_path, "32MiB", "train.py", origin)) < 100 * MiB
+
+
 LIBRARIES = """
     import peft, safetensors.torch, torchao.quantization, transformers
     from transformers import BitsAndBytesConfig, TorchAoConfig

@@ -27,12 +27,15 @@ def largest_lasting(counts: Callable[[Tensor], int]) -> list[LastingTensor]:
         if type(each) is Tensor and (size := counts(each)):
             known = found.get(key := id(each.untyped_storage()))
             found[key] = known if known and known[1].numel() >= each.numel() else (size, each)
-    largest = sorted(found.values(), key=lambda pair: -pair[0])[:4]
+    return labelled(sorted(found.values(), key=lambda pair: -pair[0])[:4])
+
+
+def labelled(sizes_and_tensors: list[tuple[int, Tensor]]) -> list[LastingTensor]:
     # Reading a function's local variables would keep them alive, so only the script's own have names.
     variables = {id(value): f"`{name}`" for name, value in list(vars(sys.modules["__main__"]).items())}
     return [
         LastingTensor(size, f"{variables.get(id(each), 'a tensor')}, {StepParts.describe_tensor(each)}")
-        for size, each in largest
+        for size, each in sizes_and_tensors
     ]
 
 

@@ -129,6 +129,10 @@ class Diagnosis:
             return f"layer {names[layer]}" if names.get(layer) else "the model"
 
         notes = accounting.largest.at(layer)
+        sliced = advice.labelled(
+            [(each.size, whole) for each in notes if each.whole and (whole := each.whole()) is not None]
+        )
+        notes = [each for each in notes if not each.whole or each.whole() is None]
         rows = {f"{each.tensor}: {each.role.replace('{}', name_of(each.layer))}": each.size for each in notes}
         temporaries = self._state.swapper.latest_temporaries()
         if phase == "before forward" and not temporaries:
@@ -137,6 +141,8 @@ class Diagnosis:
         # A result that the accounting has noted too has a better name there.
         listed = {(each.tensor, each.size) for each in notes}
         named, lasting = self._named((each for each in temporaries if each[3:] not in listed), names, needed)
+        lasting = sorted({*lasting, *sliced}, reverse=True)
+        rows |= {each.label: each.nbytes for each in sliced}
         rows = dict(Counter(rows | named).most_common(_MOST_LISTED))
         place = phase + f", at {name_of(layer)}" * bool(layer) + f", after {name_of(after)}" * bool(after)
         lines = [".", f"That was {place}." + " The largest tensors there:" * bool(rows)]

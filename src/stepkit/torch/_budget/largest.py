@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from .._compat import private
 from .modules import StepParts
 
 _MOST_KEPT = 12
@@ -21,6 +22,7 @@ class Note(NamedTuple):
     layer: int
     storage: "weakref.ref[UntypedStorage] | None"  # None for a weight
     is_logits: bool = False
+    whole: "weakref.ref[Tensor] | None" = None  # if it is a slice, as a batch may be of a data set
 
 
 class LargestTensors:
@@ -42,6 +44,8 @@ class LargestTensors:
         )
 
     def _add(self, tensor: Tensor, storage: UntypedStorage, role: str, layer: int, is_logits: bool) -> None:
+        base = getattr(tensor, private.base_name)
+        is_slice = base is not None and not base.requires_grad and 2 * tensor.numel() <= base.numel()
         note = Note(
             storage.nbytes(),
             StepParts.describe_tensor(tensor),
@@ -50,6 +54,7 @@ class LargestTensors:
             layer,
             weakref.ref(storage),
             is_logits,
+            weakref.ref(base) if is_slice else None,
         )
         self.notes = sorted([note, *self.notes], key=lambda each: -each.size)[:_MOST_KEPT]
         if len(self.notes) == _MOST_KEPT:

@@ -19,10 +19,11 @@ from torch.nn.modules.module import (
 )
 
 from ... import _core
+from ..._frameworks.torch import inference_mode
 from ..._imports import after_import
 from .._compat import loaders, private
 from .._compat.events import Subscription
-from .memory import State
+from .memory import State, is_plain
 from .stored import extras_of, unwrapped
 
 # What is loaded may never become movable, as a checkpoint that the script keeps does not. So before the first
@@ -59,10 +60,12 @@ class CpuLoading:
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
         self._mapped = weakref.WeakSet[UntypedStorage]()
+        self._slices = weakref.WeakKeyDictionary[UntypedStorage, int]()  # of those, with their addresses
         self._checkpoints: list[weakref.finalize[Any, Any]] = []
         self._events = Subscription()
         self._events.add_listener(loaders.MAPPED_FILE, self._watch)
         self._events.add_listener(loaders.STORAGE_SLICE, self._note_slice)
+        self._events.add_listener(loaders.OVERWRITING, lambda _, module: self._prepare_for_writes(module))
         # A script may build a model before a step has ended, as after a trial call of another model.
         building = _unless_compiling(lambda *given: None if is_in_model() else self.resume())
         self._events.add_handle(register_module_parameter_registration_hook(building))
@@ -80,6 +83,24 @@ class CpuLoading:
         """A tensor that is converted as it is loaded dies at once, but the whole file stays mapped."""
         if isinstance(part, UntypedStorage) and file in self._mapped:
             weakref.finalize(part, _drop_pages, file, part.data_ptr(), part.nbytes()).atexit = False
+            self._slices[part] = part.data_ptr()
+
+    def _is_copy_on_write(self, tensor: Tensor) -> bool:
+        data = (storage := tensor.untyped_storage()).data_ptr()
+        return self._slices.get(storage) == data or self._overflow.is_copy_on_write(data)
+
+    def _prepare_for_writes(self, module: nn.Module) -> None:
+        """A write to a mapped checkpoint, or to the spill file after a fork, takes memory that cannot be
+        dropped. So such a tensor gets other memory first, unless something else may know its address.
+        """
+        with private.without_modes():
+            for each in (*private.own_parameters(module).values(), *private.own_buffers(module).values()):
+                if type(each) not in (Tensor, nn.Parameter) or not is_plain(each) or self._is_paused:
+                    continue
+                is_alone = private.tensor_use_count(each) == private.tensors_on_storage_of(each) == 1
+                if is_alone and each.is_cpu and each.is_contiguous() and self._is_copy_on_write(each):
+                    with inference_mode(each.is_inference()):
+                        each.data = each.detach().clone()
 
     def pause(self) -> None:
         """For a step, in which mapped weights count, and drop their pages when they move."""

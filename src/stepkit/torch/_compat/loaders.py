@@ -10,9 +10,11 @@ from .patches import Patch
 
 
 class Announcement:
-    """A patch that gives the listeners each result of a function, and its first argument."""
+    """A patch that gives the listeners each result of a function, and its first argument. If it `is_early`,
+    it does so before the call, with None for the result.
+    """
 
-    def __init__(self, path: str, is_static: bool = False) -> None:
+    def __init__(self, path: str, is_static: bool = False, is_early: bool = False) -> None:
         self.listeners: list[Callable[[Any, Any], None]] = []
 
         def wrap(_: None, found: Any) -> Any:
@@ -20,10 +22,10 @@ class Announcement:
 
             @functools.wraps(function)
             def announce(*args: Any, **kwargs: Any) -> Any:
-                result = function(*args, **kwargs)
+                result = None if is_early else function(*args, **kwargs)
                 for listener in list(self.listeners):
                     listener(result, args[0] if args else None)
-                return result
+                return function(*args, **kwargs) if is_early else result
 
             return staticmethod(announce) if is_static else announce
 
@@ -36,6 +38,8 @@ MAPPED_FILE = Announcement("UntypedStorage.from_file", is_static=True)
 STORAGE_SLICE = Announcement("UntypedStorage.__getitem__")
 # `to`, `cuda` and `half` call it for each module, and it returns that module.
 CONVERSION = Announcement("nn.Module._apply")
+# `load_state_dict` calls it for each module, to overwrite that module's own tensors.
+OVERWRITING = Announcement("nn.Module._load_from_state_dict", is_early=True)
 
 
 def restore_first(restore: Callable[[Any, str], Any]) -> None:
