@@ -18,11 +18,12 @@ std::string name_of(py::handle function) {
 
 TemporaryFinder::TemporaryFinder(std::shared_ptr<Storages> storages, const py::object& parts)
     : storages_(std::move(storages)),
+      swapper_(storages_->swapper.shared_from_this()),
       describe_tensor_(parts.attr("describe_tensor")),
       describe_node_(parts.attr("describe_node")),
       watch_(storages_->counts_cpu ? std::make_unique<memory::TensorWatch>() : nullptr) {
   results_.keeps_peaks = false;
-  storages_->swapper.find_temporaries = [this](Bytes start, Bytes peak) { return close_op(start, peak); };
+  swapper_->find_temporaries = [this](Bytes start, Bytes peak) { return close_op(start, peak); };
 }
 
 void TemporaryFinder::begin_step() {
@@ -34,9 +35,7 @@ void TemporaryFinder::begin_step() {
   phase_ = "the start of the step", layer_ = 0, node_ = py::object();
 }
 
-bool TemporaryFinder::is_on() const {
-  return storages_->swapper.engine().in_step() && !storages_->swapper.engine().has_plan();
-}
+bool TemporaryFinder::is_on() const { return swapper_->engine().in_step() && !swapper_->engine().has_plan(); }
 
 TemporaryFinder::MakerRef TemporaryFinder::make(std::string name, py::handle tensor) const {
   const OutsideCompiler untraced;
@@ -67,7 +66,7 @@ TemporaryFinder::MakerRef TemporaryFinder::note_results(const std::string& name,
     if (!storage || results_.has(storage) || storages_->find(storage)) return;
     const StorageMemory& memory = storages_->layout.memory_of(storage);
     if (memory.bytes < kSmallestResult || !storages_->can_be_freed(memory)) return;
-    bool is_new = !storages_->swapper.unmanaged.has(storage);
+    bool is_new = !swapper_->unmanaged.has(storage);
     for_each_leaf(args.ptr(), [&](PyObject* given) {
       is_new = is_new && !(is_plain_tensor(given) && storage_of(given).is(storage));
     });
@@ -80,8 +79,7 @@ TemporaryFinder::MakerRef TemporaryFinder::note_results(const std::string& name,
 
 // Ends a stretch of the op. If it was the highest so far, what is alive and what was running are kept.
 void TemporaryFinder::measure(const MakerRef& finished) {
-  const Bytes level =
-      watch_ ? watch_->take_peak() - storages_->swapper.engine().resident_bytes() : results_.total();
+  const Bytes level = watch_ ? watch_->take_peak() - swapper_->engine().resident_bytes() : results_.total();
   if (level <= highest_ + highest_ / 64 && highest_ >= 0) return;
   highest_ = std::max<Bytes>(level, 0);
   results_at_peak_.clear();
@@ -113,7 +111,7 @@ void TemporaryFinder::note_module_output(py::handle module, py::handle output) {
 }
 
 void TemporaryFinder::note_input(py::handle tensor, py::handle storage) {
-  if (!is_on() || results_.has(storage) || storages_->swapper.unmanaged.has(storage)) return;
+  if (!is_on() || results_.has(storage) || swapper_->unmanaged.has(storage)) return;
   const Bytes bytes = storages_->layout.memory_of(storage).bytes;
   if (bytes < kSmallestResult) return;
   makers_[++accounts_] = make("", tensor);

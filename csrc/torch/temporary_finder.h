@@ -12,7 +12,7 @@ class TemporaryFinder {
   // `parts` is a stepkit.torch._budget.modules.StepParts.
   TemporaryFinder(std::shared_ptr<Storages> storages, const py::object& parts);
   TemporaryFinder(const TemporaryFinder&) = delete;
-  ~TemporaryFinder() { storages_->swapper.find_temporaries = nullptr; }
+  ~TemporaryFinder() { swapper_->find_temporaries = nullptr; }
 
   void begin_step();
   bool is_on() const;
@@ -41,6 +41,7 @@ class TemporaryFinder {
   budget::Temporaries close_op(Bytes at_start, Bytes at_peak);
 
   const std::shared_ptr<Storages> storages_;
+  const std::shared_ptr<Swapper> swapper_;  // `storages_` does not keep it alive
   const py::object describe_tensor_, describe_node_;
   const std::unique_ptr<memory::TensorWatch> watch_;  // null on a GPU, where only results can be seen
   Ledger results_;                                    // by storage; the account is a key of `makers_`
