@@ -250,7 +250,7 @@ def test_jax_arrays_are_never_written(jax_device):
 def test_jax_float64_follows_its_setting():
     with pytest.raises(TypeError, match="jax_enable_x64"):
         stepkit.gather(jnp.ones(2), dtype="float64")
-    with jax.enable_x64(True):
+    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
         assert stepkit.norm(jnp.ones(2)).dtype == jnp.float64
 
 

@@ -87,7 +87,7 @@ class Profiler(_core.Profiler):
 
         tables = self._tables(profile := self._profile(with_timeline=True), Unit("save", "ms"))
         return in_frame(
-            as_page(profile, tables), min(500 + 27 * sum(3 + len(each.lines) for each in tables), 1500)
+            as_page(profile, tables), min(260 + 27 * sum(3 + len(each.lines) for each in tables), 1500)
         )
 
     def _write(self, profile: Profile, path: "Path") -> None:

@@ -145,8 +145,8 @@ class AdamW(FusedGuarding):
         self._require_supported(caller, parameters)
         checked = {id(group): _settings(caller, group, self._state_bits) for group in self.param_groups}
         with inference_mode(False), torch.no_grad():
-            new = [p for p in parameters if not self.state.get(p)]
-            if any(p.is_cuda for p in new) and torch.cuda.is_current_stream_capturing():
+            is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+            if is_capturing and any(p.is_cuda and not self.state.get(p) for p in parameters):
                 raise RuntimeError(
                     f"{caller}: a graph would reset the state at each replay; take one step first"
                 )
@@ -158,7 +158,7 @@ class AdamW(FusedGuarding):
                 return
             last, factor = self._measure(caller, parameters)
             # Where asking costs no wait, a skipped step does not even make its state.
-            if not (new and factor.is_cpu and not last.was_taken):
+            if not factor.is_cpu or last.was_taken or all(map(self.state.get, parameters)):
                 self._update(caller, factor, last.was_taken, checked)
             vars(self._last).update(vars(last))
 
@@ -175,10 +175,10 @@ class AdamW(FusedGuarding):
                 fault = (
                     "has a sparse gradient; expected a dense one. torch.optim.SparseAdam takes sparse ones"
                 )
-            elif p.dtype not in _WEIGHT_TYPES:
-                fault = f"is {p.dtype}; expected float32, bfloat16 or float16"
-            elif grad.dtype is not p.dtype and grad.dtype is not torch.float32:
-                fault = f"is {p.dtype}, but its gradient is {grad.dtype}; expected the same type, or float32"
+            elif (dtype := p.dtype) not in _WEIGHT_TYPES:
+                fault = f"is {dtype}; expected float32, bfloat16 or float16"
+            elif grad.dtype is not dtype and grad.dtype is not torch.float32:
+                fault = f"is {dtype}, but its gradient is {grad.dtype}; expected the same type, or float32"
             elif not (p.is_cpu or p.is_cuda):
                 fault = f"is on {p.device}; expected the CPU or a CUDA device"
             elif not p.is_contiguous() and any(
