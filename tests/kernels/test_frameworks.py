@@ -250,8 +250,11 @@ def test_jax_arrays_are_never_written(jax_device):
 def test_jax_float64_follows_its_setting():
     with pytest.raises(TypeError, match="jax_enable_x64"):
         stepkit.gather(jnp.ones(2), dtype="float64")
-    with (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)(True):
+    jax.config.update("jax_enable_x64", True)
+    try:
         assert stepkit.norm(jnp.ones(2)).dtype == jnp.float64
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def test_jax_tracers_and_deleted_arrays_are_explained():
