@@ -64,7 +64,7 @@ test-sanitized: .venv/dev.installed
 	PYTHONPATH="$(CURDIR)/build/sanitized/site" UBSAN_OPTIONS=print_stacktrace=1 \
 	  ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=0:malloc_context_size=2:quarantine_size_mb=64 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  "$(BIN)/pytest" -q -n 2 --capture=sys --require-cuda -m 'not (large or hub or subprocess or gpu)' \
+	  $(PYTEST) --capture=sys --require-cuda -m 'not (large or hub or subprocess or gpu)' \
 	  -k 'cuda or not (test_swap_models or test_swap_training or test_recompute_models or test_recompute_hazards)' $(ARGS)
 
 # The swap engine and the allocator, under ThreadSanitizer, which cannot start under some kernels' address randomisation.

@@ -95,22 +95,25 @@ def test_an_exception_inside_the_block(tier, kind, in_backward):
 
 
 def test_ctrl_c_at_any_moment(tier):
-    def endless(delay):
+    def many_steps(delay):
         with scheduler:
             signal.setitimer(signal.ITIMER_REAL, delay)
-            while True:
+            for _ in range(1000):
                 chain(x).sum().backward()
 
     scheduler, x = tier.scheduler(3 * BYTES), weight(tier.device)
+    # JAX gives the garbage collector a callback, and Python drops an interrupt that lands in one.
+    callbacks, gc.callbacks[:] = gc.callbacks.copy(), []
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for index in range(100):
             with pytest.raises(KeyboardInterrupt):
-                endless(0.001 + 37e-6 * index)
+                many_steps(0.001 + 37e-6 * index)
             assert_usable(scheduler, x)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
+        gc.callbacks[:] = callbacks
 
 
 def test_misuse(tier):

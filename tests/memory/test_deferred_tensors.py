@@ -357,7 +357,7 @@ def compare_on_samples(budget, tolerance):
     for op in operators():
         samples = [
             s
-            for s in op.sample_inputs("cpu", torch.float64, set_seed=False)
+            for s in op.sample_inputs_func(op, "cpu", torch.float64, requires_grad=False)
             if isinstance(s.input, torch.Tensor) and s.input.ndim >= 2 and 0 < s.input.numel() < 2000
         ]
         for function in filter(None, (op.op, op.inplace_variant)):
