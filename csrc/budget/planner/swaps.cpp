@@ -1,5 +1,5 @@
-// Plans swapping alone. It tries a few greedy policies, and then random changes to the best for a fixed
-// amount of work.
+// Plans swapping alone. It tries a few greedy policies, and then random changes to the best, until the plan
+// is close to the lower bound or a fixed amount of work is spent.
 #include "budget/planner/planner.h"
 
 #include <limits>
@@ -17,11 +17,20 @@ constexpr double kPriceOfCopying = 1e-3;
 // The search's effort, in gaps and ops visited, and its most attempts on a small trace.
 constexpr int kSearchWork = 200'000;
 constexpr int kMostAttempts = 400;
+// A plan is good enough within these shares of the least time, and of the least copying.
+constexpr double kTimeTolerance = 0.003, kCopyingTolerance = 0.05;
 constexpr Pace kPaces[] = {{false, false}, {true, false}, {false, true}, {true, true}};
 
 class Search {
  public:
-  explicit Search(const Problem& problem) : problem_(problem) {}
+  Search(const Problem& problem, double bound_ms) : problem_(problem) {
+    least_.ms = bound_ms;
+    for (int k = 0; k < problem.wrap; ++k) {
+      const Bytes excess = problem.excess[k], changed = std::max<Bytes>(excess - problem.idle_constant[k], 0);
+      least_.copying_ms =
+          std::max(least_.copying_ms, problem.link.out_ms(changed) + problem.link.in_ms(excess));
+    }
+  }
 
   Plan run(double effort) {
     try_policy(rank_victims(problem_, Victims::kNeededLast));
@@ -29,12 +38,23 @@ class Search {
     if (std::any_of(problem_.gaps.begin(), problem_.gaps.end(), [](const Gap& gap) { return gap.constant; }))
       try_policy(rank_victims(problem_, Victims::kConstantFirst));
     const int attempts = kSearchWork / (problem_.gaps.count() + problem_.wrap);
-    for (int i = 0; i < effort * std::min(attempts, kMostAttempts); ++i) try_change();
+    for (int i = 0; i < effort * std::min(attempts, kMostAttempts) && !is_good_enough(); ++i) try_change();
     return std::move(best_.plan);
   }
 
  private:
-  static double cost(const Schedule& schedule) { return schedule.ms + kPriceOfCopying * schedule.copying_ms; }
+  // Copies that take the ops' cores cost their time, however well they are placed.
+  double time_of(const Schedule& schedule) const {
+    return std::max(schedule.ms, problem_.start_ms[problem_.wrap] + problem_.link.drag * schedule.copying_ms);
+  }
+  double cost(const Schedule& schedule) const {
+    return time_of(schedule) + kPriceOfCopying * schedule.copying_ms;
+  }
+
+  bool is_good_enough() const {
+    return time_of(best_) <= (1 + kTimeTolerance) * time_of(least_) &&
+           best_.copying_ms <= (1 + kCopyingTolerance) * least_.copying_ms;
+  }
 
   void consider(const Selection& selection, Pace pace, const Table<double>& ranks) {
     Schedule candidate = schedule(problem_, selection, pace);
@@ -57,6 +77,7 @@ class Search {
   void try_policy(const Table<double>& ranks) {
     Choice previous;
     for (const double margin : {0.0, 1e-6, 0.25, 1.0, 3.0}) {
+      if (is_good_enough()) return;
       Selection padded(problem_, Choice(problem_.gaps.size()), margin);
       complete(padded, ranks);
       Selection selection(problem_, padded.choice());
@@ -106,6 +127,7 @@ class Search {
 
   const Problem& problem_;
   std::mt19937 random_;
+  Schedule least_;  // bounds that no schedule beats
   Schedule best_;
   Choice best_choice_;
   Pace best_pace_;
@@ -116,10 +138,10 @@ class Search {
 
 Forecast plan_swaps(const Trace& trace, Limits limits, Link link) {
   const Problem problem(trace, limits, link);
-  Plan plan = problem.fits ? Plan{{}, problem.persistent} : Search(problem).run(limits.effort);
+  const double bound = lower_bound_ms(problem);
+  Plan plan = problem.fits ? Plan{{}, problem.persistent} : Search(problem, bound).run(limits.effort);
   Timeline timeline = simulate(trace, plan, limits, link);
   // The bound and the simulator sum the same terms in different orders.
-  const double bound = lower_bound_ms(problem);
   const bool by_rounding = bound > timeline.total_ms && bound < timeline.total_ms * (1 + 1e-9);
   const double reported = by_rounding ? timeline.total_ms : bound;
   return {std::move(plan), std::move(timeline), reported};
