@@ -1,5 +1,6 @@
 """From parameters and their states to calls of AdamW's kernel."""
 
+import itertools
 import operator
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class Settings(NamedTuple):
 # A parameter's tensors, in the kernel's order: weight, gradient, step, first moment, second moment, block
 # scales, correction and average. The last three may be None.
 Row = tuple[Any, ...]
-_GRADIENT, _FIRST_MOMENT, _CORRECTION, _AVERAGE = 1, 3, 6, 7
+_GRADIENT, _FIRST_MOMENT, _CORRECTION, _AVERAGE, _COLUMNS = 1, 3, 6, 7, 8
 _WRITTEN_LIKE_FIRST_MOMENT = 0, 4, _CORRECTION, _AVERAGE
 _AT_32_BITS = operator.itemgetter("step", *state.FLOATS)
 _AT_8_BITS = operator.itemgetter("step", *state.CODES, "block_scales")
@@ -138,7 +139,9 @@ class Work:
                 controls.append(rate.double().reshape(()))
             else:
                 native[id(settings)] = (float(rate), 0, *settings[1:5])
-        lists = list(zip(*(row for row, _, _ in entries), strict=True))
+        # `zip` would keep an iterator alive for each parameter, and so start the garbage collector.
+        cells = list(itertools.chain.from_iterable([row for row, _, _ in entries]))
+        lists = [cells[column::_COLUMNS] for column in range(_COLUMNS)]
         return _core.update_adamw(
             self._caller, lists, [native[id(s)] for _, s, _ in entries], torch.stack(controls)
         )
