@@ -1,4 +1,6 @@
 // The hooks that autograd calls with each tensor that it saves, and what they give it to keep.
+#include <unordered_set>
+
 #include "torch/step.h"
 
 namespace stepkit::torch {
@@ -7,13 +9,28 @@ namespace {
 // `origins` is stepkit.torch._compat.origins, which makes autograd behave as it does with no hooks.
 struct Hooks {
   explicit Hooks(py::object module)
-      : origins(std::move(module)),
-        function_globals(origins.attr("CUSTOM_FUNCTION_GLOBALS")),
-        shard_to_save(origins.attr("shard_to_save")) {}
+      : origins(std::move(module)), shard_to_save(origins.attr("shard_to_save")) {}
 
-  const py::object origins, function_globals, shard_to_save;
+  const py::object origins, shard_to_save;
   std::shared_ptr<Step> step;  // null while nothing is to be moved
 };
+
+// The tensors that custom Functions have asked to save, until autograd does. They are only addresses: one
+// that is never saved, as under `no_grad`, at worst gives another tensor an origin that it does not need.
+std::unordered_multiset<PyObject*> announced;
+
+void announce_saves(py::handle /* context */, const py::args& tensors) {
+  constexpr size_t kMostAnnounced = 1 << 16;
+  if (announced.size() > kMostAnnounced) announced.clear();
+  for (const py::handle tensor : tensors) {
+    if (!tensor.is_none()) announced.insert(tensor.ptr());
+  }
+}
+
+bool take_announcement(py::handle tensor) {
+  const auto found = announced.find(tensor.ptr());
+  return found != announced.end() && (announced.erase(found), true);
+}
 
 class SavedTensor {
  public:
@@ -30,7 +47,7 @@ class SavedTensor {
         weights_ = step_->adopt_views_in(view_->tensor());
       layer_ = step_->note_saved(tensor, *view_);
     }
-    if (PyEval_GetGlobals() == hooks.function_globals.ptr()) origin(hooks.origins, tensor);
+    if (take_announcement(tensor)) origin(hooks.origins, tensor);
     if (view_->is_the_given_tensor()) return;
     // Python gives the same weak reference each time, so that stands for the tensor for as long as it is
     // kept.
@@ -143,6 +160,7 @@ void bind_saved_tensors(py::module_& module) {
           "step"_a);
   module.def(
       "is_replaced", [](py::handle packed) { return SavedTensor::in(packed).is_replaced(); }, "packed"_a);
+  module.def("announce_saves", announce_saves, "context"_a);
   module.def("origins_of", SavedTensor::origins_of, "origins"_a, "tensor"_a);
   module.def(
       "replace_saved_tensor",

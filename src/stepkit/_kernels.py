@@ -4,6 +4,7 @@
 CPU or CUDA, with any strides. Every call is checked in full before anything is written.
 """
 
+import numbers
 from typing import Any, SupportsFloat
 
 from . import _core, _frameworks
@@ -28,7 +29,8 @@ def norm(arrays: Arrays, ord: SupportsFloat = 2.0) -> Array:
 
 def scale_(arrays: Arrays, factor: SupportsFloat | Array) -> None:
     """Multiply in place by a number, or by a 0-d array, which is read on its device."""
-    _core.scale(arrays, factor)
+    # The latest NumPy's scalars look like arrays, and may be integers.
+    _core.scale(arrays, float(factor) if isinstance(factor, numbers.Real) else factor)
 
 
 def clip_(arrays: Arrays, max_norm: SupportsFloat, ord: SupportsFloat = 2.0) -> Array:

@@ -173,8 +173,9 @@ def attributes_of_pytorch():
     return {(id(owner), name): value for owner in owners.values() for name, value in vars(owner).items()}
 
 
-ORIGINS = "data saved_tensors" + " _saved_tensors_hooks_disable _saved_tensors_hooks_enable" * bool(
-    private.top_hooks
+ORIGINS = (
+    "data saved_tensors save_for_backward"
+    + " _saved_tensors_hooks_disable _saved_tensors_hooks_enable" * bool(private.top_hooks)
 )
 ORIGINS += " register_hooks" * hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 PATCHED = {

@@ -20,9 +20,6 @@ from torch.autograd.function import BackwardCFunction
 from ... import _core
 from . import private, sharding
 
-# While a frame with these is running, what is saved is saved by a custom Function.
-CUSTOM_FUNCTION_GLOBALS = vars(torch.autograd.function)
-
 our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 _this_thread = threading.local()
 

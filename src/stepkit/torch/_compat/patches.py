@@ -228,6 +228,11 @@ _SAVED_TENSORS = Patch(
     "autograd.function.BackwardCFunction.saved_tensors",
     lambda _, found: origins.wrap_saved_tensors(found),
 )
+_SAVE_FOR_BACKWARD = Patch(
+    None,
+    "autograd.function.FunctionCtx.save_for_backward",
+    lambda _, found: functools.partialmethod(_core.followed_by(found, _core.announce_saves)),
+)
 _HOOK_SWITCHES = (
     Patch(
         None, "_C._autograd._saved_tensors_hooks_disable", lambda _, found: origins.wrap_disable_hooks(found)
@@ -243,6 +248,7 @@ _REGISTER_HOOKS = Patch(
 ORIGINS = (
     DATA,
     _SAVED_TENSORS,
+    _SAVE_FOR_BACKWARD,
     *(_HOOK_SWITCHES if private.top_hooks else ()),
     *([_REGISTER_HOOKS] if private.shows_saved_tensors else []),
 )
