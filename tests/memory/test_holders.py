@@ -385,6 +385,7 @@ TRANSFORMS = {
 def test_weights_move_under_a_transform(on, transform):
     def program(make):
         model, results = Chain(on.name), []
+        weights.extend(model.parameters())
         block = make(model, optimizer := sgd(model))
         for _ in range(3):
             with block:
@@ -394,7 +395,12 @@ def test_weights_move_under_a_transform(on, transform):
             results.append(result.detach())
         return [*results, *model.state_dict().values()]
 
+    weights = []
     both_ways(on, program)
+    # PyTorch 2.14's make_fx never frees what it has traced, which would count in later tests' budgets.
+    for weight in weights:
+        weight.grad = None
+        weight.untyped_storage().resize_(0)
 
 
 @on_cpu
