@@ -102,5 +102,6 @@ def test_what_cuda_13_has_dropped(run, version, cards, reason):
     run(version, cards, SCRIPT, reason, cards)
 
 
+@pytest.mark.slow
 def test_pytorch_does_the_work_on_an_unsupported_card(run):
     run(99000, "61", FALLBACK)

@@ -543,6 +543,7 @@ def reduce_in_hooks(rank, size, place, budgeted):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_collectives_that_gradient_hooks_start():
     processes = ranks.Processes(2)  # of its own, since the allocator cannot be switched off again
     try:

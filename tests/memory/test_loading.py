@@ -68,7 +68,7 @@ def test_building_converting_saving_and_resuming_stay_within_the_budget(tmp_path
 
 
 @pytest.mark.subprocess
-@pytest.mark.slow(but="[mapped]")
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["mapped", "forked"])
 def test_a_resume_over_copy_on_write_weights_stays_within_the_budget(tmp_path, origin):
     write(

@@ -87,6 +87,7 @@ def test_a_forked_child_and_the_parent_keep_their_own_weights():
     """)
 
 
+@pytest.mark.slow
 def test_holes_in_the_heap_cost_nothing():
     """Trimming the heap takes time in proportion to its holes."""
     run("""

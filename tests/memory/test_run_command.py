@@ -358,7 +358,7 @@ def test_a_step_that_cannot_fit_fails_the_script(tmp_path, steps, message):
 
 
 @pytest.mark.parametrize("command", ["run", "profile"])
-@pytest.mark.slow(but="[run")
+@pytest.mark.slow
 def test_a_module_keeps_its_arguments_and_exit_status(tmp_path, command):
     (tmp_path / "package").mkdir()
     (tmp_path / "package/sibling.py").write_text(COMMON)

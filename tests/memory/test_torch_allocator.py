@@ -103,6 +103,7 @@ def test_where_pytorch_cannot_be_taken_over():
 
 @pytest.mark.subprocess
 @pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.slow
 def test_beside_a_profiler_that_redirects_free(tmp_path, is_first):
     run(f"""
         import ctypes, torch, warnings

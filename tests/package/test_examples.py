@@ -45,6 +45,7 @@ def test_the_demo_learns_and_reports(tmp_path, own_text):
 
 
 @pytest.mark.parametrize(("is_busy", "verdict"), [(False, r"[\d.]+x"), (True, "unknown: .* busy")])
+@pytest.mark.slow
 def test_the_demo_gives_a_speed_up_only_on_a_quiet_machine(monkeypatch, capsys, is_busy, verdict):
     import swap_models
     import train_text
@@ -121,6 +122,7 @@ def test_documented_code_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.subprocess
 @pytest.mark.parametrize("page", ["README.md", "docs/budgets.md"])
+@pytest.mark.slow(but="README")
 def test_documented_code_that_switches_the_allocator_on_runs(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", code_of(page)], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -92,6 +92,7 @@ def test_steps_stops_the_script(profile):
     assert done.stdout.startswith("cleaned up")
 
 
+@pytest.mark.slow
 def test_two_models_and_two_optimizers(profile):
     code = """
 pairs = [(model, torch.optim.SGD(model.parameters())) for model in (Net(), Net())]
@@ -125,6 +126,7 @@ threading.Thread(target=work).start()
     assert "No optimizer had made an update" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_evaluation_before_the_training_is_no_step(profile):
     code = """
 model = Net()
@@ -151,6 +153,7 @@ while True:
     assert ("0-5 (x6)" in done.stdout, "shortest are left out" in done.stdout) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_table_that_is_long_even_when_folded_is_cut(profile):
     code = """
 model = nn.Sequential(*(nn.Linear(4 + i, 5 + i) for i in range(70)), nn.Linear(74, 1))

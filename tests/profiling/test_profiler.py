@@ -259,6 +259,7 @@ def test_ranks_do_not_share_a_file(tmp_path, monkeypatch, rank, name, written):
 
 
 @pytest.mark.subprocess
+@pytest.mark.slow
 def test_memory_stops_growing_even_with_endless_names_and_no_framework_is_loaded():
     script = """
 import sys, stepkit
