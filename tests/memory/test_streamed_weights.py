@@ -202,6 +202,7 @@ WRITES = {
     "in place": lambda weight: weight[100, 77].add_(1),
     "through .data": lambda weight: weight.data[100, 77].add_(1),
     "through the storage": lambda weight: weight.new_empty(0).set_(weight.untyped_storage()).mul_(1.5),
+    "raw element": lambda weight: weight.new_empty(0).set_(weight.untyped_storage())[5077].add_(1),
     "new data": lambda weight: setattr(weight, "data", weight * 2),
 }
 

@@ -87,7 +87,7 @@ class Store {
   bool fetch(Buffer& buffer, bool optional);
   // On a GPU, starts to fetch a frozen weight ahead of its use. The program goes on seeing the host copy
   // until `await`, so a write in between is never lost. For the use to see that write too, the weight is
-  // fetched again if the client suspects one, and otherwise samples of every piece are compared on the GPU.
+  // fetched again if the client suspects one, and otherwise all its bytes are compared on the GPU.
   bool can_stage(const Buffer& buffer);
   // False if the device is out of memory.
   bool stage(Buffer& buffer);
