@@ -40,7 +40,6 @@ void unpin(Address, Device) {}
 void copy_async(Address, Address, size_t, Queue) { absent(); }
 void take_checksums(Address, int64_t, Address, Queue) { absent(); }
 void compare_checksums(Address, int64_t, Address, Address, Queue) { absent(); }
-void mend_stale_pieces(Address, Address, int64_t, Address, Queue) { absent(); }
 void copy_changed_pieces(Address, Address, int64_t, Address, Queue) { absent(); }
 
 void apply(const AnyWork&, Queue) { absent(); }

@@ -49,24 +49,6 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
     target[at] = source[at];
 }
 
-// One block for each piece. A write through a raw pointer can change any byte, so all are compared, and the
-// whole piece crosses the link while the step waits.
-__global__ void mend_pieces_strided(const Address device, const Address host, const int64_t bytes,
-                                    const Address checksums) {
-  const int64_t start = blockIdx.x * kPieceBytes;
-  const int64_t size = bytes - start < kPieceBytes ? bytes - start : kPieceBytes;
-  const auto* const source = reinterpret_cast<const unsigned char*>(host) + start;
-  auto* const target = reinterpret_cast<unsigned char*>(device) + start;
-  const int64_t words = (device | host) % 8 == 0 ? size / 8 : 0;
-  uint64_t changes = 0;
-  for (int64_t word = threadIdx.x; word < words; word += kThreads)
-    changes += reinterpret_cast<const uint64_t*>(source)[word] != reinterpret_cast<uint64_t*>(target)[word];
-  for (int64_t at = words * 8 + threadIdx.x; at < size; at += kThreads) changes += source[at] != target[at];
-  if (sum_over_block(changes) == 0) return;
-  if (threadIdx.x == 0) reinterpret_cast<uint64_t*>(checksums)[blockIdx.x] ^= ~uint64_t{0};
-  for (int64_t at = threadIdx.x; at < size; at += kThreads) target[at] = source[at];
-}
-
 void check_pieces(Address device, int64_t bytes, Address checksums, Address host, Address differs,
                   Queue queue) {
   const DeviceScope scope(queue.device);
@@ -86,12 +68,6 @@ void compare_checksums(Address device, int64_t bytes, Address checksums, Address
 
 void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue) {
   check_pieces(device, bytes, checksums, host, 0, queue);
-}
-
-void mend_stale_pieces(Address device, Address host, int64_t bytes, Address checksums, Queue queue) {
-  const DeviceScope scope(queue.device);
-  launch(mend_pieces_strided, static_cast<unsigned>(count_pieces(bytes)), kThreads, queue.stream, device,
-         host, bytes, checksums);
 }
 
 }  // namespace stepkit::cuda

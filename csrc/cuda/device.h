@@ -66,9 +66,6 @@ void copy_async(Address dst, Address src, size_t bytes, Queue queue);
 // checksum which the first call stored. `host` is pinned memory, and `checksums` may be.
 void take_checksums(Address device, int64_t bytes, Address checksums, Queue queue);
 void copy_changed_pieces(Address host, Address device, int64_t bytes, Address checksums, Queue queue);
-// For a copy of `host` that was made earlier. It compares every byte of each piece, and where they differ it
-// copies the piece again and spoils its checksum.
-void mend_stale_pieces(Address device, Address host, int64_t bytes, Address checksums, Queue queue);
 // Sets the int at `differs`, which may be pinned memory, if any piece no longer has its stored checksum.
 void compare_checksums(Address device, int64_t bytes, Address checksums, Address differs, Queue queue);
 

@@ -27,7 +27,7 @@ struct Slot {
     return false;
   }
   virtual bool prepare_discard() { return false; }
-  virtual bool watch_frozen() { return false; }
+  virtual void watch_frozen() {}
   virtual bool may_have_changed() { return true; }
 
   budget::Id id = 0;
@@ -108,7 +108,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Temporaries temporaries(budget::Bytes at_start, budget::Bytes at_peak) override {
     return find_temporaries ? find_temporaries(at_start, at_peak) : nullptr;
   }
-  bool watch_frozen(budget::Id id) override { return slots_.at(id)->watch_frozen(); }
+  void watch_frozen(budget::Id id) override { slots_.at(id)->watch_frozen(); }
   bool may_have_changed(budget::Id id) override { return slots_.at(id)->may_have_changed(); }
   std::string explain(budget::Bytes needed, bool op_has_ended) override;
   budget::Bytes host_room() override;

@@ -124,7 +124,8 @@ bool State::is_held(py::handle tensor) const {
 py::list State::all_storages() const {
   py::list storages;
   for (const HandleRef& handle : swapper_->handles()) {
-    if (state_of(handle)) storages.append(state_of(handle)->object);
+    if (StateStorage* const record = state_of(handle))
+      record->stop_watching(), storages.append(record->object);
   }
   return storages;
 }
@@ -204,16 +205,6 @@ void bind_state(py::module_& module) {
       .def("prepare_for_holders", &State::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
       .def("all_storages", &State::all_storages)
       .def("release", &State::release);
-  // For the getter of `Tensor.data`; see StateStorage::watched_tensors.
-  module.def(
-      "noting_data_reads",
-      [](const py::object& getter) {
-        return callable([getter](const Arguments& arguments) {
-          StateStorage::watched_tensors().erase(arguments.first().ptr());
-          return arguments.pass_to(getter);
-        });
-      },
-      "getter"_a);
   // The nodes that add to a leaf's gradient in a backward pass from these outputs, perhaps with repeats.
   module.def(
       "accumulators_below", [](const py::object& outputs) { return Graph(outputs).accumulators; },

@@ -3,11 +3,9 @@
 
 #include <pybind11/stl.h>
 
-#include <unordered_set>
-
 #include "memory/heap.h"
 #include "python/other_threads.h"
-#include "torch/storage.h"
+#include "torch/write_watch.h"
 
 namespace stepkit::torch {
 
@@ -22,8 +20,6 @@ class StateStorage : public Storage {
  public:
   StateStorage(Storages& all, py::object storage, budget::Kind of_kind)
       : Storage(all, std::move(storage)), kind(of_kind), expected_memory_(memory()) {}
-
-  ~StateStorage() override { stop_watching(); }
 
   // Null unless the handle is of state.
   static StateStorage* of(const HandleRef& handle) {
@@ -57,6 +53,7 @@ class StateStorage : public Storage {
 
   // The tensors no longer find the buffer or keep it alive, but still move with it.
   void release() {
+    stop_watching();
     for (const auto& [tensor, alias] : aliases_) storages->unindex(tensor, *this);
     const HandleRef last = std::move(keep);
   }
@@ -69,7 +66,9 @@ class StateStorage : public Storage {
   PyObject* any_identity() const { return aliases_.empty() ? nullptr : aliases_.begin()->first; }
 
   // Whether the program has changed the storage in place, so that the engine's record no longer describes it.
-  bool has_other_memory() const { return !memory().is_same(expected_memory_); }
+  bool has_other_memory() const {
+    return !(watch_ ? watch_->has_same_memory() : memory().is_same(expected_memory_));
+  }
 
   bool has_other_tensors() { return foreign_tensors() > aliases_.size(); }
 
@@ -82,35 +81,28 @@ class StateStorage : public Storage {
     return was_held_ = any_has_cpp_holder(aliases) || has_holder_besides(aliases.size());
   }
 
-  // `Tensor.data` has no version counter, so its patch takes the tensor out of this set. The set is leaked,
-  // since tensors are used until the process ends.
-  static std::unordered_set<PyObject*>& watched_tensors() {
-    static auto& all = *new std::unordered_set<PyObject*>;
-    return all;
-  }
-
-  bool watch_frozen() override {
+  void watch_frozen() override {
+    if (kind != budget::kWeights) return;
     const OutsideModes unrecorded;
-    stop_watching();
-    if (kind != budget::kWeights) return false;
-    for (const py::handle each : tensors()) {
-      if (is_true(each, attribute().requires_grad) || holds(each.attr("is_inference")))
-        return stop_watching(), false;
-      watched_.emplace_back(each.ptr(), version_of(each));
-      watched_tensors().insert(each.ptr());
+    const py::list aliases = tensors();
+    versions_.clear();
+    for (const py::handle each : aliases) {
+      if (is_true(each, attribute().requires_grad) || holds(each.attr("is_inference"))) return;
+      versions_.emplace_back(each.ptr(), version_of(each));
     }
-    return !watched_.empty();
+    storages->memory.attr("announce_list_writes")();
+    if (!aliases.empty() && !has_other_memory()) watch_.emplace(*this, aliases[0]);
   }
+  void stop_watching() { watch_.reset(); }
 
+  // The versions show a write by a kernel that has escaped the watch.
   bool may_have_changed() override {
+    if (!watch_ || !watch_->is_untouched()) return true;
     const OutsideModes unrecorded;
-    const bool is_same = std::all_of(watched_.begin(), watched_.end(), [this](const auto& each) {
+    return std::any_of(versions_.begin(), versions_.end(), [this](const auto& each) {
       const py::object alive = tensor(each.first);
-      return alive && watched_tensors().count(each.first) && version_of(alive) == each.second;
+      return alive && version_of(alive) != each.second;
     });
-    const bool has_same_tensors = watched_.size() == aliases_.size();
-    stop_watching();
-    return !(is_same && has_same_tensors);
   }
 
   HandleRef keep;
@@ -124,10 +116,6 @@ class StateStorage : public Storage {
     WeakRef life;
     py::object parameter{};  // a weak reference
   };
-
-  void stop_watching() {
-    for (const auto& [identity, version] : std::exchange(watched_, {})) watched_tensors().erase(identity);
-  }
 
   // Null for None. Up to PyTorch 2.9, a tensor that only C++ refers to has to be handed back to Python.
   py::object revived(const py::object& tensor) const {
@@ -204,6 +192,7 @@ class StateStorage : public Storage {
     if (any_has_cpp_holder(moving)) return false;
     // From here on this thread keeps the GIL, so no other can take hold of the state.
     if (is_used_by(threads, moving)) return false;
+    stop_watching();
     if (!std::exchange(is_new_and_empty, false) && has_holder_besides(moving.size())) return false;
     copy();
     if (block) spare_ = LooseMemory(block, block.get(), bytes);
@@ -221,7 +210,8 @@ class StateStorage : public Storage {
   std::unordered_map<PyObject*, Alias> aliases_;
   size_t expected_tensors_ = 0;  // how many of them are on `storage_`, as far as is known
   bool was_held_ = false;
-  std::vector<std::pair<PyObject*, int64_t>> watched_;  // each alias, with its version
+  std::optional<WriteWatch> watch_;                      // of its host copy
+  std::vector<std::pair<PyObject*, int64_t>> versions_;  // of the aliases when that began
 };
 
 }  // namespace stepkit::torch

@@ -51,6 +51,7 @@ struct Storages : std::enable_shared_from_this<Storages> {
         memory(std::move(device_memory)),
         revive(names.attr("revive")),
         without_transforms(names.attr("without_transforms")),
+        lazy_clone(names.attr("lazy_clone")),
         layout(names),
         counts_cpu(!memory.attr("watch").is_none()),
         device_(layout.memory_of(swapper.allocate_memory(0)).device) {}
@@ -74,7 +75,7 @@ struct Storages : std::enable_shared_from_this<Storages> {
   }
 
   Swapper& swapper;
-  const py::object memory, revive, without_transforms;
+  const py::object memory, revive, without_transforms, lazy_clone;
   const StorageLayout layout;
   const bool counts_cpu;
   ReplayChecks checks{swapper, layout};
@@ -102,6 +103,7 @@ class Storage : public Slot {
 
   static Storage& of(const HandleRef& handle) { return static_cast<Storage&>(handle->slot); }
   StorageMemory& memory() const { return storages->layout.memory_at(handle_); }
+  void* impl() const { return handle_; }  // PyTorch's own object
   virtual bool is_state() const { return false; }
   void note_saved_by(const std::shared_ptr<SavedBytes>& layer) {
     saved_by_ = layer;

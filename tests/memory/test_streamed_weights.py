@@ -1,16 +1,21 @@
 """Frozen and quantised weights, large buffers and autocast's casts, under a budget below their size."""
 
+import collections
 import contextlib
 import copy
+import ctypes
 import gc
 import warnings
 
+import emulated
 import pytest
 import torch
 from same_bits import digest
 from swap_tiers import is_on_host
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import stepkit
 
 pytestmark = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
@@ -203,6 +208,8 @@ WRITES = {
     "through .data": lambda weight: weight.data[100, 77].add_(1),
     "through the storage": lambda weight: weight.new_empty(0).set_(weight.untyped_storage()).mul_(1.5),
     "raw element": lambda weight: weight.new_empty(0).set_(weight.untyped_storage())[5077].add_(1),
+    "raw list": lambda weight: torch._foreach_mul_([weight.new_empty(0).set_(weight.untyped_storage())], 1.5),
+    "by stepkit's kernel": lambda weight: stepkit.scale_([weight.data], 1.5),
     "new data": lambda weight: setattr(weight, "data", weight * 2),
 }
 
@@ -222,20 +229,79 @@ def test_a_write_to_a_frozen_weight_just_before_its_use_is_seen(on, how):
     compare(on, lambda: nn.Sequential(*(Adapted(frozen()) for _ in range(DEPTH))), step, 3 << 20, new_weight)
 
 
-def test_on_a_gpu_frozen_weights_are_fetched_ahead_of_their_use(on):
+def test_a_write_that_lands_long_after_it_was_queued_is_seen(on):
+    """As one in a stream of the program's does. It has its address before any fetch could begin."""
+
+    def step(model, batch, number):
+        weights = [block.base.weight for block in model]
+        addresses = [each.data_ptr() if number == 5 and is_on_host(each) else None for each in weights]
+        for block, weight, address in zip(model, weights, addresses, strict=True):
+            if address:
+                if on.name == "cuda":
+                    torch.cuda.synchronize()
+                ctypes.c_float.from_address(address + 4 * 5077).value = 3
+                written.append(address)
+            elif number == 5:
+                weight.view(-1)[5077] = 3
+            batch = block(batch)
+        return batch.square().mean()
+
+    written = []
+    compare(on, lambda: nn.Sequential(*(Adapted(frozen()) for _ in range(DEPTH))), step, 3 << 20)
+    assert len(written) > DEPTH // 2
+
+
+def resized(weight):
+    weight.untyped_storage().resize_(weight.nbytes + 512)
+    weight.mul_(1)
+
+
+@pytest.mark.parametrize("change", [resized, torch._lazy_clone])
+def test_a_frozen_weight_s_host_copy_can_be_resized_or_shared(on, change):
+    if change is not resized and on.tier.name == "cpu":
+        pytest.skip("PyTorch refuses to share a host copy that is not being watched")
+    model = nn.Sequential(*(Adapted(frozen()) for _ in range(DEPTH))).to(on.name)
+    batch, weight = torch.ones(4, WIDTH, device=on.name), model[DEPTH // 2].base.weight
+    expected = digest(model(batch)), digest(weight)
+    gc.collect()
+    budget, clone = on.budget(on.level() - (3 << 20), model, link=None), None
+    for number in range(5):
+        if number == 3:
+            assert is_on_host(weight)
+            clone = change(weight)
+        with budget:
+            (result := model(batch)).sum().backward()
+        assert (digest(result), digest(weight)) == expected
+    weight.zero_()
+    budget.close()
+    assert clone is None or digest(clone) == expected[1]
+
+
+def test_on_a_gpu_frozen_weights_are_fetched_ahead_of_their_use_and_only_once(on):
     def step(model, batch, number):
         ahead.clear()
+        if on.tier.emulated:
+            emulated.journal()
         for block in model:
             batch = block(batch)
             in_place = sum(p.nbytes for p in model.parameters() if not is_on_host(p))
             ahead.append(on.level() - before - in_place)
+        if on.tier.emulated:
+            calls[:] = [collections.Counter(line.split()[0] for line in emulated.journal())]
         return batch.square().mean()
 
+    def build():
+        return nn.Sequential(Adapted(frozen()), *(frozen() for _ in range(DEPTH - 1)))
+
     gc.collect()
-    ahead, before = [], on.level()
-    train(on, lambda: nn.Sequential(*(Adapted(frozen()) for _ in range(DEPTH))), step, 3 << 20)
+    ahead, calls, before = [], [], on.level()
+    train(on, build, step, 3 << 20)
     staged = [size >= 4 * WIDTH * WIDTH + 20 * 1024 * place for place, size in enumerate(ahead)]
     assert sum(staged) > DEPTH // 3 if on.tier.name == "cuda" else not any(staged)
+    for counts in calls:
+        assert DEPTH // 3 < counts["copy"] <= DEPTH
+        # One kernel takes a fetched weight's checksums, and one looks for changes when it leaves.
+        assert counts["launch"] <= counts["copy"] + DEPTH
 
 
 def used_twice(model, batch, number):

@@ -196,10 +196,16 @@ def on_host(tensors):
 
 
 def is_on_host(tensor):
-    """Whether a weight points at its host copy. Memory from an allocator is what its deleter is given."""
-    data, _, context = (ctypes.c_void_p * 5).from_address(tensor.untyped_storage()._cdata)[2:]
-    assert data == tensor.untyped_storage().data_ptr()
-    return data != context
+    """Whether a weight points at its host copy. Memory from an allocator is what its deleter is given, and
+    that deleter is not stepkit's. It asks for no address to write to, which would keep a weight from being staged.
+    """
+    import torch
+
+    data, deleter, context = (ctypes.c_void_p * 5).from_address(tensor.untyped_storage()._cdata)[2:]
+    assert data == torch._C._data_address(tensor)
+    library = (ctypes.c_char_p * 4)()
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(deleter), library)
+    return data != context or library[0] == os.fsencode(stepkit._core.__file__)
 
 
 def spill_files(directory, process="self"):

@@ -46,9 +46,9 @@ class Client {
   // Calls `copy`, and points state's storage at a host block, or with null at its device memory. None of
   // the program's code runs between the two. If the state is held it does neither, and returns false.
   virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) = 0;
-  // For Store::stage. The first returns whether the state is frozen, and then starts to watch it. The second
-  // returns whether the program may have written to it since.
-  virtual bool watch_frozen(Id) { return false; }
+  // For Store::stage. The first starts to watch state that has just been evicted, if it is frozen. The second
+  // returns false only if it is watched, and the program cannot have written to it since.
+  virtual void watch_frozen(Id) {}
   virtual bool may_have_changed(Id) { return true; }
   // The current stream.
   virtual Stream stream() = 0;

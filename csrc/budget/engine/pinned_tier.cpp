@@ -88,15 +88,12 @@ class PinnedTier : public Tier {
         cuda::copy_async(host, memory, static_cast<size_t>(bytes), queue);
       });
     }
-    return run_in(stream, true, [&](cuda::Queue queue) {
-      cuda::copy_changed_pieces(host, memory, bytes, address_of(copy.checksums), queue);
-    });
-  }
-
-  std::shared_ptr<Copy> mend(const StateCopy& copy, Address memory, Bytes bytes, Stream stream) override {
-    return run_in(stream, false, [&](cuda::Queue queue) {
-      cuda::mend_stale_pieces(memory, address_of(copy.block), bytes, address_of(copy.checksums), queue);
-    });
+    // The step has to wait for this kernel at once, and in a copy stream it would queue behind other copies.
+    const cuda::Queue queue{out_.queue.device, stream};
+    auto changes = std::make_shared<StreamCopy>(true, 0);
+    cuda::copy_changed_pieces(host, memory, bytes, address_of(copy.checksums), queue);
+    changes->ended.set(queue);
+    return changes;
   }
 
   void follow(Stream stream) override {
@@ -119,16 +116,6 @@ class PinnedTier : public Tier {
     // Going in, this waits for the kernels that used the memory before the allocator handed it out again.
     cuda::follow(queue, stream);
     copy->started.set(queue);
-    work(queue);
-    copy->ended.set(queue);
-    return copy;
-  }
-
-  // For a kernel that the step has to wait for at once. In a copy stream it would queue behind other copies.
-  template <class Work>
-  std::shared_ptr<Copy> run_in(Stream stream, bool outward, const Work& work) {
-    const cuda::Queue queue{out_.queue.device, stream};
-    auto copy = std::make_shared<StreamCopy>(outward, 0);
     work(queue);
     copy->ended.set(queue);
     return copy;

@@ -251,7 +251,7 @@ bool Store::move_state(Buffer& buffer, bool outward) {
 }
 
 bool Store::can_stage(const Buffer& buffer) {
-  return device_ != kCpu && !client_.is_held(buffer.id, true) && client_.watch_frozen(buffer.id);
+  return device_ != kCpu && !client_.is_held(buffer.id, true) && !client_.may_have_changed(buffer.id);
 }
 
 bool Store::stage(Buffer& buffer) {
@@ -273,16 +273,10 @@ bool Store::stage(Buffer& buffer) {
 
 // Returns false if the state is held.
 bool Store::switch_to_staged(Buffer& buffer) {
-  const Address memory = client_.locate(buffer.id).first;
-  const auto mend = [&] {
-    follow_other_streams();
-    finish(*buffer.copy_in, stream_);
-    buffer.copy_in = host_.tier()->mend(buffer.state_copy, memory, buffer.bytes, stream_);
-    finish_in_all_streams(*buffer.copy_in);
-  };
+  const auto await_copy = [&] { finish_in_all_streams(*buffer.copy_in); };
   buffer.is_staged =
       !(client_.may_have_changed(buffer.id) ? move_state(buffer, false)
-                                            : client_.repoint(buffer.id, nullptr, buffer.bytes, mend));
+                                            : client_.repoint(buffer.id, nullptr, buffer.bytes, await_copy));
   return !buffer.is_staged;
 }
 
@@ -300,6 +294,7 @@ void Store::evict(Buffer& buffer) {
   moves_.push_back({Move::kEvict, buffer.id});
   free(buffer);
   if (buffer.has_host_copy() && !buffer.is_state) absent_.insert(age(buffer));
+  if (buffer.is_state && device_ != kCpu) client_.watch_frozen(buffer.id);
 }
 
 bool Store::fetch(Buffer& buffer, bool optional) {

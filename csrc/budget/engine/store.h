@@ -86,8 +86,7 @@ class Store {
   // False if it is `optional` and the device is out of memory. State that is held stays where it is.
   bool fetch(Buffer& buffer, bool optional);
   // On a GPU, starts to fetch a frozen weight ahead of its use. The program goes on seeing the host copy
-  // until `await`, so a write in between is never lost. For the use to see that write too, the weight is
-  // fetched again if the client suspects one, and otherwise all its bytes are compared on the GPU.
+  // until `await`. A weight that it may have written to since the eviction is fetched then instead, or again.
   bool can_stage(const Buffer& buffer);
   // False if the device is out of memory.
   bool stage(Buffer& buffer);

@@ -65,8 +65,6 @@ class Tier {
   virtual std::shared_ptr<Copy> fetch_state(StateCopy& copy, Address memory, Bytes bytes, Stream stream) = 0;
   virtual std::shared_ptr<Copy> write_back(const StateCopy& copy, Address memory, Bytes bytes,
                                            Stream stream) = 0;
-  // For state that `fetch_state` copied a while ago, on a GPU: see Store::stage.
-  virtual std::shared_ptr<Copy> mend(const StateCopy&, Address, Bytes, Stream) { return nullptr; }
   // Says that the state will be fetched soon.
   virtual void read_ahead(const StateCopy&, Bytes) {}
   // Makes all later copies follow the work now in `stream`.

@@ -21,6 +21,7 @@ from ..._frameworks.torch import inference_mode
 from ..._interrupts import uninterrupted
 from ...swap._sizes import UNLIMITED, memory_of, parse_size
 from .._compat import patches, private
+from .._compat.list_writes import announce_list_writes
 from .stored import is_wrapper
 
 _UNCOUNTED = {
@@ -38,6 +39,7 @@ class TorchMemory:
     """A `stepkit.swap._swapping.Backend`, which also answers the native records' questions."""
 
     out_of_memory = torch.OutOfMemoryError
+    announce_list_writes = staticmethod(announce_list_writes)
 
     def __init__(
         self, index: int, caller: str, counts_cpu: bool = False, only_measures: bool = False

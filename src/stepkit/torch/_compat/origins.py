@@ -137,9 +137,7 @@ class _DataProperty(property):
 
 
 def wrap_data(found: Any) -> property:
-    return _DataProperty(
-        _core.noting_data_reads(found.__get__), _core.followed_by(found.__set__, _after_new_data)
-    )
+    return _DataProperty(found.__get__, _core.followed_by(found.__set__, _after_new_data))
 
 
 def wrap_register_hooks(found: Any) -> Any:

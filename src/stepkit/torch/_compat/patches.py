@@ -1,6 +1,6 @@
 """The attributes of PyTorch's that are replaced while somebody needs them.
 
-`compiler`, `loaders` and `scalers` have the only others.
+`compiler`, `list_writes`, `loaders` and `scalers` have the only others.
 """
 
 import contextlib

@@ -38,6 +38,7 @@ _OBJECTS = {
     "queue_callback": "autograd.Variable._execution_engine.queue_callback",
     "tracing_context": "_guards.TracingContext.try_get",
     "has_storage": "_C._has_storage",
+    "lazy_clone": "_lazy_clone",
     "negated_view": "_neg_view",
     "is_zero_tensor": "Tensor._is_zerotensor",
     "has_modes": "_C._is_torch_function_mode_enabled",
