@@ -23,7 +23,7 @@ struct Slot {
   virtual void free() = 0;
   virtual std::pair<Address, budget::Bytes> locate() = 0;
   virtual bool is_held(bool exactly) = 0;
-  virtual bool repoint(const budget::HostBlock&, budget::Bytes, const std::function<void()>&) {
+  virtual bool repoint(const budget::HostBlock&, budget::Bytes, const budget::Client::Copying&) {
     return false;
   }
   virtual bool prepare_discard() { return false; }
@@ -97,7 +97,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   std::pair<Address, budget::Bytes> locate(budget::Id id) override { return slots_.at(id)->locate(); }
   bool is_held(budget::Id id, bool exactly) override { return slots_.at(id)->is_held(exactly); }
   bool repoint(budget::Id id, const budget::HostBlock& block, budget::Bytes bytes,
-               const std::function<void()>& copy) override {
+               const Copying& copy) override {
     return slots_.at(id)->repoint(block, bytes, copy);
   }
   std::optional<budget::Usage> usage() override;

@@ -43,7 +43,7 @@ class State {
   bool is_held(py::handle tensor) const;
   // Whether any locked state has tensors on it that the engine has not been given.
   bool has_views_of_locked() const;
-  // For a CUDA graph that is about to be captured, during which a storage must not be copy-on-write.
+  // For a CUDA graph that is about to be captured, during which no storage is to be watched.
   py::list all_storages() const;
 
  private:

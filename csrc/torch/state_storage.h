@@ -185,16 +185,17 @@ class StateStorage : public Storage {
     return {reinterpret_cast<Address>(fields.data), fields.bytes};
   }
 
-  bool repoint(const budget::HostBlock& block, Bytes bytes, const std::function<void()>& copy) override {
+  bool repoint(const budget::HostBlock& block, Bytes bytes, const budget::Client::Copying& copy) override {
     const OutsideModes unrecorded;
     const auto threads = storages->memory.attr("other_threads")().cast<Threads>();
     const py::list moving = tensors();
     if (any_has_cpp_holder(moving)) return false;
     // From here on this thread keeps the GIL, so no other can take hold of the state.
     if (is_used_by(threads, moving)) return false;
+    const bool is_changed = may_have_changed();
     stop_watching();
     if (!std::exchange(is_new_and_empty, false) && has_holder_besides(moving.size())) return false;
-    copy();
+    copy(is_changed);
     if (block) spare_ = LooseMemory(block, block.get(), bytes);
     spare_.exchange(memory());
     expected_memory_ = memory();

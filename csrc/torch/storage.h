@@ -103,7 +103,6 @@ class Storage : public Slot {
 
   static Storage& of(const HandleRef& handle) { return static_cast<Storage&>(handle->slot); }
   StorageMemory& memory() const { return storages->layout.memory_at(handle_); }
-  void* impl() const { return handle_; }  // PyTorch's own object
   virtual bool is_state() const { return false; }
   void note_saved_by(const std::shared_ptr<SavedBytes>& layer) {
     saved_by_ = layer;

@@ -7,6 +7,7 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "python/swapper.h"
@@ -14,6 +15,13 @@
 namespace stepkit::torch {
 
 using namespace python;
+
+// What follows a storage's memory from PyTorch 2.13. One of the flags says that there is a `materializer`,
+// which PyTorch then calls and clears before it gives an address to write to.
+struct StorageChecks {
+  uint8_t flags[8];
+  void (*materializer)(void* storage);
+};
 
 // As c10::StorageImpl has them.
 struct StorageMemory {
@@ -23,6 +31,8 @@ struct StorageMemory {
   int64_t device;
   int64_t bytes;
 
+  // Only for the fields in a storage itself.
+  StorageChecks& checks() { return *reinterpret_cast<StorageChecks*>(this + 1); }
   bool is_allocator_s_own() const { return data == context; }
   // False after `resize_`, `share_memory_`, or sending a GPU's tensor to another process.
   bool is_same(const StorageMemory& other) const {
@@ -95,7 +105,11 @@ class StorageLayout {
       lender_deleter_ = borrowed.deleter;
       lender_kinds_.push_back(lender->kind);
     }
+    find_materializer(names);
   }
+
+  // The place of that flag in StorageChecks; nothing in a release whose storages have no materializer.
+  std::optional<size_t> materializer_flag;
 
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
 
@@ -150,6 +164,16 @@ class StorageLayout {
 
  private:
   static constexpr size_t kLastOffset = 4 * sizeof(void*);
+
+  void find_materializer(const py::object& names) {
+    const py::object tensor = names.attr("storage_probe")();
+    const StorageChecks& now = memory_of(tensor.attr("untyped_storage")()).checks();
+    const StorageChecks before = now;
+    names.attr("lazy_clone")(tensor);
+    const uint8_t* const changed = std::mismatch(now.flags, std::end(now.flags), before.flags).first;
+    if (!before.materializer && now.materializer && changed != std::end(now.flags))
+      materializer_flag = changed - now.flags;
+  }
 
   // The context of a storage from `from_numpy` or `frombuffer`: an address, and a std::function that refers
   // to the Python object.

@@ -91,9 +91,9 @@ class Machine : public Client {
     if (host_blocks.count(buffer)) return reinterpret_cast<unsigned char*>(host_blocks.at(buffer).get());
     return resident_.at(buffer).memory.data();
   }
-  bool repoint(Id buffer, const HostBlock& block, Bytes, const std::function<void()>& copy) override {
+  bool repoint(Id buffer, const HostBlock& block, Bytes, const Copying& copy) override {
     if (held.count(buffer)) return false;
-    copy();
+    copy(true);
     block ? void(host_blocks[buffer] = block) : void(host_blocks.erase(buffer));
     return true;
   }

@@ -258,8 +258,6 @@ def resized(weight):
 
 @pytest.mark.parametrize("change", [resized, torch._lazy_clone])
 def test_a_frozen_weight_s_host_copy_can_be_resized_or_shared(on, change):
-    if change is not resized and on.tier.name == "cpu":
-        pytest.skip("PyTorch refuses to share a host copy that is not being watched")
     model = nn.Sequential(*(Adapted(frozen()) for _ in range(DEPTH))).to(on.name)
     batch, weight = torch.ones(4, WIDTH, device=on.name), model[DEPTH // 2].base.weight
     expected = digest(model(batch)), digest(weight)
@@ -268,7 +266,10 @@ def test_a_frozen_weight_s_host_copy_can_be_resized_or_shared(on, change):
     for number in range(5):
         if number == 3:
             assert is_on_host(weight)
-            clone = change(weight)
+            # A host copy can be shared only while it is watched, and only before PyTorch 2.13.
+            is_allowed = change is resized or torch._C._is_cow_tensor(weight)
+            with contextlib.nullcontext() if is_allowed else pytest.raises(RuntimeError):
+                clone = change(weight)
         with budget:
             (result := model(batch)).sum().backward()
         assert (digest(result), digest(weight)) == expected

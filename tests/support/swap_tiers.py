@@ -197,7 +197,7 @@ def on_host(tensors):
 
 def is_on_host(tensor):
     """Whether a weight points at its host copy. Memory from an allocator is what its deleter is given, and
-    that deleter is not stepkit's. It asks for no address to write to, which would keep a weight from being staged.
+    that deleter is not stepkit's. It asks for no address to write to, which would end a write watch.
     """
     import torch
 

@@ -45,7 +45,9 @@ class Client {
   virtual bool is_held(Id buffer, bool exactly) = 0;
   // Calls `copy`, and points state's storage at a host block, or with null at its device memory. None of
   // the program's code runs between the two. If the state is held it does neither, and returns false.
-  virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const std::function<void()>& copy) = 0;
+  // `copy` is told what `may_have_changed` would return.
+  using Copying = std::function<void(bool may_have_changed)>;
+  virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const Copying& copy) = 0;
   // For Store::stage. The first starts to watch state that has just been evicted, if it is frozen. The second
   // returns false only if it is watched, and the program cannot have written to it since.
   virtual void watch_frozen(Id) {}

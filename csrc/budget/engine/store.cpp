@@ -44,7 +44,7 @@ bool Store::add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address
   // The GPU may still be at work on a block that has been used before.
   if (device_ != kCpu) client_.while_waiting([&] { cuda::synchronize_device(device_); });
   const HostBlock& block = buffer.state_copy.block;
-  return client_.repoint(id, block, bytes, [&] {
+  return client_.repoint(id, block, bytes, [&](bool) {
     std::memcpy(block.get(), reinterpret_cast<const void*>(on_host), static_cast<size_t>(bytes));
   });
 }
@@ -135,7 +135,8 @@ void Store::begin_use(Buffer& buffer, bool writes) {
 }
 
 void Store::await(Buffer& buffer) {
-  if (buffer.is_staged && !switch_to_staged(buffer)) return free(buffer);
+  if (buffer.is_staged && !move_state(buffer, false)) return free(buffer);
+  buffer.is_staged = false;
   const bool is_new_stream = !std::count(buffer.streams.begin(), buffer.streams.end(), stream_);
   if (buffer.copy_in && is_new_stream) {
     try {
@@ -239,15 +240,17 @@ void Store::follow_other_streams() {
 bool Store::move_state(Buffer& buffer, bool outward) {
   const Address memory = client_.locate(buffer.id).first;
   StateCopy& on_host = buffer.state_copy;
-  return client_.repoint(buffer.id, outward ? on_host.block : nullptr, buffer.bytes, [&] {
-    follow_other_streams();
-    Tier& tier = *host_.tier();
-    const std::shared_ptr<Copy> copy = outward ? tier.write_back(on_host, memory, buffer.bytes, stream_)
-                                               : tier.fetch_state(on_host, memory, buffer.bytes, stream_);
-    finish_in_all_streams(*copy);
-    if (!outward) buffer.copy_in = copy;
-    if (copy->bytes > 0) started_.push_back(copy);
-  });
+  return client_.repoint(
+      buffer.id, outward ? on_host.block : nullptr, buffer.bytes, [&](bool may_have_changed) {
+        if (buffer.is_staged && !may_have_changed) return finish_in_all_streams(*buffer.copy_in);
+        follow_other_streams();
+        Tier& tier = *host_.tier();
+        const std::shared_ptr<Copy> copy = outward ? tier.write_back(on_host, memory, buffer.bytes, stream_)
+                                                   : tier.fetch_state(on_host, memory, buffer.bytes, stream_);
+        finish_in_all_streams(*copy);
+        if (!outward) buffer.copy_in = copy;
+        if (copy->bytes > 0) started_.push_back(copy);
+      });
 }
 
 bool Store::can_stage(const Buffer& buffer) {
@@ -269,15 +272,6 @@ bool Store::stage(Buffer& buffer) {
   set_prefetched(buffer, true);
   note_fetched(buffer, Move::kStage);
   return true;
-}
-
-// Returns false if the state is held.
-bool Store::switch_to_staged(Buffer& buffer) {
-  const auto await_copy = [&] { finish_in_all_streams(*buffer.copy_in); };
-  buffer.is_staged =
-      !(client_.may_have_changed(buffer.id) ? move_state(buffer, false)
-                                            : client_.repoint(buffer.id, nullptr, buffer.bytes, await_copy));
-  return !buffer.is_staged;
 }
 
 void Store::evict(Buffer& buffer) {

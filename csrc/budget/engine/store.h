@@ -134,7 +134,6 @@ class Store {
   bool take_host_copy(Buffer& buffer);
   bool move_state(Buffer& buffer, bool outward);
   void follow_other_streams();
-  bool switch_to_staged(Buffer& buffer);
   void note_fetched(Buffer& buffer, Move::Kind kind);
   void leave_idle(const Buffer& buffer);
   void free(Buffer& buffer);

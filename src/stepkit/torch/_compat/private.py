@@ -38,7 +38,6 @@ _OBJECTS = {
     "queue_callback": "autograd.Variable._execution_engine.queue_callback",
     "tracing_context": "_guards.TracingContext.try_get",
     "has_storage": "_C._has_storage",
-    "lazy_clone": "_lazy_clone",
     "negated_view": "_neg_view",
     "is_zero_tensor": "Tensor._is_zerotensor",
     "has_modes": "_C._is_torch_function_mode_enabled",
@@ -234,6 +233,12 @@ def storage_probe() -> torch.Tensor:
     """See csrc/torch/storage_memory.h."""
     with _this.without_modes(), without_transforms():
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage(777))  # type: ignore[no-untyped-call]
+
+
+def lazy_clone(tensor: torch.Tensor) -> None:
+    """Leaves its storage copy-on-write. See csrc/torch/write_watch.h."""
+    with _this.without_modes(), without_transforms():
+        find("_lazy_clone")(tensor)
 
 
 def borrowing_probes() -> list[tuple[object, torch.UntypedStorage]]:
