@@ -1,7 +1,6 @@
 """Under `stepkit run` a model larger than the budget is built, loaded and moved within the budget."""
 
 import gc
-import io
 import re
 
 import pytest
@@ -207,12 +206,68 @@ def test_on_a_gpu_weights_leave_as_later_ones_arrive(on, gpu_script, build):
     assert loading_peak <= budget._budget + 4 * 256 * 257
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tier", ["cuda"], indirect=True)
-def test_on_a_gpu_a_checkpoint_and_a_model_from_the_cpu_fit(on, gpu_script):
-    torch.save(built_there("cuda").state_dict(), file := io.BytesIO())
+def by_torch(file):
+    torch.save(built_there("cpu").state_dict(), file)
+    return lambda: torch.load(file, map_location="cuda:0")
+
+
+def by_safetensors(file):
+    import safetensors.torch
+
+    safetensors.torch.save_file(built_there("cpu").state_dict(), file)
+    return lambda: safetensors.torch.load_file(file, device=0)
+
+
+@pytest.mark.parametrize("tier", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("save", [by_torch, by_safetensors])
+def test_a_checkpoint_that_is_loaded_onto_a_gpu_stays_on_the_host(on, gpu_script, tmp_path, save):
+    torch.manual_seed(0)
+    load = save(tmp_path / "checkpoint")
+    torch.manual_seed(0)
+    expected = {name: digest(each) for name, each in built_there("cpu").state_dict().items()}
     budget, peak = gpu_script(3 * MiB), on.watch_peak()
-    state = torch.load(io.BytesIO(file.getvalue()))
-    (model := built_there("cpu").cuda()).load_state_dict(state)
-    assert all(map(torch.equal, model.state_dict().values(), state.values()))
+    # PyTorch could put nothing on the emulator's GPU, so that has had its share.
+    ballast = torch.empty(MiB * on.tier.emulated, dtype=torch.uint8, device=on.name)
+    state = load()
+    assert sum(map(is_on_host, state.values())) > 60
+    assert {each.device for each in state.values()} == {ballast.device}
+    model = built_there("cpu").to(on.name)
+    model.load_state_dict(state)
     assert peak() <= budget._budget + MiB
+    assert {name: digest(each) for name, each in model.state_dict().items()} == expected
+
+
+def by_transformers(folder, config, device):
+    import transformers
+
+    return transformers.LlamaModel.from_pretrained(folder, dtype=torch.float32, device_map=device)
+
+
+def by_accelerate(folder, config, device):
+    import accelerate
+    import transformers
+
+    with accelerate.init_empty_weights():
+        model = transformers.LlamaModel(config)
+    accelerate.load_checkpoint_in_model(model, folder, device_map={"": device}, dtype=torch.float32)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("load", [by_transformers, by_accelerate])
+def test_a_pretrained_model_that_is_loaded_onto_a_gpu_fits(on, gpu_script, tmp_path, monkeypatch, load):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 12, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=64, **sizes)
+    model = transformers.LlamaModel(config).bfloat16()
+    model.save_pretrained(tmp_path)
+    expected = [digest(p.float()) for p in model.parameters()]
+    del model
+    # On a GPU stepkit sets it.
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", str(int(on.tier.emulated)))
+    budget, peak = gpu_script(3 * MiB), on.watch_peak()
+    model = load(str(tmp_path), config, on.name)
+    assert peak() <= budget._budget + MiB
+    assert [digest(p) for p in model.parameters()] == expected

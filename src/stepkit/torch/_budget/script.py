@@ -25,8 +25,9 @@ from .._compat import patches, private
 from .._compat.events import Subscription, Update
 from .._search import MAX_SEARCHES, activity_without_grad, kind_of, model_names, search
 from .budget import Budget, before_new_budget
+from .gpu_loading import GpuLoading
 from .graph_reader import GraphReader
-from .loading import CpuLoading, GpuLoading
+from .loading import CpuLoading
 from .memory import State
 from .modules import has_wrapper
 from .saved import SavedTensorHooks
