@@ -1,7 +1,7 @@
 """Keeps a script within a GPU's budget outside its steps, where it builds, loads and moves models.
 
-Each weight is given to the engine as it arrives, and the engine evicts earlier ones to make room. A checkpoint
-that is loaded whole stays on the host.
+Each weight is given to the engine as it arrives, and the engine evicts earlier ones to make room. A
+checkpoint that is loaded whole stays on the host.
 """
 
 import functools
@@ -95,7 +95,7 @@ class GpuLoading:
         return whole.untyped_storage() if self._leave_on_host(state, whole) else None
 
     def _replace(self, module: str, name: str, instead: Callable[..., Any]) -> None:
-        """Until `close`, calls of a library's function go to `instead`, which is given that function first."""
+        """Until `close`, calls of a library's function go to `instead`, with that function first."""
 
         def patch() -> None:
             if not (found := getattr(sys.modules[module], name, None)):
