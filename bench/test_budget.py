@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import recompute_models
 import swap_models
 import torch
 from workers import Worker, finetune, serve, take_turns
@@ -126,6 +127,31 @@ def test_an_eighth_of_a_large_model(show, name):
     )
 
 
+def t5_step(budget, swap=True, small=False):
+    model, batch = recompute_models.t5(small)
+    block = MemoryBudget(budget, swap=swap) if budget else contextlib.nullcontext()
+
+    def step():
+        model.zero_grad(set_to_none=False)
+        with block:
+            model(batch).backward()
+
+    return step
+
+
+@pytest.mark.parametrize("swap", [True, False])
+@pytest.mark.parametrize("mebibytes", [126, 200, 280])
+def test_growth_under_a_small_budget(show, mebibytes, swap):
+    """The libraries' buffers are a large share of it. The first is just below checkpointing's peak."""
+    with Worker(__file__, "T5", budget := mebibytes << 20, swap) as ours:
+        take_turns([ours], 10)
+        growth, faults = ours.growth(), ours.median("faults", WARM_UP)
+    show(
+        f"T5 within {mebibytes} MiB, swap={swap}: grows by {growth / budget:.3f}x that, {faults:.0f} faults",
+        {"1.1x": growth <= 1.1 * budget, "2,000 faults": faults < 2000},
+    )
+
+
 def test_half_of_smollm2_in_trainer(show, tmp_path):
     """The whole of `stepkit run`, from before the model is loaded, with no warm-up."""
 
@@ -142,9 +168,11 @@ def test_half_of_smollm2_in_trainer(show, tmp_path):
 
 
 if __name__ == "__main__":
-    name, budget = json.loads(sys.argv[1])
+    name, budget, *options = json.loads(sys.argv[1])
     stepkit.use_virtual_memory()
     if name == "llama":
         serve(lambda: llama_step(None, 1)(), lambda: llama_step(budget))
+    elif name == "T5":
+        serve(lambda: t5_step(None, small=True)(), lambda: t5_step(budget, *options))
     else:
         serve(lambda: large_model_step(name, None, 1)(), lambda: large_model_step(name, budget))

@@ -9,12 +9,19 @@ namespace stepkit::budget {
 // are up to 1 MiB too large. Steps whose memory differs by less than this are of one kind.
 inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
 
+// The process is to grow by at most a tenth more than the CPU's budget. Whatever that is, the libraries'
+// buffers and the allocator's holes take about 18 MiB, so a small budget leaves what the tenth lacks. Under
+// 96 MiB that would be too much of it.
+inline Bytes room_for_libraries(Bytes budget) {
+  return budget < (96 << 20) ? 0 : std::max<Bytes>((18 << 20) - budget / 10, 0);
+}
+
 // What a step that does not fit leaves free, where all tensors are counted. Besides the drift, it covers the
 // memory that libraries take from elsewhere, and on the CPU the holes between the allocator's blocks. It is
 // small where recomputing has to make all of the room.
 inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
   if (!is_on_cpu) return drift_of(budget + budget / 2);
-  return may_swap ? drift_of(2 * budget) : drift_of(budget + budget / 2) / 32;
+  return may_swap ? drift_of(2 * budget) : drift_of(budget + budget / 2) / 32 + room_for_libraries(budget);
 }
 
 // A plan leaves more than the engine does, because one that underestimates would force unplanned swaps.
@@ -27,9 +34,9 @@ inline Bytes room_for_mapped_pages(Bytes budget, Bytes absent) {
 }
 
 // The most memory that the CPU's allocator may keep, spare pages included. What it gives back within a step
-// costs page faults in every step. So it may fill most of the margin, unless state's host copies need that.
+// costs page faults in every step. So it may fill the margin, unless state's host copies need that.
 inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state) {
-  return budget - (has_state ? margin : margin / 3);
+  return budget - std::max(has_state ? margin : 0, room_for_libraries(budget));
 }
 
 // In a step with no plan, this much is copied ahead of its eviction, and twice as much ahead of its use.

@@ -301,15 +301,16 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const Bytes margin = policy_.margin(limits_.budget);
   Forecast forecast;
   cached.refusal.reset();
-  try {
-    forecast = plan_with(margin, policy_.may_swap);
-  } catch (const BudgetError&) {
-    if (policy_.may_swap) throw;
+  for (Bytes kept = margin;; kept = kept == margin && kept > memory::kLargePage ? kept / 2 : 0) {
     try {
-      forecast = plan_with(0, false);
+      forecast = plan_with(kept, policy_.may_swap);
+      break;
     } catch (const BudgetError& error) {
+      if (policy_.may_swap) throw;
+      if (kept > 0) continue;
       cached.refusal = error;
       forecast = plan_with(margin, true);
+      break;
     }
   }
   cached.calls.reset();
