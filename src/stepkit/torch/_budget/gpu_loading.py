@@ -45,8 +45,8 @@ class GpuLoading:
         self._adopt_loaded = unless_compiling(self._adopt_module)
         self._replace("safetensors.torch", "load_file", self._load_file)
         self._replace("accelerate.utils.modeling", "set_module_tensor_to_device", self._set_module_tensor)
-        self._replace("transformers.modeling_utils", "caching_allocator_warmup", self._skip_warm_up)
-        self._replace("diffusers.models.modeling_utils", "_caching_allocator_warmup", self._skip_warm_up)
+        for module, name in loaders.ALLOCATOR_WARM_UPS:
+            self._replace(module, name, self._skip_warm_up)
 
     def close(self) -> None:
         self._is_closed = True

@@ -40,6 +40,11 @@ STORAGE_SLICE = Announcement("UntypedStorage.__getitem__")
 CONVERSION = Announcement("nn.Module._apply")
 # `load_state_dict` calls it for each module, to overwrite that module's own tensors.
 OVERWRITING = Announcement("nn.Module._load_from_state_dict", is_early=True)
+# The module and name of each function that allocates a model's size on the GPU before loading it.
+ALLOCATOR_WARM_UPS = (
+    ("transformers.modeling_utils", "caching_allocator_warmup"),
+    ("diffusers.models.modeling_utils", "_caching_allocator_warmup"),
+)
 
 
 def restore_first(restore: Callable[[Any, str], Any]) -> None:
