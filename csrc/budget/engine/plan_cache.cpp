@@ -301,7 +301,9 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const Bytes margin = policy_.margin(limits_.budget);
   Forecast forecast;
   cached.refusal.reset();
-  for (Bytes kept = margin;; kept = kept == margin && kept > memory::kLargePage ? kept / 2 : 0) {
+  // Half of the margin is worth another search only if the margin is large.
+  const Bytes half = margin > memory::kLargePage ? margin / 2 : 0;
+  for (Bytes kept = margin;; kept = kept > half ? half : 0) {
     try {
       forecast = plan_with(kept, policy_.may_swap);
       break;

@@ -38,8 +38,8 @@ def _announcing(operator: Any, places: list[int]) -> Callable[..., Any]:
     return kernel
 
 
-@uninterrupted
 @functools.cache
+@uninterrupted
 def announce_list_writes() -> object:
     """It lasts until the process ends, since a kernel cannot be removed while another thread may be in it."""
     patches.load_api()
