@@ -31,7 +31,7 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
   phase_ = "before forward";
   temporaries.begin_step();
   left_ = restored_ = 0;
-  awaits_first_save_ = tape_ != nullptr;
+  awaits_first_save_ = tape_ != nullptr, was_following_ = false;
   is_ordinary_type_.clear();
   for (auto at = layers_.begin(); at != layers_.end();) {
     const Layer& each = at->second;

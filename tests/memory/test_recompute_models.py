@@ -97,7 +97,7 @@ def test_checkpointing_s_peak_is_met_without_swapping(on, name, stride):
     ours = on.run(small(name), plain_step, lambda model: on.budget(on.level() + growth, swap=False), 4)
     assert ours.results[0][0] == theirs.results[0][0]  # the loss; checkpointing updates statistics twice
     assert ours.peaks[-1] - ours.before <= growth
-    assert ours.reports[-1].moved_bytes == 0
+    assert [report.moved_bytes for report in ours.reports[1:]] == [0, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["Llama", "ResNet-50"])

@@ -181,4 +181,5 @@ class Recomputer:
             self.update_mode()
 
     def generator_state(self) -> Tensor:
-        return self._replays.generator().get_state()
+        """It is kept with its recipe, outside the tensors' memory, where no plan would expect it."""
+        return torch.from_numpy(self._replays.generator().get_state().numpy().copy())
