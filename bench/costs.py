@@ -29,12 +29,16 @@ def repeated(way, count):
 
 
 def compare(ways, seconds, around=contextlib.nullcontext):
+    return narrow(Turns(ways, around), seconds)
+
+
+def narrow(turns, seconds, precision=PRECISION):
     """Takes turns until every ratio to the first way has a narrow interval, or `seconds` have passed."""
-    turns, (plain, *others) = Turns(ways, around), ways
+    plain, *others = turns.ms
 
     def is_precise():
         ratios = (turns.ratio(way, plain) for way in others)
-        is_narrow = all(high - low <= 2 * PRECISION * value for value, low, high in ratios)
+        is_narrow = all(high - low <= 2 * precision * value for value, low, high in ratios)
         return is_narrow or len(turns.ms[plain]) >= MOST_TURNS
 
     return turns.run(LEAST_TURNS, seconds, is_precise)

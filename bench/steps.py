@@ -34,7 +34,7 @@ class Steps:
         gc.collect()
         self.start = stepkit.memory_stats("cpu").allocated_bytes
         self.ways, self.budgets, self.peaks = {}, {}, {}
-        self.faults, self.predicted_ms = defaultdict(list), defaultdict(list)
+        self.faults = defaultdict(list)
 
     def way(self, context=contextlib.nullcontext, call=None):
         def step():
@@ -59,7 +59,7 @@ class Steps:
         """A budget that refuses the step is left out."""
         with contextlib.suppress(BudgetError):
             self.add(name, lambda: budget, warm_up=warm_up)
-            self.predicted_ms[name].append(budget.report().plan.predicted_ms)
+            budget.report()
             self.budgets[name] = budget
 
     @contextlib.contextmanager
@@ -71,7 +71,7 @@ class Steps:
         self.faults[name].append(page_faults() - before)
         self.peaks[name] = max(self.peaks.get(name, 0), self.peak())
         if name in self.budgets:  # The report makes any plan that is due, so no timed step has to.
-            self.predicted_ms[name].append(self.budgets[name].report().plan.predicted_ms)
+            self.budgets[name].report()
 
     def compare(self, seconds):
         self.turns = compare(self.ways, seconds, self.around)
@@ -86,24 +86,22 @@ class Steps:
         ms = self.turns.ms[name]
         return f"{name}: {estimate(ms):.1f} ms {rest}, {torch.get_num_threads()} threads, {len(ms)} turns"
 
-    def prediction_error(self, name):
-        """Each timed step is compared with the prediction that was made before it."""
-        pairs = zip(self.predicted_ms[name][:-1], self.turns.ms[name], strict=True)
-        return estimate([predicted / measured - 1 for predicted, measured in pairs])
-
     def work(self, name):
-        report = self.budgets[name].report()
-        return (
-            f"recomputes {report.recomputed_bytes / MiB:.1f} MiB in "
-            f"{report.recompute_ms / report.step_ms:.1%} of the step, "
-            f"moves {report.moved_bytes / MiB:.1f} MiB"
-        )
+        return work_of(self.budgets[name].report())
 
     def gradients(self, *way):
         torch.manual_seed(1)
         self.model.zero_grad(set_to_none=False)
         self.way(*way)()
         return [p.grad.numpy().copy() for p in self.model.parameters()]
+
+
+def work_of(report):
+    return (
+        f"recomputes {report.recomputed_bytes / MiB:.1f} MiB in "
+        f"{report.recompute_ms / report.step_ms:.1%} of the step, "
+        f"moves {report.moved_bytes / MiB:.1f} MiB"
+    )
 
 
 def budget_above(size, **options):

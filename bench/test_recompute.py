@@ -1,7 +1,7 @@
 """A MemoryBudget beside checkpointing, on the CPU.
 
-All ways share a process, a model and stepkit's allocator, and take turns. A way's *cost* is the time that it
-adds to the plain step. Brackets hold 95% intervals. Peaks are of tensors, above the weights and the
+All ways are on stepkit's allocator, and take turns. A way's *cost* is the time that it adds to the plain
+step. Brackets hold 95% intervals. Peaks are of tensors, above the weights and the
 gradients, which stay allocated.
 """
 
@@ -11,15 +11,19 @@ import random
 import statistics
 
 import pytest
+import recompute_ways
 import torch
-from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, cost_share, slowdown
+from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, cost_share, narrow, slowdown
 from plots import save_plot
-from recompute_models import MODELS, bert, checkpointing, convnext, host_bound_llama, smollm2, t5
+from recompute_models import MODELS, checkpointing, host_bound_llama
+from recompute_ways import TABLE_MODELS
+from slices import SlicedTurns
 from steps import WARM_UP, MiB, Steps, budget_above
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from workers import Worker
 
 import stepkit
-from stepkit._bench.turns import Turns
+from stepkit._bench.turns import Turns, estimate
 from stepkit.torch import LayerProfiler, MemoryBudget
 
 OTHER, EVERY = "checkpointing every other block", "checkpointing every block"
@@ -32,7 +36,6 @@ COSTLY_OPS = [
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
-TABLE_MODELS = {"SmolLM2": smollm2} | MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
 panels = {}
 
 
@@ -43,53 +46,76 @@ def on_stepkit_s_allocator(device):
     stepkit.use_virtual_memory()
 
 
+def is_recorded(run):
+    """A budget plans from its 1st, 2nd, 4th, 8th... run, and records the next for later ones to follow."""
+    return run.bit_count() == 1 or (run - 1).bit_count() == 1
+
+
+@pytest.fixture
+def start_way():
+    """Starts a process of recompute_ways.py, and runs its first two steps. None if the budget is refused."""
+    with contextlib.ExitStack() as stack:
+
+        def start(name, stride=None, size=None, options=None):
+            worker = stack.enter_context(Worker(recompute_ways.__file__, name, stride, size, options))
+            return None if any("refused" in worker.step() for _ in range(2)) else worker
+
+        yield start
+
+
 @pytest.mark.parametrize("name", TABLE_MODELS)
-@pytest.mark.filterwarnings("ignore:.*ran in chunks")
-def test_against_checkpointing(show, seconds, name):
-    steps = Steps(TABLE_MODELS[name])
-    steps.add("plain")
-    peaks = {
-        OTHER: steps.add(OTHER, lambda: checkpointing(steps.blocks[::2])),
-        EVERY: steps.add(EVERY, lambda: checkpointing(steps.blocks)),
-    }
+def test_against_checkpointing(start_way, show, seconds, name):
+    workers = {"plain": start_way(name), OTHER: start_way(name, 2), EVERY: start_way(name, 1)}
+    peaks = {way: worker.steps[-1]["peak"] for way, worker in workers.items()}
     # Each has the peer whose peak is its budget, its options, and the largest share of that peer's cost.
     ours = {
         "swap=False, at every other block's peak": (OTHER, {"swap": False}, 0.6),
         "swap=False, at every block's peak": (EVERY, {"swap": False}, 1),
         "at every block's peak": (EVERY, {}, 0.5),
     }
+    budgets = {way: (peaks[peer], options) for way, (peer, options, _) in ours.items()}
     if name == "SmolLM2":  # Its logits set checkpointing's peak, and only a budget can go below that.
-        ours = {"at every block's peak": (EVERY, {}, 0.5)}
-        steps.add_budget("at half of that peak", budget_above(peaks[EVERY] // 2))
-    for way, (peer, options, _) in ours.items():
-        steps.add_budget(way, budget_above(peaks[peer], **options))
-    turns = steps.compare(seconds)
-    less_work = {EVERY: [OTHER]}
-    for way in (way for way in steps.ways if way not in ours):
-        show(f"{name}, {steps.line(way, *less_work.get(way, []))}", {})
-    ratios = {way: slowdown(turns, way, "plain", *less_work.get(way, [])) for way in steps.ways}
-    for way, (peer, _, most) in ours.items():
-        if way not in steps.budgets:
+        budgets = {
+            "at every block's peak": (peaks[EVERY], {}),
+            "at half of that peak": (peaks[EVERY] // 2, {}),
+        }
+    for way, (size, options) in budgets.items():
+        if worker := start_way(name, None, size, options):
+            workers[way] = worker
+        else:
             show(f"{name}, {way}: refused", {"fits": False})
-            continue
-        share, error = ratios[peer] and cost_share(turns, way, peer), steps.prediction_error(way)
-        show(
-            f"{name}, {steps.line(way)}; {steps.work(way)}; predicted {error:+.1%}; "
-            f"share of checkpointing's cost {cell(share, '.2f')}",
-            {
-                f"{most} of it": at_most(share, most),
-                "fits": steps.peaks[way] <= peaks[peer],
-                "2,000 faults": statistics.median(steps.faults[way]) < 2000,
-                "predicted within 10%": abs(error.value) <= 0.1,
-            },
+    turns = narrow(SlicedTurns(workers, lambda way, run: way in budgets and is_recorded(run)), seconds, 0.005)
+
+    ratios = {way: slowdown(turns, way, "plain", *[OTHER] * (way == EVERY)) for way in workers}
+    for way, steps in turns.figures.items():
+        peaks[way] = max(step["peak"] for step in steps)
+        faults = statistics.median(step["faults"] for step in steps)
+        time = (
+            f"{estimate(turns.ms[way]):.1f} ms in {len(steps)} turns" if way == "plain" else cell(ratios[way])
         )
+        line, targets = f"{name}, {way}: {time} at {peaks[way] / MiB:.0f} MiB, {faults:.0f} faults", {}
+        if way in ours:
+            peer, _, most = ours[way]
+            share = ratios[peer] and cost_share(turns, way, peer)
+            # A step's prediction is that of the plan which it followed.
+            error = estimate(
+                [step["predicted_ms"] / ms - 1 for step, ms in zip(steps, turns.ms[way], strict=True)]
+            )
+            line += f"; {steps[-1]['work']}; predicted {error:+.1%}; share of checkpointing's cost {cell(share, '.2f')}"
+            targets = {
+                f"{most} of it": at_most(share, most),
+                "fits": peaks[way] <= peaks[peer],
+                "2,000 faults": faults < 2000,
+                "predicted within 10%": abs(error.value) <= 0.1,
+            }
+        show(line, targets)
     lines = {
-        "MemoryBudget": [way for way in steps.budgets if "swap=False" not in way],
-        "MemoryBudget(swap=False)": [way for way in steps.budgets if "swap=False" in way],
+        "MemoryBudget": [way for way in budgets if "swap=False" not in way],
+        "MemoryBudget(swap=False)": [way for way in budgets if "swap=False" in way],
         "checkpointing": [OTHER, EVERY],
     }
     panels[name] = {
-        label: sorted((steps.peaks[way] / MiB, *ratios[way]) for way in [*ways, "plain"] if ratios[way])
+        label: sorted((peaks[way] / MiB, *ratios[way]) for way in [*ways, "plain"] if ratios.get(way))
         for label, ways in lines.items()
     }
     if len(panels) == len(TABLE_MODELS):

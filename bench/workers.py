@@ -30,6 +30,7 @@ def serve(warm_up, make_step):
         faults, start, processor_start = page_faults(), time.perf_counter(), time.process_time()
         more = step()
         figures = {
+            "start": start,  # On Linux, all processes read the same clock.
             "ms": 1e3 * (time.perf_counter() - start),
             "processor_ms": 1e3 * (time.process_time() - processor_start),
             "faults": page_faults() - faults,
@@ -64,7 +65,13 @@ class Worker(subprocess.Popen):
         return self.resident("VmHWM") - self.empty
 
     def step(self):
+        self.begin_step()
+        return self.end_step()
+
+    def begin_step(self):
         print(file=self.stdin, flush=True)
+
+    def end_step(self):
         self.steps.append(json.loads(self.stdout.readline()))
         return self.steps[-1]
 

@@ -43,13 +43,16 @@ class Turns:
         """Takes `turns` turns, and then more until `is_precise()` or until `seconds` have passed in all."""
         deadline = time.perf_counter() + seconds
         while (turns := turns - 1) >= 0 or (time.perf_counter() < deadline and not is_precise()):
-            for name in self._random.sample(list(self._ways), len(self._ways)):
-                self._ways[name]()
-                with self._around(name):
-                    start = time.perf_counter()
-                    self._ways[name]()
-                    self.ms[name].append(1e3 * (time.perf_counter() - start))
+            self.take_turn(self._random.sample(list(self._ways), len(self._ways)))
         return self
+
+    def take_turn(self, order: list[str]) -> None:
+        for name in order:
+            self._ways[name]()
+            with self._around(name):
+                start = time.perf_counter()
+                self._ways[name]()
+                self.ms[name].append(1e3 * (time.perf_counter() - start))
 
     def median(self, name: str) -> float:
         return statistics.median(self.ms[name])

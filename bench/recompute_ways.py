@@ -1,0 +1,45 @@
+"""Serves one way of running a model's forward and backward, as a Worker."""
+
+import json
+import sys
+import warnings
+
+from recompute_models import MODELS, bert, checkpointing, convnext, smollm2, t5
+from steps import Steps, budget_above, work_of
+from workers import serve
+
+import stepkit
+from stepkit.swap import BudgetError
+
+TABLE_MODELS = {"SmolLM2": smollm2} | MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
+
+
+def make_step(name, stride, size, options):
+    """With a `stride`, each block at that distance is checkpointed. With a `size`, there is a budget."""
+    steps = Steps(TABLE_MODELS[name])
+    budget = size and budget_above(size, **options)
+    way = steps.way(lambda: budget or checkpointing(steps.blocks[::stride] if stride else []))
+
+    def figures():
+        found = {"peak": steps.peak()}
+        if budget:  # The report makes any plan that is due, so no timed step has to.
+            report = budget.report()
+            found |= {"predicted_ms": report.plan.predicted_ms, "work": work_of(report)}
+        steps.model.zero_grad(set_to_none=False)
+        stepkit.reset_peak_memory("cpu")
+        return found
+
+    def step():
+        try:
+            way()
+        except BudgetError:
+            return lambda: {"refused": True}
+        return figures
+
+    stepkit.reset_peak_memory("cpu")
+    return step
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", ".*ran in chunks")
+    serve(stepkit.use_virtual_memory, lambda: make_step(*json.loads(sys.argv[1])))
