@@ -1,7 +1,9 @@
 """One suite for every back end: a test that takes `device` runs on each CPU instruction set and on CUDA."""
 
 import gc
+import math
 import os
+import sys
 from types import SimpleNamespace
 
 import emulated
@@ -74,6 +76,12 @@ def pytest_collection_modifyitems(config, items):
         filter(applies, items),
         key=lambda item: item.path.parent.name == "memory" or "cpu, all counted" in item.name,
     )
+
+
+def pytest_collection_finish():
+    """Whether a patch comes off again must not depend on how many tests have run before."""
+    if patches := sys.modules.get("stepkit.torch._compat.patches"):
+        patches._MOST_INSTALLS = math.inf
 
 
 @pytest.fixture(autouse=True, scope="module")

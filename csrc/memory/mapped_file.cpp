@@ -18,6 +18,19 @@ namespace stepkit::memory {
 struct MappedFile::File {
   explicit File(const std::string& directory) : spill(directory) { unused.add(0, int64_t{1} << 60); }
 
+  // Takes a part of the file, and returns its offset. The part is left blank if `source` is null.
+  int64_t copy(const char* source, int64_t bytes) {
+    const int64_t offset = *unused.take(bytes);
+    try {
+      spill.reserve(offset, bytes);
+      if (source) spill.write(offset, reinterpret_cast<Address>(source), bytes);
+    } catch (...) {
+      release(offset, bytes);
+      throw;
+    }
+    return offset;
+  }
+
   // After a fork nothing is discarded: the other process would crash or read zeros.
   void release(int64_t offset, int64_t bytes) {
     if (is_forked) return;
@@ -37,6 +50,9 @@ struct MappedFile::Mapping {
   std::shared_ptr<File> file{};
   int64_t offset = 0;
   bool is_private = false, keeps_pages = false;
+  // During a fork, if it could not be made private: the child's copy, unless that failed too.
+  std::shared_ptr<File> childs_file{};
+  int64_t childs_offset = 0;
 
   // Maps a part of a file, replacing any current mapping. MAP_FIXED would do that in one call, but
   // leaves a hole when it fails.
@@ -63,36 +79,58 @@ struct MappedFile::Registry {
 // Leaked, because a mapping may outlive static objects.
 MappedFile::Registry& MappedFile::registry() {
   static Registry& all = []() -> Registry& {
-    const auto unlock = [] { registry().mutex.unlock(); };
-    pthread_atfork(before_fork, unlock, unlock);
+    pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
     return *new Registry;
   }();
   return all;
 }
 
+// A private mapping counts as memory under `ulimit -d` or strict overcommit, and may be refused. The child
+// then gets a copy in a file of its own.
 void MappedFile::before_fork() {
   registry().mutex.lock();
+  std::map<MappedFile*, std::shared_ptr<File>> childs_files;
   for (auto& [address, mapping] : registry().mappings) {
     mapping.file->is_forked = true;
     mapping.owner->must_move_ = true;
     if (!mapping.is_private)
       mapping.is_private = mapping.map(*mapping.file, mapping.offset, MAP_PRIVATE | MAP_NORESERVE);
+    if (mapping.is_private) continue;
+    try {
+      std::shared_ptr<File>& file = childs_files[mapping.owner.get()];
+      if (!file) file = std::make_shared<File>(mapping.owner->directory_);
+      mapping.childs_offset = file->copy(mapping.memory, mapping.bytes);
+      mapping.childs_file = file;
+    } catch (const std::exception&) {
+      // Most children never touch the mapping, so the fork goes ahead.
+    }
   }
+}
+
+// A child that has no copy must not read what the parent writes later, so touching the mapping kills it.
+void MappedFile::after_fork(bool is_child) {
+  for (auto& [address, mapping] : registry().mappings) {
+    const std::shared_ptr<File> copy = std::move(mapping.childs_file);
+    if (!is_child || mapping.is_private) continue;
+    if (copy && mapping.map(*copy, mapping.childs_offset, MAP_SHARED)) {
+      mapping.file = copy, mapping.offset = mapping.childs_offset;
+    } else {
+      mprotect(mapping.memory, static_cast<size_t>(mapping.bytes), PROT_NONE);
+      mapping.is_private = true;  // so that `read` and `write` do not go to the parent's file either
+    }
+  }
+  registry().mutex.unlock();
 }
 
 // Backs a mapping with a part of the current file, keeping its contents.
 void MappedFile::place(Mapping& mapping) {
   std::shared_ptr<File> file = file_.lock();
   if (!file || file->is_forked) file_ = file = std::make_shared<File>(directory_);
-  const int64_t offset = *file->unused.take(mapping.bytes);
-  try {
-    file->spill.reserve(offset, mapping.bytes);
-    if (mapping.memory) file->spill.write(offset, reinterpret_cast<Address>(mapping.memory), mapping.bytes);
-    if (!mapping.map(*file, offset, MAP_SHARED))
-      throw FileError(errno, "cannot map the spill file in spill_dir", directory_);
-  } catch (...) {
+  const int64_t offset = file->copy(mapping.memory, mapping.bytes);
+  if (!mapping.map(*file, offset, MAP_SHARED)) {
+    const int error = errno;
     file->release(offset, mapping.bytes);
-    throw;
+    throw FileError(error, "cannot map the spill file in spill_dir", directory_);
   }
   mapping.file = std::move(file);
   mapping.offset = offset;

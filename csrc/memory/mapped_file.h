@@ -40,6 +40,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   struct Registry;
   static Registry& registry();
   static void before_fork();
+  static void after_fork(bool is_child);
   static const Mapping& mapping_at(const char* mapped);
   void place(Mapping& mapping);
 

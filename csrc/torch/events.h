@@ -41,13 +41,15 @@ class Entered {
  public:
   // Does nothing if the guard is null.
   explicit Entered(py::object guard) : guard_(std::move(guard)) {
-    if (guard_) guard_.attr("__enter__")();
+    static const py::handle enter = interned("__enter__").release();
+    if (guard_) call_method(guard_, enter);
   }
   Entered(const Entered&) = delete;
   ~Entered() {
     if (!guard_) return;
     const py::error_scope keep_error;
-    Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+    static PyObject* const exit = PyUnicode_InternFromString("__exit__");
+    Py_XDECREF(PyObject_CallMethodObjArgs(guard_.ptr(), exit, Py_None, Py_None, Py_None, nullptr));
   }
 
  private:

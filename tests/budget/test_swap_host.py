@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import re
+import resource
 from pathlib import Path
 
 import emulated
@@ -205,6 +206,43 @@ def test_a_forked_child_saves_the_model_as_it_was_at_the_fork(tmp_path, meanwhil
             model = optimizer = scheduler = train = None
         gc.collect()
     assert_same(list(map(torch.from_numpy, results[0])), everything(*trained(2)[:2]))
+
+
+@contextlib.contextmanager
+def private_mappings_refused():
+    """As under strict overcommit. That leaves room for one more of Python's arenas."""
+    used = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (used + 3 * MIB // 2, before[1]))
+    try:
+        yield lambda: resource.setrlimit(resource.RLIMIT_DATA, before)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@pytest.mark.subprocess
+def test_a_child_gets_its_own_file_if_copy_on_write_is_refused(tmp_path):
+    model, optimizer, _scheduler, train = trained(2, tmp_path)
+
+    def read_and_zero():
+        lift_limit()
+        found = [tensor.numpy().copy() for tensor in everything(model, optimizer)]
+        for parameter in model.parameters():
+            parameter.detach().numpy().fill(0)
+        return found
+
+    with private_mappings_refused() as lift_limit, forked(read_and_zero) as results:
+        lift_limit()
+        assert set(re.findall(rf" (rw-.) .* {tmp_path}/", Path("/proc/self/maps").read_text())) == {"rw-s"}
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.neg_()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.neg_()
+    assert_same(list(map(torch.from_numpy, results[0])), everything(*trained(2)[:2]))
+    train(1)
+    assert_same(everything(model, optimizer), everything(*trained(3)[:2]))
 
 
 @pytest.mark.subprocess

@@ -129,6 +129,32 @@ def test_a_followed_step_departs_at_a_random_layer(on, kind, seed):
 
 
 @on_both
+@pytest.mark.parametrize("kind", ["recomputes", "swaps"])
+@pytest.mark.parametrize("odd_keeps", [1, 40], ids=["sooner", "later"])
+def test_inputs_that_the_program_lets_go_of_are_taken_in_as_in_the_reference(on, kind, odd_keeps):
+    """There are more of them than a step polls at once. One step lets go of them at another time."""
+
+    def masked(x, layer):
+        for _ in range(30):
+            masks.append(torch.ones(64, device=x.device))
+            x = x * masks[-1]
+        del masks[: -keeps[0]]
+        return x
+
+    def step(model, batch, block, number):
+        keeps[:] = [odd_keeps * 3 if number == 11 else 70]
+        try:
+            return noting_step(followed)(model, batch, block, number)
+        finally:
+            masks.clear()
+
+    masks, keeps, followed = [], [], []
+    (run,) = on.compare(layers(masked), step, steps=15, **KINDS[kind])
+    assert all(followed[5:7] + followed[9:11] + followed[-1:])
+    assert max(run.peaks[2:]) <= run.budget
+
+
+@on_both
 def test_a_followed_step_that_cannot_fit_is_refused(on):
     is_greedy = []
     model, batch = (

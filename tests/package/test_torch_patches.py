@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 
+import programs
 import pytest
 import swap_tiers
 import torch
@@ -121,6 +122,33 @@ def test_a_patch_from_before_that_is_undone_during_the_block_stays_undone(place)
         use_every_patch(model)
     assert_profiled(profiler)
     assert held() == before
+
+
+@pytest.mark.subprocess
+def test_many_steps_do_not_use_up_the_classes_versions():
+    """Python 3.13 allows a class 1,000. The patches that stay must leave a step with no budget as it was."""
+    programs.run("""
+        import sys, torch
+        from stepkit.torch import MemoryBudget
+        from stepkit.torch._compat import patches
+
+        if sys.version_info < (3, 13):
+            patches._MOST_INSTALLS = 100
+        model, budget, found = torch.nn.Linear(4, 4), MemoryBudget("1GiB"), []
+
+        def gradient():
+            return torch.autograd.grad(model(torch.ones(4)).square().sum(), model.weight)[0]
+
+        expected = gradient()
+        for _ in range(120):
+            with budget:
+                gradient()
+            found.append([vars(torch.nn.Module)["_compiled_call_impl"], vars(torch.Tensor).get("data")])
+        assert found[0] == found[98] == [None, None]
+        assert found[99] == found[-1] and None not in found[-1]
+        budget.close()
+        assert torch.equal(gradient(), expected)
+    """)
 
 
 def test_a_profiler_leaves_tensor_data_alone():

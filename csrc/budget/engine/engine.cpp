@@ -18,8 +18,8 @@ void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (borrowed_.erase(buffer)) held_polls_.remove(buffer);
   if (origin == Origin::kBlank) return admit(buffer, bytes, kOther, stream, false);
   if (origin == Origin::kResident) return admit(buffer, bytes, kSaved, stream, true);
-  borrowed_[buffer] = {bytes, stream};
-  (origin == Origin::kHeld ? held_polls_ : borrowed_polls_).add(buffer, bytes);
+  borrowed_[buffer] = {bytes, stream, origin};
+  if (!is_following()) polls_of(origin).add(buffer, bytes);
 }
 
 void Engine::admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident) {
@@ -128,11 +128,27 @@ Bytes Engine::unmovable_bytes() {
   return bytes;
 }
 
-// Takes in the borrowed buffers that the program no longer refers to. Each gets an op of its own, because
-// many can come at once, as autocast's copies of the weights do.
+// Finds the borrowed or held buffers that the program no longer refers to. The follow mode asks only about
+// those that its reference found at this point.
+std::vector<Id> Engine::poll_borrowed(Origin origin, const std::vector<Use>& uses) {
+  const auto is_free = [&](Id id) { return !client_.is_held(id, true) && !includes(uses, id); };
+  std::vector<Id> freed;
+  if (is_following()) {
+    for (const Recording::Place place : recording_->reference->requests[following_->requests - 1].freed) {
+      const auto found = borrowed_.find(recording_->id_at(place));
+      if (found != borrowed_.end() && found->second.origin == origin && is_free(found->first))
+        polls_of(origin).remove(freed.emplace_back(found->first));
+    }
+    return freed;
+  }
+  freed = polls_of(origin).poll(is_free);
+  if (recording_) recording_->note_freed(freed);
+  return freed;
+}
+
+// Each buffer gets an op of its own, because many can come at once, as autocast's copies of the weights do.
 void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind) {
-  const std::vector<Id> freed =
-      borrowed_polls_.poll([&](Id id) { return !client_.is_held(id, true) && !includes(uses, id); });
+  const std::vector<Id> freed = poll_borrowed(Origin::kBorrowed, uses);
   for (auto next = freed.begin(); next != freed.end(); ++next) {
     const Borrowed found = borrowed_.extract(*next).mapped();
     admit(*next, found.bytes, kSaved, found.alloc_stream, true);

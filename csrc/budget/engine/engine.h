@@ -112,6 +112,7 @@ class Engine {
   struct Borrowed {
     Bytes bytes;
     Stream alloc_stream;
+    Origin origin;
   };
 
   struct Following {
@@ -136,6 +137,8 @@ class Engine {
 
   std::vector<Use> fetchable(const std::vector<Use>& uses);
   void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
+  PollList& polls_of(Origin origin) { return origin == Origin::kHeld ? held_polls_ : borrowed_polls_; }
+  std::vector<Id> poll_borrowed(Origin origin, const std::vector<Use>& uses);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
   void run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
   // Notes or throws an error if the op has proved that its step cannot keep the budget.
@@ -174,8 +177,8 @@ class Engine {
   StatePolicy state_{client_, store_, uses_, meter_, mover_};
   PlanCache plans_{client_, limits_, policy_};
 
-  std::unordered_map<Id, Borrowed> borrowed_;
-  PollList borrowed_polls_, held_polls_;
+  std::map<Id, Borrowed> borrowed_;
+  PollList borrowed_polls_, held_polls_;    // the follow mode adds nothing to these
   int pauses_ = 0;                          // that have begun and not ended
   bool is_before_op_ = false;               // the pause is
   std::optional<Recording::Pause> replay_;  // the one that is being timed

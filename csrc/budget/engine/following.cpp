@@ -1,6 +1,7 @@
 // The follow mode. A step that is like an earlier one, its *reference*, repeats that step's moves request by
-// request. It decides nothing, polls only the buffers that it moves, and times nothing. At the first request
-// that differs it goes back to recording, and takes what it has not recorded from the reference.
+// request. It decides nothing, polls only the buffers that it moves or takes in, and times nothing. At the
+// first request that differs it goes back to recording, and takes what it has not recorded from the
+// reference.
 #include "budget/engine/engine.h"
 
 namespace stepkit::budget {
@@ -143,6 +144,7 @@ void Engine::stop_following(bool is_whole) {
   for (const Recording::Entry& each : recording_->entries)
     most_growth_ = std::max(most_growth_, each.growth());
   uses_.poll_all();
+  for (const auto& [id, borrowed] : borrowed_) polls_of(borrowed.origin).add(id, borrowed.bytes);
   if (pauses_ > 0) level_at_pause_ = meter_.level(), begin_replay();
 }
 

@@ -63,6 +63,11 @@ void Recording::remove_buffer(Id id) {
     lives_[static_cast<size_t>(found.mapped())].ended_before = entries.size();
 }
 
+void Recording::note_freed(const std::vector<Id>& borrowed) {
+  if (!complete || requests.empty()) return;
+  for (const Id id : borrowed) requests.back().freed.push_back(place_of(id));
+}
+
 Recording::Place Recording::place_of(Id id) const {
   const auto end = ids.begin() + inherited, found = std::lower_bound(ids.begin(), end, id);
   if (found != end && *found == id) return {true, found - ids.begin()};
@@ -89,6 +94,13 @@ void Recording::begin_following(std::shared_ptr<Recording> earlier_run) {
 void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes excess) {
   const auto first = reference->requests.begin();
   requests.assign(first, first + static_cast<ptrdiff_t>(kept_requests));
+  // The step may not have come to the last request's polls, and does its own from here on.
+  if (!requests.empty()) {
+    std::vector<Place>& freed = requests.back().freed;
+    freed.erase(
+        std::remove_if(freed.begin(), freed.end(), [&](Place at) { return !numbers.count(id_at(at)); }),
+        freed.end());
+  }
   followed_ops_ = entries.size();
   followed_excess_ = excess;
   for (Entry& entry : entries) {

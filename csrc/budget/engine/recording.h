@@ -101,11 +101,13 @@ class Recording {
     Usage before;        // if memory is counted; the peak is that since the request before
     std::vector<PlacedMove> moves{};
     std::optional<Bytes> spare_limit{};
+    std::vector<Place> freed{};  // the borrowed buffers that were found to be free before the next request
   };
 
   void add_buffer(Id id, Bytes bytes);
   void note_new_id(Id id) { first_new_id = first_new_id.value_or(id), ++new_ids; }
   void remove_buffer(Id id);
+  void note_freed(const std::vector<Id>& borrowed);
   bool is_inherited(Id id) const { return numbers.count(id) && numbers.at(id) < inherited; }
   Place place_of(Id id) const;
   Id id_at(Place place) const;

@@ -38,7 +38,7 @@ const CallPlan* Engine::call_plan() const {
 
 // Held buffers come under the budget once the program has let go of them. The meter has just been read.
 void Engine::admit_held() {
-  const std::vector<Id> freed = held_polls_.poll([&](Id id) { return !client_.is_held(id, true); });
+  const std::vector<Id> freed = poll_borrowed(Origin::kHeld, {});
   for (const Id id : freed) {
     const Borrowed found = borrowed_.extract(id).mapped();
     store_.add_held(id, found.bytes, found.alloc_stream);

@@ -6,6 +6,8 @@
 import contextlib
 import functools
 import inspect
+import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +22,9 @@ from .modes import FUSED_LAYERS, unseen_in_evaluation
 
 _INHERITED = object()
 _lock = threading.RLock()
+# From Python 3.13, a class that has changed 1,000 times loses its cache of attributes for good, as do its
+# subclasses. That makes each call of a module a third slower. So a class's patch stays after this many uses.
+_MOST_INSTALLS = 100 if sys.version_info >= (3, 13) else math.inf
 
 
 class _Installed(NamedTuple):
@@ -54,7 +59,7 @@ class Patch:
     ) -> None:
         self.path, self._event, self._wrap, self._trigger = path, event, wrap, trigger
         self._owner_path, _, self._name = path.rpartition(".")
-        self._users = 0
+        self._users = self._installs = 0
         self._is_checked = False
 
     def _is_reached(self) -> bool:
@@ -77,6 +82,7 @@ class Patch:
                 ours = self._wrap(self._event, found if own is _INHERITED else own)
                 _installed[id(ours)] = _Installed(self, ours, own)
                 setattr(self._owner, self._name, ours)
+                self._installs += isinstance(self._owner, type)
             self._users += 1
             try:
                 self._is_checked = self._is_checked or self._is_reached()
@@ -90,6 +96,8 @@ class Patch:
     def release(self) -> None:
         with _lock:
             self._users -= 1
+            if self._is_checked and self._installs >= _MOST_INSTALLS:
+                return
             while not self._users and (top := _installed.pop(id(vars(self._owner).get(self._name)), None)):
                 if top.replaced is _INHERITED:
                     delattr(self._owner, self._name)
