@@ -41,6 +41,13 @@ void Overflow::start_dropping() {
   dropper_->alert();
 }
 
+void Overflow::catch_up() {
+  std::unique_lock lock(mutex_);
+  PageDropper* const dropper = dropper_.get();
+  lock.unlock();
+  if (dropper) dropper->catch_up();
+}
+
 void* Overflow::allocate(size_t size, size_t alignment) noexcept try {
   const auto bytes = static_cast<int64_t>(size);
   if (limit_ == INT64_MAX || size < Allocator::kSmallestBlock || bytes < 0) return nullptr;

@@ -26,6 +26,9 @@ class PageDropper {
 
   // Says that pages are about to be touched, so that the thread looks more often for a while.
   void alert() { tell(alerted_); }
+  // Does the thread's work now, or waits for it. A program that calls this often cannot get far ahead of a
+  // thread that has no core, or that waits for the disk.
+  void catch_up() { drop_if_grown(false); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -37,23 +40,28 @@ class PageDropper {
     told_.notify_one();
   }
 
+  // Returns whether the pages had grown. With `finishes`, drops them even if they have not.
+  bool drop_if_grown(bool finishes) {
+    const std::lock_guard lock(drop_mutex_);
+    const int64_t now = resident_memory().of_files;
+    const bool has_grown = now > others_ + tolerance_;
+    others_ = std::min(others_, now);
+    if (has_grown || finishes) {
+      drop_();
+      // While the program is at work, some of what is left has been touched again already.
+      others_ = std::min(resident_memory().of_files, others_ + kLargePage / 4);
+    }
+    return has_grown;
+  }
+
   void run() {
-    int64_t others = resident_memory().of_files;  // the resident pages of other files, such as libraries
     bool was_growing = false;
     Clock::time_point alert_until;
     for (std::unique_lock lock(mutex_); !stops_;) {
       const bool was_alerted = std::exchange(alerted_, false);
       lock.unlock();
-      const int64_t now = resident_memory().of_files;
-      const bool is_growing = now > others + tolerance_;
-      others = std::min(others, now);
-      if (is_growing || was_growing) {
-        drop_();
-        // While the program is at work, some of what is left has been touched again already.
-        others = std::min(resident_memory().of_files, others + kLargePage / 4);
-      }
-      was_growing = is_growing;
-      if (is_growing || was_alerted) alert_until = Clock::now() + kAlertTime;
+      was_growing = drop_if_grown(was_growing);
+      if (was_growing || was_alerted) alert_until = Clock::now() + kAlertTime;
       lock.lock();
       told_.wait_for(lock, Clock::now() < alert_until ? kAlertPause : kIdlePause,
                      [this] { return stops_ || alerted_; });
@@ -62,6 +70,8 @@ class PageDropper {
 
   const std::function<void()> drop_;
   const int64_t tolerance_;
+  std::mutex drop_mutex_;
+  int64_t others_ = resident_memory().of_files;  // the resident pages of other files, such as libraries
   std::mutex mutex_;
   std::condition_variable told_;
   bool stops_ = false, alerted_ = false;

@@ -67,6 +67,34 @@ def test_building_converting_saving_and_resuming_stay_within_the_budget(tmp_path
 
 
 @pytest.mark.subprocess
+def test_a_load_stays_within_the_budget_when_other_threads_get_no_core(tmp_path):
+    write(
+        tmp_path,
+        MEASURED
+        + """
+    from safetensors.torch import load_file, save_file
+
+    torch.set_num_threads(1)
+    for depth in (1, 96):
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(depth))).double()
+        save_file(model.state_dict(), f"model{depth}")
+        core = {min(os.sched_getaffinity(0))}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, core)
+            if thread != os.getpid():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        before = begin_count()
+        model.load_state_dict(load_file(f"model{depth}"))
+    print("grew by", resident("VmHWM") - before)
+    model(torch.ones(512).double()).sum().backward()
+    show(model)
+    """,
+    )
+    # The checkpoint and the weights take 192 MiB each.
+    assert growth_of(as_plain(tmp_path, "48MiB", "train.py")) < 48 * MiB
+
+
+@pytest.mark.subprocess
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["mapped", "forked"])
 def test_a_resume_over_copy_on_write_weights_stays_within_the_budget(tmp_path, origin):

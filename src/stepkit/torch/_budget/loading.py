@@ -83,6 +83,7 @@ class CpuLoading:
         """A write to a mapped checkpoint, or to the spill file after a fork, takes memory that cannot be
         dropped. So such a tensor gets other memory first, unless something else may know its address.
         """
+        self._overflow.catch_up()
         with private.without_modes():
             for each in (*private.own_parameters(module).values(), *private.own_buffers(module).values()):
                 if type(each) not in (Tensor, nn.Parameter) or not is_plain(each) or self._is_paused:
