@@ -91,6 +91,18 @@ def test_a_fast_link_is_used_instead():
     assert (made.recomputed_bytes, made.moved_bytes) == (0, 4 * MB)
 
 
+@pytest.mark.parametrize("share", [0.1, 0.2, 0.4])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_link_that_is_too_slow_for_all_is_used_without_waiting_for_it(seed, share):
+    """It can move this share of the peak during forward, where two thirds have to go."""
+    trace = random_network(seed, 200)
+    plain_ms, peak = sum(op.ms for op in trace.ops), unswapped_peak(trace)
+    link = Link(*[share * peak / (plain_ms / 3) / 1e6] * 2)
+    made = plan(trace, peak // 3, link)
+    assert made.moved_bytes > share * peak / 2
+    assert play(trace, made, peak // 3, link)[0] - made.recompute_ms < 1.003 * plain_ms
+
+
 def test_without_swapping_the_least_budget_is_given():
     with pytest.raises(BudgetError, match="without swapping") as raised:
         plan(FORK, 8 * MB, SLOW, swap=False, recompute=False)

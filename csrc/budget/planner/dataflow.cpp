@@ -18,8 +18,13 @@ Dataflow::Dataflow(const Trace& whole, Bytes budget) : trace(whole), values(whol
   for (int k = 0; k < ops(); ++k) {
     total_ms += op(k).ms;
     op(k).for_each_buffer([&](int v) {
-      if (values[v].first_op < 0) values[v].first_op = k;
-      values[v].last_op = k;
+      Node& value = values[v];
+      if (value.first_op < 0) {
+        value.first_op = k;
+      } else if (!value.persistent && k - value.last_op > std::min(kOpsWithinAPass, 1 + ops() / 16)) {
+        waits.push_back({v, value.last_op, k});
+      }
+      value.last_op = k;
     });
   }
   for (int c = 0; c < calls(); ++c) {
@@ -55,6 +60,7 @@ void Dataflow::find_levels() {
       born[value.first_op] += value.size, freed[value.last_op] += value.size;
     }
   }
+  persistent_bytes = alive;
   for (int k = 0; k < ops(); ++k) {
     level_before.push_back(alive + op(k).other_at_start);
     level.push_back((alive += born[k]) + op(k).other_bytes);

@@ -25,6 +25,11 @@ struct Dataflow {
     int op, buffer;
   };
 
+  // A buffer is unused between two ops that are far apart.
+  struct Wait {
+    int buffer, after, before;
+  };
+
   Dataflow(const Trace& whole, Bytes budget);
 
   const Call& call(int index) const { return trace.calls[static_cast<size_t>(index)]; }
@@ -38,8 +43,10 @@ struct Dataflow {
   Table<Node> values;
   Table<char> can_replay;
   std::vector<Event> discards, returns;  // in order
+  std::vector<Wait> waits;               // of the buffers that are not persistent
   // By op, with nothing moved or discarded: the memory in use during it, and just before it.
   Table<Bytes> level, level_before;
+  Bytes persistent_bytes = 0;
   double total_ms = 0;
 
  private:

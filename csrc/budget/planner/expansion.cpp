@@ -34,6 +34,7 @@ bool Expansion::expand(const Recomputed& choice) {
     }
   }
   hold_inputs();
+  count_idle();
   return true;
 }
 
@@ -114,6 +115,28 @@ void Expansion::hold_inputs() {
   }
   Bytes held = 0;
   for (int s = 0; s < steps_.count(); ++s) steps_[s].level += held += changes_[s];
+}
+
+// A buffer that is kept is idle while it waits, until a replay or an op wants it.
+void Expansion::count_idle() {
+  changes_.assign(steps_.size() + 1, 0);
+  double sum = 0, squares = 0;
+  const auto add = [&](int v, int after, int before) {
+    if (first_read_[v] > after) before = std::min(before, first_read_[v]);
+    if (after >= before) return;
+    const Bytes size = flow_.values[v].size;
+    changes_[after + 1] += size, changes_[before] -= size;
+    sum += static_cast<double>(size), squares += static_cast<double>(size) * static_cast<double>(size);
+  };
+  for (const auto& [v, after, before] : flow_.waits) {
+    if (!(*choice_)[v] || !flow_.values[v].has_gap) add(v, step_of_op_[after], step_of_op_[before]);
+  }
+  for (const Stay& stay : stays_) {
+    if (stay.kind == Stay::kHeld) add(stay.buffer, stay.from, stay.to);
+  }
+  idle_buffer_bytes_ = squares / std::max(sum, 1.0);
+  Bytes idle = flow_.persistent_bytes;
+  for (int s = 0; s < steps_.count(); ++s) steps_[s].idle = idle += changes_[s];
 }
 
 // Each step becomes an op, and a buffer gets a new number each time that it is refilled. What cannot be

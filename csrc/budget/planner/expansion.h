@@ -19,6 +19,7 @@ class Expansion {
     double ms;
     Bytes level;        // with nothing swapped
     Bytes unswappable;  // of a replay's level
+    Bytes idle = 0;     // of the level: what waits long enough to be worth swapping
   };
 
   explicit Expansion(const Dataflow& flow) : flow_(flow) {}
@@ -27,6 +28,8 @@ class Expansion {
   bool expand(const Recomputed& choice);
   const Table<Step>& steps() const { return steps_; }
   double replay_ms() const { return replay_ms_; }
+  // The size of the buffer that a typical idle byte is in.
+  double idle_buffer_bytes() const { return idle_buffer_bytes_; }
   // Plans the swapping that is still needed, and gives the actions for the original trace.
   Plan plan(Limits limits, Link link) const;
 
@@ -44,6 +47,7 @@ class Expansion {
   bool is_absent(int buffer, int op) const;
   void burst(int buffer, int op);
   void hold_inputs();
+  void count_idle();
   Trace as_trace(Table<int>& originals) const;
 
   const Dataflow& flow_;
@@ -54,7 +58,7 @@ class Expansion {
   Table<int> step_of_op_;
   Table<char> is_discarded_;
   Bytes discarded_bytes_ = 0;
-  double replay_ms_ = 0;
+  double replay_ms_ = 0, idle_buffer_bytes_ = 0;
   // By call: the end of the last burst that replays it or depends on it, or -1.
   Table<int> needed_until_;
   // By buffer: the first and last replays that read it, or -1.

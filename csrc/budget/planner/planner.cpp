@@ -30,9 +30,9 @@ double drag_ms(const Timeline& timeline, Link link) {
   return std::max(link.drag * timeline.copying_ms() - timeline.stall_ms, 0.0);
 }
 
-// The estimate is hopeful about the link. So the best choice is also kept for a link that is this many times
-// slower, and for none.
-constexpr double kSlowdowns[] = {1, 3, kNever};
+// The estimate of stalls is rough. So the best choice is also kept for links that take this many times as
+// long, the last of which is none.
+constexpr double kSlowdowns[] = {1, 2, 0.5, kNever};
 constexpr size_t kEstimates = std::size(kSlowdowns);
 
 struct Candidate {
@@ -56,6 +56,11 @@ class RecomputeSearch {
     if (limits_.may_swap) {
       plan(flow_.nothing());
       for (const Candidate& candidate : best_) plan(candidate.choice);
+      // Stalls suggest that the estimate was wrong, so the search is run again for the other links.
+      while (++goal_ + 1 < kEstimates && stalls_much() && !flow_.returns.empty() && limits_.effort >= 1) {
+        search(0);
+        for (const Candidate& candidate : best_) plan(candidate.choice);
+      }
       if (size_ <= kTiny * limits_.effort) polish();
     } else if (least_peak_ <= limits_.budget) {
       plan(goal().choice);
@@ -70,29 +75,42 @@ class RecomputeSearch {
 
  private:
   int attempts_for(int work) const { return static_cast<int>(limits_.effort * work / size_); }
-  size_t goal_index() const { return limits_.may_swap ? 0 : kEstimates - 1; }
-  const Candidate& goal() const { return best_[goal_index()]; }
+  const Candidate& goal() const { return best_[goal_]; }
+  bool stalls_much() const {
+    const Timeline& timeline = planned_->timeline;
+    return timeline.stall_ms - link_.drag * timeline.copying_ms() > 0.02 * timeline.total_ms;
+  }
+
+  // What is over the budget has to leave before its step, and to come back after it. Only what is idle can be
+  // away, so since any earlier step the link must move the rest out, and until any later one back in.
+  double stall_ms(double out_ms_per_byte, double in_ms_per_byte) const {
+    double now = 0, work_ms = 0;
+    double out_start = 0;  // the link is as far as if it had worked without a pause since then
+    double in_end = 0;     // all that has had to be away could be back by then
+    for (const Expansion::Step& step : expansion_.steps()) {
+      const bool is_over = step.level > limits_.budget;
+      // A buffer has its memory for the whole of its copy.
+      const double away = static_cast<double>(step.level - limits_.budget) + expansion_.idle_buffer_bytes();
+      const auto idle = static_cast<double>(step.idle);
+      now = std::max(now, in_end - idle * in_ms_per_byte);
+      out_start = std::max(out_start, now - idle * out_ms_per_byte);
+      if (is_over) now = std::max(now, out_start + away * out_ms_per_byte);
+      now += step.ms, work_ms += step.ms;
+      if (is_over) in_end = std::max(in_end, now + away * in_ms_per_byte);
+    }
+    return std::max(now, in_end) - work_ms;
+  }
 
   // A choice that cannot fit costs more than any that can, and less the nearer it comes.
   double estimate(const Recomputed& choice) {
     if (!expansion_.expand(choice)) return kNever;
-    const double total_ms = flow_.total_ms + expansion_.replay_ms();
     const double out_ms = link_.out_ms(1), in_ms = link_.in_ms(1);
-    double now = 0, sum = 0, stalls[kEstimates - 1] = {};
+    double sum = 0;
     Bytes peak = 0, unswappable = 0;
     for (const Expansion::Step& step : expansion_.steps()) {
       peak = std::max(peak, step.level);
       unswappable = std::max(unswappable, step.unswappable);
-      // The excess has to leave before the step, and to come back after it.
-      if (const auto excess = static_cast<double>(step.level - limits_.budget); excess > 0) {
-        sum += excess;
-        for (size_t i = 0; i + 1 < kEstimates; ++i) {
-          const double late_out = kSlowdowns[i] * excess * out_ms - now;
-          const double late_in = kSlowdowns[i] * excess * in_ms - (total_ms - now - step.ms);
-          stalls[i] = std::max(stalls[i], std::max(late_out, 0.0) + std::max(late_in, 0.0));
-        }
-      }
-      now += step.ms;
+      sum += static_cast<double>(std::max<Bytes>(step.level - limits_.budget, 0));
     }
     least_peak_ = std::min(least_peak_, peak);
     const auto penalty = [&](Bytes level, double more) {
@@ -106,13 +124,14 @@ class RecomputeSearch {
       costs[i] = expansion_.replay_ms();
       if (i + 1 == kEstimates) {
         costs[i] += penalty(peak, sum / size_);
-      } else {
-        costs[i] += std::max(stalls[i], kSlowdowns[i] * std::max(link_.drag, kLeastDrag) * copying_ms);
+      } else if (limits_.may_swap) {
+        const double stall = stall_ms(kSlowdowns[i] * out_ms, kSlowdowns[i] * in_ms);
+        costs[i] += std::max(stall, kSlowdowns[i] * std::max(link_.drag, kLeastDrag) * copying_ms);
         costs[i] += penalty(unswappable, 0);
       }
       if (costs[i] < best_[i].cost) best_[i] = {choice, costs[i]};
     }
-    return costs[goal_index()];
+    return costs[goal_];
   }
 
   // `shift`, from 0 to 1, gives numbers of segments that lie between the usual ones.
@@ -262,6 +281,7 @@ class RecomputeSearch {
   int size_;
   Table<int> windows_;
   Candidate best_[kEstimates];
+  size_t goal_ = limits_.may_swap ? 0 : kEstimates - 1;  // the estimate that the search lowers
   Bytes least_peak_ = kUnlimited;
   std::set<Recomputed> planned_choices_;
   std::optional<Forecast> planned_;
