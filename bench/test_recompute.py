@@ -88,6 +88,7 @@ def test_against_checkpointing(start_way, show, seconds, name):
 
     ratios = {way: slowdown(turns, way, "plain", *[OTHER] * (way == EVERY)) for way in workers}
     for way, steps in turns.figures.items():
+        assert not any("refused" in step for step in steps), f"{way}: a later step was refused"
         peaks[way] = max(step["peak"] for step in steps)
         faults = statistics.median(step["faults"] for step in steps)
         time = (
@@ -97,11 +98,11 @@ def test_against_checkpointing(start_way, show, seconds, name):
         if way in ours:
             peer, _, most = ours[way]
             share = ratios[peer] and cost_share(turns, way, peer)
-            # A step's prediction is that of the plan which it followed.
             error = estimate(
                 [step["predicted_ms"] / ms - 1 for step, ms in zip(steps, turns.ms[way], strict=True)]
             )
-            line += f"; {steps[-1]['work']}; predicted {error:+.1%}; share of checkpointing's cost {cell(share, '.2f')}"
+            line += f"; {steps[-1]['work']}; predicted {error:+.1%}"
+            line += f"; share of checkpointing's cost {cell(share, '.2f')}"
             targets = {
                 f"{most} of it": at_most(share, most),
                 "fits": peaks[way] <= peaks[peer],

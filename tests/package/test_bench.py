@@ -61,3 +61,26 @@ def test_fail_on_miss(tmp_path, met, flag, status):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in run.stdout
     assert run.returncode == status
+
+
+@pytest.mark.subprocess
+def test_sliced_steps_overlap_and_each_is_charged_only_its_own_slices(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "bench")
+    from slices import SlicedTurns
+    from workers import Worker
+
+    (script := tmp_path / "spin.py").write_text(
+        "import time, workers\n"
+        "def spin():\n"
+        "    until = time.process_time() + 0.25\n"
+        "    while time.process_time() < until: pass\n"
+        "workers.serve(int, lambda: spin)\n"
+    )
+    with Worker(script) as first, Worker(script) as second:
+        first.step(), second.step()
+        turns = SlicedTurns({"a": first, "b": second}, lambda way, run: (way, run) == ("b", 2)).run(2)
+    assert turns.figures == {"a": first.steps[1:], "b": second.steps[2:]}
+    for turn, steps in enumerate(zip(*turns.figures.values(), strict=True)):
+        starts, ends = zip(*((1e3 * s["start"], 1e3 * s["start"] + s["ms"]) for s in steps), strict=True)
+        assert max(starts) < min(ends)
+        assert 400 < turns.ms["a"][turn] + turns.ms["b"][turn] <= max(ends) - min(starts) + 1e-3
