@@ -25,6 +25,7 @@ def make_step(name, stride, size, options):
         if budget:  # The report makes any plan that is due, so no timed step has to.
             report = budget.report()
             found |= {"predicted_ms": report.plan.predicted_ms, "work": work_of(report)}
+            found["next_runs_whole"] = not budget._swapper.expects_repeat()
         steps.model.zero_grad(set_to_none=False)
         stepkit.reset_peak_memory("cpu")
         return found

@@ -12,23 +12,26 @@ from stepkit._bench.turns import Turns
 
 # A slice is long enough that filling the caches again takes a small part of it.
 SLICE_MS = 50
+MOST_WHOLE_STEPS = 16  # in a row
 
 
 class SlicedTurns(Turns):
     """`workers` has a Worker for each way. Each must have run a step, whose time sets its share of a turn.
 
-    A budget times the ops of some steps, and must not be stopped in those. So a step for which
-    `is_whole(way, number)` is true runs by itself, before the turn, and does not count.
+    A budget times the ops of some steps, and must not be stopped in those. So after a step whose figures have
+    `next_runs_whole`, the next runs by itself, before the turn, and does not count.
     """
 
-    def __init__(self, workers, is_whole):
+    def __init__(self, workers):
         super().__init__(workers)
-        self.workers, self._is_whole = workers, is_whole
+        self.workers = workers
         self.figures = {way: [] for way in workers}
 
     def take_turn(self, order):
         for way, worker in self.workers.items():
-            while self._is_whole(way, len(worker.steps) + 1):
+            most = len(worker.steps) + MOST_WHOLE_STEPS
+            while worker.steps[-1].get("next_runs_whole"):
+                assert len(worker.steps) < most, f"{way}: its steps do not repeat"
                 worker.step()
         expected_ms = {way: (self.ms[way] or [self.workers[way].steps[-1]["ms"]])[-1] for way in order}
         # All have the same number of slices, so that they end together.

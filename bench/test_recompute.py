@@ -46,11 +46,6 @@ def on_stepkit_s_allocator(device):
     stepkit.use_virtual_memory()
 
 
-def is_recorded(run):
-    """A budget plans from its 1st, 2nd, 4th, 8th... run, and records the next for later ones to follow."""
-    return run.bit_count() == 1 or (run - 1).bit_count() == 1
-
-
 @pytest.fixture
 def start_way():
     """Starts a process of recompute_ways.py, and runs its first two steps. None if the budget is refused."""
@@ -84,7 +79,7 @@ def test_against_checkpointing(start_way, show, seconds, name):
             workers[way] = worker
         else:
             show(f"{name}, {way}: refused", {"fits": False})
-    turns = narrow(SlicedTurns(workers, lambda way, run: way in budgets and is_recorded(run)), seconds, 0.005)
+    turns = narrow(SlicedTurns(workers), seconds, 0.005)
 
     ratios = {way: slowdown(turns, way, "plain", *[OTHER] * (way == EVERY)) for way in workers}
     for way, steps in turns.figures.items():

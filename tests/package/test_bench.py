@@ -78,7 +78,8 @@ def test_sliced_steps_overlap_and_each_is_charged_only_its_own_slices(tmp_path, 
     )
     with Worker(script) as first, Worker(script) as second:
         first.step(), second.step()
-        turns = SlicedTurns({"a": first, "b": second}, lambda way, run: (way, run) == ("b", 2)).run(2)
+        second.steps[-1]["next_runs_whole"] = True
+        turns = SlicedTurns({"a": first, "b": second}).run(2)
     assert turns.figures == {"a": first.steps[1:], "b": second.steps[2:]}
     for turn, steps in enumerate(zip(*turns.figures.values(), strict=True)):
         starts, ends = zip(*((1e3 * s["start"], 1e3 * s["start"] + s["ms"]) for s in steps), strict=True)
