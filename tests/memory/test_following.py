@@ -130,19 +130,19 @@ def test_a_followed_step_departs_at_a_random_layer(on, kind, seed):
 
 @on_both
 @pytest.mark.parametrize("kind", ["recomputes", "swaps"])
-@pytest.mark.parametrize("odd_keeps", [1, 40], ids=["sooner", "later"])
-def test_inputs_that_the_program_lets_go_of_are_taken_in_as_in_the_reference(on, kind, odd_keeps):
-    """There are more of them than a step polls at once. One step lets go of them at another time."""
+@pytest.mark.parametrize("odd", [(3, 64), (120, 64), (70, 1)], ids=["sooner", "later", "smaller"])
+def test_inputs_that_the_program_lets_go_of_are_taken_in_as_in_the_reference(on, kind, odd):
+    """There are more of them than a step polls at once. One step keeps another number, or another size."""
 
     def masked(x, layer):
         for _ in range(30):
-            masks.append(torch.ones(64, device=x.device))
+            masks.append(torch.ones(keeps[1], device=x.device))
             x = x * masks[-1]
         del masks[: -keeps[0]]
         return x
 
     def step(model, batch, block, number):
-        keeps[:] = [odd_keeps * 3 if number == 11 else 70]
+        keeps[:] = odd if number == 11 else (70, 64)
         try:
             return noting_step(followed)(model, batch, block, number)
         finally:

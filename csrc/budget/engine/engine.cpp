@@ -15,7 +15,7 @@ void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
   const Stream stream = client_.stream();
   if (recording_) recording_->note_new_id(buffer);
-  if (borrowed_.erase(buffer)) held_polls_.remove(buffer);
+  if (borrowed_.count(buffer)) take_borrowed(buffer);
   if (origin == Origin::kBlank) return admit(buffer, bytes, kOther, stream, false);
   if (origin == Origin::kResident) return admit(buffer, bytes, kSaved, stream, true);
   borrowed_[buffer] = {bytes, stream, origin};
@@ -41,7 +41,7 @@ void Engine::add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Ad
 }
 
 void Engine::remove(Id id) {
-  if (borrowed_.erase(id)) borrowed_polls_.remove(id), held_polls_.remove(id);
+  if (borrowed_.count(id)) take_borrowed(id);
   Buffer* buffer = store_.find(id);
   if (!buffer) return;
   if (recording_) recording_->remove_buffer(id);
@@ -137,7 +137,7 @@ std::vector<Id> Engine::poll_borrowed(Origin origin, const std::vector<Use>& use
     for (const Recording::Place place : recording_->reference->requests[following_->requests - 1].freed) {
       const auto found = borrowed_.find(recording_->id_at(place));
       if (found != borrowed_.end() && found->second.origin == origin && is_free(found->first))
-        polls_of(origin).remove(freed.emplace_back(found->first));
+        freed.push_back(found->first);
     }
     return freed;
   }
@@ -146,11 +146,18 @@ std::vector<Id> Engine::poll_borrowed(Origin origin, const std::vector<Use>& use
   return freed;
 }
 
+// It may be on a list although it has been found free, if the step has stopped following since.
+Engine::Borrowed Engine::take_borrowed(Id id) {
+  const Borrowed found = borrowed_.at(id);
+  borrowed_.erase(id), polls_of(found.origin).remove(id);
+  return found;
+}
+
 // Each buffer gets an op of its own, because many can come at once, as autocast's copies of the weights do.
 void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind) {
   const std::vector<Id> freed = poll_borrowed(Origin::kBorrowed, uses);
   for (auto next = freed.begin(); next != freed.end(); ++next) {
-    const Borrowed found = borrowed_.extract(*next).mapped();
+    const Borrowed found = take_borrowed(*next);
     admit(*next, found.bytes, kSaved, found.alloc_stream, true);
     own.push_back({*next, true});
     try {

@@ -139,6 +139,7 @@ class Engine {
   void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
   PollList& polls_of(Origin origin) { return origin == Origin::kHeld ? held_polls_ : borrowed_polls_; }
   std::vector<Id> poll_borrowed(Origin origin, const std::vector<Use>& uses);
+  Borrowed take_borrowed(Id id);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
   void run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
   // Notes or throws an error if the op has proved that its step cannot keep the budget.

@@ -40,7 +40,7 @@ const CallPlan* Engine::call_plan() const {
 void Engine::admit_held() {
   const std::vector<Id> freed = poll_borrowed(Origin::kHeld, {});
   for (const Id id : freed) {
-    const Borrowed found = borrowed_.extract(id).mapped();
+    const Borrowed found = take_borrowed(id);
     store_.add_held(id, found.bytes, found.alloc_stream);
   }
   if (!freed.empty() && !is_following()) meter_.read();
