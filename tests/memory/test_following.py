@@ -149,7 +149,7 @@ def test_inputs_that_the_program_lets_go_of_are_taken_in_as_in_the_reference(on,
             masks.clear()
 
     masks, keeps, followed = [], [], []
-    (run,) = on.compare(layers(masked), step, steps=15, **KINDS[kind])
+    (run,) = on.compare(layers(masked), step, steps=15, **KINDS[kind] | {"shares": (0.7,)})
     assert all(followed[5:7] + followed[9:11] + followed[-1:])
     assert max(run.peaks[2:]) <= run.budget
 
