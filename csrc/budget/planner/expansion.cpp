@@ -34,7 +34,6 @@ bool Expansion::expand(const Recomputed& choice) {
     }
   }
   hold_inputs();
-  count_idle();
   return true;
 }
 

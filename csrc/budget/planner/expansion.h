@@ -28,6 +28,8 @@ class Expansion {
   bool expand(const Recomputed& choice);
   const Table<Step>& steps() const { return steps_; }
   double replay_ms() const { return replay_ms_; }
+  // Fills in each step's `idle` and the next figure, which only a plan that may swap needs.
+  void count_idle();
   // The size of the buffer that a typical idle byte is in.
   double idle_buffer_bytes() const { return idle_buffer_bytes_; }
   // Plans the swapping that is still needed, and gives the actions for the original trace.
@@ -47,7 +49,6 @@ class Expansion {
   bool is_absent(int buffer, int op) const;
   void burst(int buffer, int op);
   void hold_inputs();
-  void count_idle();
   Trace as_trace(Table<int>& originals) const;
 
   const Dataflow& flow_;

@@ -104,6 +104,7 @@ class RecomputeSearch {
   // A choice that cannot fit costs more than any that can, and less the nearer it comes.
   double estimate(const Recomputed& choice) {
     if (!expansion_.expand(choice)) return kNever;
+    if (limits_.may_swap) expansion_.count_idle();
     const double out_ms = link_.out_ms(1), in_ms = link_.in_ms(1);
     double sum = 0;
     Bytes peak = 0, unswappable = 0;
