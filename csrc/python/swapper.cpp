@@ -4,6 +4,7 @@
 
 #include "cpu/checksum.h"
 #include "cpu/machine.h"
+#include "cpu/masks.h"
 #include "memory/spill_file.h"
 #include "python/gil.h"
 #include "python/planning.h"
@@ -377,6 +378,12 @@ void bind_swapper(py::module_& module) {
                      : cpu::checksum_of(data, bytes);
       },
       "data"_a, "bytes"_a, "quick"_a = false);
+  module.def(
+      "unpack_mask",
+      [](Address packed, Bytes bytes, int element_bytes, uint64_t value, Address mask) {
+        cpu::unpack_mask(packed, {bytes, element_bytes}, value, mask);
+      },
+      "packed"_a, "bytes"_a, "element_bytes"_a, "value"_a, "mask"_a);
   module.def("count_checksums", checksum::count_pieces, "bytes"_a);
   module.def(
       "take_checksums",

@@ -5,6 +5,9 @@
 
 namespace stepkit::torch {
 
+// Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
+inline constexpr Bytes kSmallestProduct = 65;
+
 struct Recipe;
 
 struct Value {
@@ -25,6 +28,11 @@ struct Value {
   int discards_left = 0;
 };
 using ValueRef = std::shared_ptr<Value>;
+
+inline void offer_for_discard(const ValueRef& value) {
+  const HandleRef handle = value->handle.lock();
+  if (handle && value->recipe && value->discards_left > 0) Storage::of(handle).value = value;
+}
 
 // One call, with its tensors taken out.
 struct Recipe {
@@ -55,10 +63,12 @@ struct Recipe {
     }
   }
 
-  py::object function, args, kwargs, settings, generator_state;
+  py::object function, args, kwargs;
+  py::object settings = py::none(), generator_state = py::none();  // None if the call does not depend on it
   std::vector<Input> inputs;
   std::vector<Product> products;
   bool is_in_place = false;
+  Bytes mask_bytes = 0;  // of the call's dropout mask, if the last input is that mask packed
   int64_t order = 0;
   uint64_t key = 0;
   double growth = 1;

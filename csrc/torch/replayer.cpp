@@ -45,7 +45,7 @@ class Replayer::Scope {
   ~Scope() { innermost_ = outer_; }
 
   void use_settings(const py::object& wanted) {
-    if (wanted.is(now_) || wanted.equal(now_)) return;
+    if (wanted.is_none() || wanted.is(now_) || wanted.equal(now_)) return;
     changes_.reset();
     now_ = found_;
     if (!wanted.equal(found_)) changes_.emplace(owner_.parts_.attr("change_settings"), found_, wanted);
@@ -273,7 +273,7 @@ py::object Replayer::filled(py::handle pattern, const std::vector<py::object>& t
 }
 
 py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
-                         const OnSave& on_save, int last_save) {
+                         const OnSave& on_save, int last_save, py::object mode) {
   std::vector<py::object> tensors;
   for (size_t i = 0; i < inputs.size(); ++i) {
     PyObject** const layout = PySequence_Fast_ITEMS(recipe.inputs[i].layout.ptr());
@@ -299,6 +299,14 @@ py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<p
     generator_state.emplace(set_state, generator.attr("get_state")());
     set_state(recipe.generator_state);
   }
+  if (recipe.mask_bytes > 0) mode = parts_.attr("known_mask")(tensors.back(), recipe.mask_bytes);
+  const Entered with_modes(mode.is_none() ? py::object() : parts_.attr("with_dispatch_modes")());
+  std::optional<Undo> under_mode;
+  if (!mode.is_none()) {
+    py::object pop = parts_.attr("pop_dispatch_mode");
+    invoke(parts_.attr("push_dispatch_mode"), mode);
+    under_mode.emplace(std::move(pop), py::none());
+  }
   scope.on_save = &on_save, scope.saves = 0, scope.last_save = last_save;
   const py::object result = stolen(PyObject_Call(recipe.function.ptr(), args.ptr(), kwargs.ptr()));
   scope.on_save = nullptr, scope.last_save = -1;
@@ -310,10 +318,10 @@ py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<p
   return std::move(results);
 }
 
-py::list Replayer::try_out(const Recipe& recipe, const std::vector<py::object>& inputs,
-                           const OnSave& on_save) {
+py::list Replayer::try_out(const Recipe& recipe, const std::vector<py::object>& inputs, const OnSave& on_save,
+                           py::object mode) {
   Scope scope(*this);
-  return run(scope, recipe, inputs, on_save, -1);
+  return run(scope, recipe, inputs, on_save, -1, std::move(mode));
 }
 
 void Replayer::recompute(const HandleRef& handle, bool before_op) {

@@ -19,7 +19,9 @@ class Replayer {
   // `before_op` if backward is waiting for the storage, as the plan expects.
   void recompute(const HandleRef& handle, bool before_op);
   // Replays one call on other storages. Returns its results, after its first argument if it writes to that.
-  py::list try_out(const Recipe& recipe, const std::vector<py::object>& inputs, const OnSave& on_save);
+  // `mode` is a dispatch mode to run it under, or None.
+  py::list try_out(const Recipe& recipe, const std::vector<py::object>& inputs, const OnSave& on_save,
+                   py::object mode);
   // Raises if a GPU has found a replay to differ. Until then, within a backward pass, nothing waits for it.
   void finish_checks();
   // The settings that choose PyTorch's kernels. The tuple is the same object for as long as they are equal.
@@ -35,7 +37,7 @@ class Replayer {
   py::object filled(py::handle pattern, const std::vector<py::object>& tensors) const;
   // Null if it has stopped at `last_save`.
   py::object run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
-                 const OnSave& on_save, int last_save);
+                 const OnSave& on_save, int last_save, py::object mode = py::none());
   [[noreturn]] void fail(const std::string& cause, const py::error_already_set* reason = nullptr) const;
 
   const std::shared_ptr<Storages> storages_;

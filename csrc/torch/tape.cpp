@@ -7,8 +7,6 @@
 namespace stepkit::torch {
 namespace {
 
-// Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
-constexpr Bytes kSmallestProduct = 65;
 constexpr size_t kMostCalls = 250'000, kMostVerdicts = 500'000;
 constexpr double kDistrusted = -1;
 
@@ -17,11 +15,6 @@ py::handle or_none(PyObject* object) { return object ? object : Py_None; }
 // Batch norm's running statistics change with no new version.
 bool is_statistic(py::handle tensor) {
   return !is_true(tensor, attribute().requires_grad) && to_int(py::getattr(tensor, attribute().ndim)) == 1;
-}
-
-void offer_for_discard(const ValueRef& value) {
-  const HandleRef handle = value->handle.lock();
-  if (handle && value->recipe && value->discards_left > 0) Storage::of(handle).value = value;
 }
 
 }  // namespace
@@ -36,6 +29,7 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       make_input_(parts.attr("replays").attr("input_type")),
       error_type_(parts.attr("replays").attr("error_type")),
       deferred_type_(parts.attr("deferred_type")),
+      unpack_mask_(parts.attr("unpack_mask")),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
       values_(*storages_, [this] { settle(); }) {
@@ -45,8 +39,9 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
 
 bool Tape::distrust_suspects() {
   if (replayer.suspects.empty()) return false;
-  for (auto at = verdicts_.begin(); at != verdicts_.end();) at = at->second < 0 ? ++at : verdicts_.erase(at);
-  for (const uint64_t key : std::exchange(replayer.suspects, {})) verdicts_[key] = kDistrusted;
+  for (auto at = verdicts_.begin(); at != verdicts_.end();)
+    at = at->second.growth < 0 ? ++at : verdicts_.erase(at);
+  for (const uint64_t key : std::exchange(replayer.suspects, {})) verdicts_[key] = {kDistrusted};
   return true;
 }
 
@@ -137,6 +132,12 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     std::optional<budget::Moment> now = swapper->engine().now();
     if (!now || value->bytes < kSmallestProduct || !values_.covers(*seen, *value)) return;
     call->made.push_back({value, true, position, std::move(*now)});
+    if (call->needs_verdict || position == call->mask_position)
+      call->made.back().element_bytes =
+          static_cast<int>(to_int(call_method(tensor, attribute().element_size)));
+    // A mask is packed at once, since the call's later saves may push it out of memory.
+    if (position == call->mask_position)
+      call->packed_mask = PackedMask::of(Storage::of(handle).memory(), call->made.back().element_bytes);
     if (call->is_on_trial) ask("note_hidden", position, seen->storage);
   } else {
     const ValueRef value = values_.of(*seen);
@@ -207,7 +208,11 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   entry.can_replay &= !is_obstructed;
   const auto verdict = verdicts_.find(entry.key);
   const bool is_new = verdict == verdicts_.end();
-  if (!is_new) entry.can_replay &= (entry.growth = verdict->second) >= 0;
+  const auto accept = [&](const Verdict& given) {
+    entry.can_replay &= (entry.growth = given.growth) >= 0;
+    if (entry.can_replay) call.mask_position = given.mask_position;
+  };
+  if (!is_new) accept(verdict->second);
   is_trying |= is_new && entry.can_replay;
   const bool watches = is_trying && !is_obstructed;
   for (const Operand& input : call.inputs) watches ? watch(input.value, input.seen) : void();
@@ -216,10 +221,9 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   if (entry.can_replay && (is_new || (plan && plan->is_replayed[log->calls.size()]))) {
     call.recipe = write_recipe(call, roles_[serial], function, arguments);
     entry.can_replay = call.recipe != nullptr;
-    if (is_new && !call.recipe) verdicts_[entry.key] = kDistrusted;
+    if (is_new && !call.recipe) verdicts_[entry.key] = {kDistrusted};
   }
-  const bool needs_verdict = is_new && call.recipe;
-  if (needs_verdict) {
+  if ((call.needs_verdict = is_new && call.recipe)) {
     py::list storages;
     for (const Operand& input : call.inputs) storages.append(input.seen.storage);
     call.is_on_trial = ask("begin_trial", call.recipe, storages).cast<bool>();
@@ -238,12 +242,13 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   entry.moments.push_back(std::move(*start));
   enter_products(call, watches);
   entry.moments.push_back(std::move(*end));
-  if (needs_verdict) {
-    verdicts_[entry.key] = entry.growth = ask("end_trial", call.recipe).cast<double>();
-    entry.can_replay &= entry.growth >= 0;
+  if (call.needs_verdict) {
+    const auto [growth, mask_position] = ask("end_trial", call.recipe).cast<std::pair<double, int>>();
+    accept(verdicts_[entry.key] = {growth, mask_position});
   }
+  if (call.mask_position >= 0) enter_mask(call);
   if (call.recipe && entry.can_replay) keep_recipe(call);
-  log->key = mix_hash(entry.key, entry.products) | 1;
+  log->key = mix_hash(entry.key, 2 * entry.products + (entry.mask >= 0)) | 1;
   entry.can_replay &= entry.products > 0;
   log->calls.push_back(std::move(entry));
   return result.release().ptr();
@@ -304,77 +309,6 @@ void Tape::enter_products(RunningCall& call, bool watches) {
   }
 }
 
-// All but the held inputs and the products. Null if an input cannot be described.
-std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& role, py::handle function,
-                                           const CallArguments& arguments) try {
-  const auto recipe = std::make_shared<Recipe>();
-  for (const Operand& input : call.inputs) {
-    const py::handle t = input.seen.tensor;
-    const Attributes& names = attribute();
-    if (call_method(t, names.is_conj).ptr() == Py_True || call_method(t, names.is_neg).ptr() == Py_True)
-      return nullptr;
-    py::tuple layout = py::make_tuple(py::getattr(t, names.dtype), py::getattr(t, names.requires_grad),
-                                      call_method(t, names.storage_offset), py::getattr(t, names.shape),
-                                      call_method(t, names.stride));
-    recipe->inputs.push_back({input.value, nullptr, std::move(layout)});
-  }
-  std::tie(recipe->args, recipe->kwargs) = arguments.without_tensors([&](PyObject* tensor) -> py::object {
-    for (size_t i = 0; i < call.inputs.size(); ++i) {
-      if (call.inputs[i].seen.tensor.ptr() != tensor) continue;
-      while (input_stand_ins_.size() <= i) input_stand_ins_.push_back(make_input_(input_stand_ins_.size()));
-      return input_stand_ins_[i];
-    }
-    return ask("copy_statistic", py::handle(tensor));
-  });
-  recipe->settings = replayer.read_settings();
-  recipe->function = py::reinterpret_borrow<py::object>(function);
-  recipe->generator_state = role.is_random ? ask("generator_state") : py::none();
-  recipe->is_in_place = call.is_in_place;
-  recipe->key = call.entry.key;
-  recipe->order = ++recipes_;
-  return recipe;
-} catch (const py::error_already_set& error) {
-  if (!error.matches(PyExc_RuntimeError)) throw;
-  return nullptr;  // a nested tensor has no strides
-}
-
-// Holds the inputs that have no recipe, and gives this one to the products that the plan recomputes.
-void Tape::keep_recipe(RunningCall& call) {
-  const size_t number = values_.log->calls.size();
-  const budget::CallPlan* plan = plan_for(number, call.entry.key);
-  if (!plan || !plan->is_replayed[number] || (call.is_in_place && !call.inputs[0].value->recipe)) return;
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    Value& value = *call.inputs[i].value;
-    value.has_readers = true;
-    if (value.recipe) continue;
-    std::shared_ptr<KeptView>& held = call.recipe->inputs[i].held;
-    if ((held = value.held.lock())) continue;
-    const Sighting& seen = call.inputs[i].seen;
-    // Swapping what the program keeps anyway would free nothing.
-    const auto at = static_cast<size_t>(value.number);
-    const bool stays = value.bytes < kSmallestProduct ||
-                       (at < plan->index->is_lasting.size() && plan->index->is_lasting[at]);
-    value.held = held = std::make_shared<KeptView>(seen.tensor);
-    const HandleRef known = storages_->find(seen.storage);
-    held->attach(known || stays ? known : storages_->hold(seen.storage));
-    values_.logged(value)->is_held = true;
-    if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
-    if (!(plan = plan_for(number, call.entry.key))) return;  // another thread may have replaced the plan
-  }
-  call.recipe->growth = call.entry.growth;
-  call.recipe->alive = any_recipe_.lock();
-  if (!call.recipe->alive) any_recipe_ = call.recipe->alive = std::make_shared<char>();
-  for (const Made& made : call.made) {
-    const auto at = static_cast<size_t>(made.value->number);
-    if (at >= plan->is_recomputed.size() || !plan->is_recomputed[at] ||
-        !values_.logged(*made.value)->can_be_made)
-      continue;
-    made.value->recipe = call.recipe;
-    made.value->discards_left = plan->discards[at];
-    offer_for_discard(made.value);
-  }
-}
-
 void bind_tape(py::module_& module) {
   py::class_<Value, ValueRef>(module, "Value", py::module_local())
       .def_readwrite("is_watched", &Value::is_watched)
@@ -418,11 +352,11 @@ void bind_tape(py::module_& module) {
       .def(
           "try_out",
           [](Tape& self, const Recipe& recipe, const std::vector<py::object>& inputs,
-             const py::object& on_save) {
-            return self.replayer.try_out(recipe, inputs,
-                                         [&](int place, py::handle saved) { on_save(place, saved); });
+             const py::object& on_save, const py::object& mode) {
+            return self.replayer.try_out(
+                recipe, inputs, [&](int place, py::handle saved) { on_save(place, saved); }, mode);
           },
-          "recipe"_a, "inputs"_a, "on_save"_a)
+          "recipe"_a, "inputs"_a, "on_save"_a, "mode"_a)
       .def_readwrite("is_logging", &Tape::is_logging)
       .def_readwrite("has_deferred", &Tape::has_deferred)
       .def_readonly("is_trying", &Tape::is_trying)

@@ -5,6 +5,7 @@
 
 #include "torch/call_arguments.h"
 #include "torch/live_values.h"
+#include "torch/packed_mask.h"
 #include "torch/replayer.h"
 
 namespace stepkit::torch {
@@ -56,12 +57,18 @@ class Tape {
     Sighting seen;
     ValueRef value;
   };
+  // What a call's trial has found.
+  struct Verdict {
+    double growth;           // as in the log; negative if the call is not to be replayed
+    int mask_position = -1;  // among the tensors that it saves
+  };
   struct Made {
     ValueRef value;
     bool is_hidden;
     int position;
     budget::Moment saved_at{};
     std::optional<Sighting> seen{};  // unless it is hidden
+    int element_bytes = 0;           // if it is hidden and may be a mask
   };
   struct RunningCall {
     budget::CallLog::Entry entry;
@@ -69,8 +76,9 @@ class Tape {
     std::vector<Made> made;
     std::shared_ptr<Recipe> recipe;
     HandleRef target_handle;  // if it saves what it writes in place
-    bool is_in_place = false, is_on_trial = false;
-    int saves = 0;
+    bool is_in_place = false, needs_verdict = false, is_on_trial = false;
+    int saves = 0, mask_position = -1;
+    std::optional<PackedMask> packed_mask;
   };
 
   template <class... Details>
@@ -90,16 +98,22 @@ class Tape {
   void enter_products(RunningCall& call, bool watches);
   std::shared_ptr<Recipe> write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                        const CallArguments& arguments);
+  std::shared_ptr<KeptView> hold(const Operand& input, bool is_lasting);
+  void give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& recipe,
+                   const budget::CallPlan& plan);
   void keep_recipe(RunningCall& call);
+  void enter_mask(RunningCall& call);
+  void keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& packed);
 
   const std::shared_ptr<Storages> storages_;
-  const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_, deferred_type_;
+  const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_, deferred_type_,
+      unpack_mask_;
   const py::tuple constant_types_, obstacles_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
   // The first is of foreign functions.
   std::vector<Role> roles_{{false, true, false, false, false, false, false, false, false}};
-  std::unordered_map<uint64_t, double> verdicts_;  // by key: the growth of a replay
+  std::unordered_map<uint64_t, Verdict> verdicts_;  // by key
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;

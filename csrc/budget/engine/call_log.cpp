@@ -8,6 +8,8 @@ namespace {
 
 // What the front end takes to set up one replay and to hand its products over.
 constexpr double kReplayOverheadMs = 0.02;
+// What it takes to run a replay under the dispatch mode that stands in for the draw of a mask.
+constexpr double kKnownMaskOverheadMs = 0.1;
 
 template <class Items>
 auto& item(Items& items, int index) {
@@ -21,6 +23,7 @@ class CallWriter {
     std::unordered_map<Id, int> numbers;
     for (const Id id : buffers) numbers.emplace(id, static_cast<int>(numbers.size()));
     index_.values.assign(buffers.size(), -1);
+    index_.is_mask.resize(log.values.size());
     for (int v = 0; v < static_cast<int>(log.values.size()); ++v) {
       const auto found = numbers.find(value(v).buffer);
       if (found != numbers.end() && item(index_.values, item(buffer_of_, v) = found->second) < 0)
@@ -29,18 +32,29 @@ class CallWriter {
     }
   }
 
-  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*, one for
-  // each of those and one for the rest. An empty buffer that cannot be held ties each to the one before.
   void add(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
-    const int source = static_cast<int>(index_.keys.size());
     index_.keys.push_back(call.key);
     depth_ = std::min(depth_, call.depth);
     const auto can_be_read = [&](int v) { return value(v).can_be_read; };
-    if (!call.can_replay || !std::all_of(call.reads.begin(), call.reads.end(), can_be_read)) return;
+    if (call.can_replay && std::all_of(call.reads.begin(), call.reads.end(), can_be_read))
+      add_stages(call, work_ms);
+    if (call.mask < 0 || !can_be_made(call.mask)) return;
+    item(index_.is_mask, call.mask) = true;
+    const double ms = kReplayOverheadMs + 2 * two_passes_ms(call.mask);  // to check it, pack it and unpack it
+    push({ms, {buffer(call.packed_mask)}, {buffer(call.mask)}, call.moments.back().op});
+  }
+
+  CallIndex finish() { return std::move(index_); }
+
+ private:
+  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*, one for
+  // each of those and one for the rest. An empty buffer that cannot be held ties each to the one before.
+  void add_stages(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
     std::vector<int> inputs;
     for (const int v : call.reads) {
       if (!is_free(v) && !std::count(inputs.begin(), inputs.end(), buffer(v))) inputs.push_back(buffer(v));
     }
+    if (call.mask >= 0) inputs.push_back(buffer(call.packed_mask));
     Bytes bytes = 0;
     for (int p = 0; p < call.products; ++p) bytes += value(call.first_product + p).bytes;
     const int hidden = static_cast<int>(call.moments.size()) - 2;
@@ -53,21 +67,29 @@ class CallWriter {
       done_ms = now_ms;
       for (int v = call.first_product + s; v < call.first_product + (s < hidden ? s + 1 : call.products);
            ++v) {
-        if (!value(v).can_be_made || is_free(v) || item(index_.values, buffer(v)) != v) continue;
+        // The stage's measured time went on drawing the mask. A replay unpacks it and scales it.
+        if (v == call.mask) stage.ms = kKnownMaskOverheadMs + two_passes_ms(v);
+        if (v == call.mask || !can_be_made(v)) continue;
         stage.writes.push_back(buffer(v));
-        if (value(v).buffer >= 0) stage.ms += log_.check_ms_per_byte * static_cast<double>(value(v).bytes);
+        if (value(v).buffer >= 0) stage.ms += two_passes_ms(v);
         stage.other_bytes = std::max<Bytes>(stage.other_bytes - value(v).bytes, 0);
       }
       if (tie >= 0) stage.reads.push_back(tie);
       if (s < hidden) stage.writes.push_back(tie = add_temporary(0, -1, true));
-      trace_.calls.push_back(std::move(stage));
-      index_.sources.push_back(source);
+      push(std::move(stage));
     }
   }
 
-  CallIndex finish() { return std::move(index_); }
+  void push(Call call) {
+    trace_.calls.push_back(std::move(call));
+    index_.sources.push_back(static_cast<int>(index_.keys.size()) - 1);
+  }
 
- private:
+  // Over the value's memory, which is what its two checksums take.
+  double two_passes_ms(int v) const { return log_.check_ms_per_byte * static_cast<double>(value(v).bytes); }
+  bool can_be_made(int v) {
+    return value(v).can_be_made && !is_free(v) && item(index_.values, buffer(v)) == v;
+  }
   const CallLog::LoggedValue& value(int v) const { return item(log_.values, v); }
   bool is_free(int v) const {
     return value(v).is_lasting && !value(v).is_overwritten && item(buffer_of_, v) < 0;
@@ -115,7 +137,8 @@ CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace
     trace.ops[op].for_each_buffer([&](int buffer) { item(last_op, buffer) = static_cast<int>(op); });
   for (const Action& action : plan.actions) {
     const int v = item(index->values, action.buffer);
-    if (action.kind == Action::kRecompute) item(is_replayed, item(maker, action.buffer)) = true;
+    const bool is_mask = v >= 0 && item(index->is_mask, v);
+    if (action.kind == Action::kRecompute && !is_mask) item(is_replayed, item(maker, action.buffer)) = true;
     if (v < 0) continue;
     if (action.kind == Action::kRecompute) item(is_recomputed, v) = true;
     if (action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))

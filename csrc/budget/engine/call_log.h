@@ -1,7 +1,8 @@
 // The calls of one step, as a front end that can replay them writes them down.
 //
 // A *value* is a piece of memory at one version. A call's *products* are the values that it makes: first the
-// *hidden* ones, which it saves for backward and does not return, and then the others.
+// *hidden* ones, which it saves for backward and does not return, and then the others. A hidden product may
+// be a dropout *mask*. That is made again from a packed copy, which the call's replay reads too.
 #pragma once
 
 #include "budget/engine/client.h"
@@ -28,7 +29,8 @@ struct CallLog {
     uint64_t key = 0;  // a hash of this call and all before it, without sizes
     std::vector<int> reads;
     int first_product = 0, products = 0;
-    std::vector<Moment> moments;  // its start, the saving of each hidden product, and its end
+    std::vector<Moment> moments;      // its start, the saving of each hidden product, and its end
+    int mask = -1, packed_mask = -1;  // values
     bool can_replay = false;
     int depth = 0;      // as in Call
     double growth = 1;  // the most that a replay allocates, for each byte of the products
@@ -44,6 +46,7 @@ struct CallLog {
 struct CallIndex {
   std::vector<uint64_t> keys;    // by call of the log
   std::vector<char> is_lasting;  // by value
+  std::vector<char> is_mask;     // by value
   std::vector<int> values;       // by buffer of the trace, or -1
   std::vector<int> sources;      // by call of the trace: that of the log
 };

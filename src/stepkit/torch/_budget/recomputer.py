@@ -16,7 +16,7 @@ from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
 from .._compat.settings import tuning_watch
 from .._rewrites.tensor import Deferred
-from . import foresight
+from . import foresight, masks
 from .chunker import Chunker
 from .cutter import GraphCutter
 from .memory import State
@@ -32,6 +32,7 @@ class TapeParts(NamedTuple):
     obstacles: tuple[Callable[[], object], ...]  # while any is true, calls cannot be replayed
     is_tuning: Callable[[], bool]  # while it is true, convolutions cannot be replayed
     deferred_type: type = Deferred  # calls on these are left to their own handler
+    unpack_mask: Callable[..., Tensor] = masks.unpack_mask
     constant_types: tuple[type, ...] = _CONSTANTS + _TORCH_CONSTANTS
 
 
@@ -43,6 +44,7 @@ class Recomputer:
     role_of = staticmethod(roles.role_of)
     complete = staticmethod(roles.complete)
     copy_statistic = Statistic
+    new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
         self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None

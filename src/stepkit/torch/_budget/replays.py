@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._frameworks.torch import inference_mode
 from .._compat import private
 from .._compat.settings import changed, kernel_settings
+from .masks import KnownMask
 
 
 class ReplayError(RuntimeError):
@@ -52,6 +53,7 @@ class _Writable(torch.autograd.Function):
 
 class ReplayParts:
     error_type, input_type, statistic_type = ReplayError, Input, Statistic
+    known_mask, with_dispatch_modes = KnownMask, staticmethod(private.with_dispatch_modes)
     is_grad_enabled = torch.is_grad_enabled
     is_autocast_cache_enabled = torch.is_autocast_cache_enabled
     set_autocast_cache_enabled = torch.set_autocast_cache_enabled
@@ -62,6 +64,10 @@ class ReplayParts:
         self.setting_getters: tuple[Callable[[], object], ...] = tuple(each.read for each in settings)
         self.set_grad_enabled = private.set_grad_enabled
         self.push_hooks, self.pop_hooks = private.push_hooks, private.pop_hooks
+        self.push_dispatch_mode, self.pop_dispatch_mode = (
+            private.push_dispatch_mode,
+            private.pop_dispatch_mode,
+        )
 
     def empty(self, dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device=self._device)

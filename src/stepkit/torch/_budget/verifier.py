@@ -13,16 +13,25 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ... import _core
+from ..._devices import CPU
 from ..._interrupts import uninterrupted
 from .._compat import private
+from .masks import MaskFinder
 from .memory import State
 
 # One number on the CPU; on a GPU, one for each piece of the memory.
 Fingerprint = int | list[int]
 
-_DISTRUSTED = -1.0
 _MOST_KINDS, _MOST_RECENT, _OLDER_IN_A_POLL = 20_000, 48, 8
 _SMALLEST_PRODUCT = 65  # as the tape has it
+
+
+class _Verdict(NamedTuple):
+    growth: float  # the most that a replay allocates for each byte of the products
+    mask_position: int = -1  # of its dropout mask, among the tensors that it saves
+
+
+_DISTRUSTED = _Verdict(-1)
 
 
 class _Watch(NamedTuple):
@@ -45,7 +54,7 @@ class ReplayVerifier:
     ) -> None:
         self._state, self._swapper, self._memory = state, state.swapper, state.memory
         self._step, self._tape, self._generator = step, tape, generator
-        self._growths: dict[object, float] = {}  # by kind of call
+        self._verdicts: dict[object, _Verdict] = {}  # by kind of call
         self._known = _DISTRUSTED
         self._candidate: _Candidate | None = None
         # A watch keeps its storage until it is polled, which is before the program's next call.
@@ -126,18 +135,18 @@ class ReplayVerifier:
     def end_step(self) -> None:
         self._watches, self._recent, self._older, self._candidate = {}, [], deque(), None
         self._saved.clear()
-        if len(self._growths) > _MOST_KINDS:
+        if len(self._verdicts) > _MOST_KINDS:
             self.forget()
 
     def forget(self) -> None:
-        self._growths.clear()
+        self._verdicts.clear()
 
     @uninterrupted
     def begin_call(self, recipe: _core.Recipe, storages: list[UntypedStorage]) -> bool:
         """Returns whether the call is of a new kind, and will be replayed."""
         kind = recipe.function, repr((recipe.args, recipe.kwargs, recipe.layouts(), recipe.settings))
-        self._candidate, self._known = None, self._growths.get(kind, _DISTRUSTED)
-        if kind in self._growths:
+        self._candidate, self._known = None, self._verdicts.get(kind, _DISTRUSTED)
+        if kind in self._verdicts:
             return False
         with self._untraced():
             if recipe.is_in_place:
@@ -153,40 +162,50 @@ class ReplayVerifier:
             self._candidate.hidden[position] = self._fingerprint(storage)
 
     @uninterrupted
-    def end_call(self, recipe: _core.Recipe) -> float:
-        """Returns the most that a replay allocates for each byte of the products; negative for distrust."""
+    def end_call(self, recipe: _core.Recipe) -> _Verdict:
         if not self._candidate:
             return self._known
         size = sum(size for *_, size in recipe.products())
         self._swapper.pause(False)
         try:
             has_room = self._swapper.make_room(2 * size)
-            is_same = has_room and self._repeats(recipe, self._candidate)
+            mask_position = self._try_out(recipe, self._candidate) if has_room else None
         finally:
             kind, self._candidate = self._candidate.kind, None
             growth = self._swapper.resume()
-        self._growths[kind] = (growth / size if size else 1) if is_same else _DISTRUSTED
-        return self._growths[kind]
+        verdict = (
+            _DISTRUSTED if mask_position is None else _Verdict(growth / size if size else 1, mask_position)
+        )
+        self._verdicts[kind] = verdict
+        return verdict
 
-    def _repeats(self, recipe: _core.Recipe, real: _Candidate) -> bool:
+    def _try_out(self, recipe: _core.Recipe, real: _Candidate) -> int | None:
+        """Returns the position of the call's mask, or -1 for no mask. None if its bits do not repeat."""
+        with private.without_modes(), private.without_transforms():
+            has_drawn = not torch.equal(self._generator().get_state(), real.generator_state)
+            if has_drawn and recipe.generator_state is None:
+                return None
+            may_have_mask = has_drawn and real.hidden and self._memory.index == CPU
+            if may_have_mask and self._repeats(recipe, real, finder := MaskFinder()):
+                return finder.position
+            return -1 if self._repeats(recipe, real, None) else None
+
+    def _repeats(self, recipe: _core.Recipe, real: _Candidate, finder: MaskFinder | None) -> bool:
         hidden = {}
 
         def on_save(position: int, tensor: Tensor) -> None:
             if position in real.hidden:
                 hidden[position] = self._checksum(tensor.untyped_storage())
+                if finder:
+                    finder.note_saved(position, tensor.untyped_storage())
 
-        with private.without_modes(), private.without_transforms():
-            has_drawn = not torch.equal(self._generator().get_state(), real.generator_state)
-            if has_drawn and recipe.generator_state is None:
-                return False
-            try:
-                results = self._tape.try_out(recipe, real.storages, on_save)
-                # A call that writes in place has that argument as its product at position -1.
-                return hidden == real.hidden and all(
-                    self._checksum(results[position + recipe.is_in_place].untyped_storage())
-                    == real.shown[value]
-                    for value, position, size in recipe.products()
-                    if value in real.shown and size >= _SMALLEST_PRODUCT
-                )
-            except Exception:  # such as for a quantised tensor, which cannot be rebuilt from its layout
-                return False
+        try:
+            results = self._tape.try_out(recipe, real.storages, on_save, finder)
+            # A call that writes in place has that argument as its product at position -1.
+            return hidden == real.hidden and all(
+                self._checksum(results[position + recipe.is_in_place].untyped_storage()) == real.shown[value]
+                for value, position, size in recipe.products()
+                if value in real.shown and size >= _SMALLEST_PRODUCT
+            )
+        except Exception:  # such as for a quantised tensor, which cannot be rebuilt from its layout
+            return False

@@ -48,6 +48,8 @@ _OBJECTS = {
     "pop_mode": "_C._pop_torch_function_stack",
     "push_mode": "_C._push_on_torch_function_stack",
     "count_dispatch_modes": "_C._len_torch_dispatch_stack",
+    "push_dispatch_mode": "_C._push_on_torch_dispatch_stack",
+    "pop_dispatch_mode": "_C._pop_torch_dispatch_stack",
     "is_autocast_on": "_C._is_any_autocast_enabled",
     "tracing_state": "_C._get_tracing_state",
 }
@@ -227,6 +229,11 @@ def _transform_keys() -> Any:
 def without_transforms() -> Any:
     """A block in which `torch.func`, tracers and dispatch modes neither see calls nor wrap their results."""
     return _this.without_dispatch_keys(_transform_keys())
+
+
+def with_dispatch_modes() -> Any:
+    """A block inside the one above, in which dispatch modes see calls again."""
+    return find("_C._SetExcludeDispatchKeyGuard")(find("_C.DispatchKey.Python"), False)
 
 
 def storage_probe() -> torch.Tensor:

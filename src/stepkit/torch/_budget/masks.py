@@ -1,0 +1,83 @@
+"""Replays of dropout that draw no random numbers.
+
+On the CPU, drawing a mask takes many times longer than the rest of dropout, and PyTorch saves it with a whole
+float for each element. So the tape packs the mask into bits (csrc/cpu/masks.h). Those give the mask back, and
+stand in for the draw when its call is replayed.
+
+The draw is inside PyTorch's own functions, where only a dispatch mode can reach it. The two here are no
+subclasses of `TorchDispatchMode`, since those import the compiler, which takes seconds and much memory.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ... import _core
+from .._compat import private
+
+_DRAW = torch.ops.aten.bernoulli_.float
+_INTEGERS = {2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+def _run_unseen(func: Any, args: Any, kwargs: Any) -> Any:
+    """The program's own dispatch modes are to see nothing of a replay."""
+    with private.without_transforms():
+        return func(*args, **(kwargs or {}))
+
+
+class MaskFinder:
+    """A dispatch mode for a call's trial. It tells which saved tensor, if any, is the call's only draw."""
+
+    def __init__(self) -> None:
+        self._draws: list[weakref.ref[UntypedStorage] | None] = []  # None for another kind of draw
+        self._position = -1
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            is_mask = func is _DRAW and args[0].is_floating_point() and args[0].element_size() in _INTEGERS
+            self._draws.append(weakref.ref(args[0].untyped_storage()) if is_mask else None)
+        return _run_unseen(func, args, kwargs)
+
+    def note_saved(self, position: int, storage: UntypedStorage) -> None:
+        if self._position < 0 and any(draw and draw() is storage for draw in self._draws):
+            self._position = position
+
+    @property
+    def position(self) -> int:
+        """Among the tensors that the call saves; -1 if it has no mask."""
+        return self._position if len(self._draws) == 1 else -1
+
+
+class KnownMask:
+    """A dispatch mode for a replay. It answers the draw from the packed mask of the call's first run."""
+
+    def __init__(self, packed: Tensor, nbytes: int) -> None:
+        self._packed, self._nbytes = packed, nbytes
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not _DRAW or not args[0].nbytes == args[0].untyped_storage().nbytes() == self._nbytes:
+            return _run_unseen(func, args, kwargs)
+        mask = args[0]
+        _core.unpack_mask(
+            self._packed.data_ptr(), mask.nbytes, mask.element_size(), _one(mask.dtype), mask.data_ptr()
+        )
+        return mask
+
+
+@functools.cache
+def _one(dtype: torch.dtype) -> int:
+    return int(torch.ones(1, dtype=dtype, device="cpu").view(_INTEGERS[dtype.itemsize]).item())
+
+
+def new_bytes(count: int) -> Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def unpack_mask(packed: Tensor, nbytes: int, element_bytes: int, value: int) -> Tensor:
+    """The function of a mask's own recipe."""
+    mask = new_bytes(nbytes)
+    _core.unpack_mask(packed.data_ptr(), nbytes, element_bytes, value, mask.data_ptr())
+    return mask
