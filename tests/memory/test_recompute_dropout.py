@@ -26,7 +26,7 @@ def attention_layer(x, layer):
 
 
 def in_type(dtype):
-    return lambda x, layer: F.dropout(x.to(dtype), 0.3).float()
+    return lambda x, layer: F.dropout(x.to(dtype).repeat(4, 1, 1), 0.3).sin().sum(0).float()
 
 
 DROPOUTS = {
@@ -104,7 +104,7 @@ def test_a_mask_is_made_from_its_bits_alone(on):
         ([run.trace.sizes[b] for b in c.reads], [run.trace.sizes[b] for b in c.writes])
         for c in run.trace.calls
     ]
-    assert sizes.count(([512 * 64 // 8], [512 * 64 * 4])) == 6
+    assert sizes.count(([512 * 64 // 8], [512 * 64 * 4])) == 5  # the tape starts after the first mask
 
 
 @pytest.mark.parametrize("name", ["plain", "attention"])
