@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import random
+import time
 
 import emulated
 import pytest
@@ -258,3 +259,19 @@ def test_a_saved_batch_in_shared_memory_counts(on, steps_before):
         step(torch.ones(64))
     with pytest.raises(BudgetError):
         steps_on(shared)
+
+
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+@pytest.mark.parametrize(
+    ("slow_runs", "is_slow"), [((8,), False), ((2, 4, 5, 8), True)], ids=["once", "usually"]
+)
+def test_a_prediction_goes_by_the_usual_speed_of_several_runs(on, slow_runs, is_slow):
+    """The plan that run 9 has is made from run 8."""
+    model, batch = layers()()
+    budget = on.budget("100%")
+    for run in range(1, 10):
+        with budget:
+            loss = model(batch)
+            time.sleep(0.5 * (run in slow_runs))
+            loss.backward()
+    assert (budget.report().plan.predicted_ms >= 500) == is_slow

@@ -16,9 +16,8 @@ constexpr size_t kMostPlans = 32;
 // Stands in until a copy has been timed.
 constexpr double kUnmeasuredGbPerS = 10;
 
-// On the CPU a copy shares the memory's bandwidth with the step. With no core to spare it also delays one
-// thread of each kernel, and so all of them.
-double drag_on_cpu() { return cpu::has_idle_core() ? 0.5 : 1; }
+// With its own run, a plan takes the machine's speed from five.
+constexpr size_t kMostEarlierTimes = 4;
 // A scaled plan is made while its step waits, and serves only that step.
 constexpr double kEffortOfScaledPlans = 0.1;
 constexpr int kMostScaledInStep = 3;
@@ -71,12 +70,41 @@ Trace fitted(Trace trace, Bytes& budget, Bytes margin) {
   return trace;
 }
 
-// Takes the drag of a step's own copies out of its ops.
-void undo_drag(Trace& trace, double drag_ms) {
+double work_ms_of(const Trace& trace) {
   double total_ms = 0;
   for (const Op& op : trace.ops) total_ms += op.ms;
-  if (!(total_ms > 0)) return;
-  for (Op& op : trace.ops) op.ms *= std::max(1 - drag_ms / total_ms, 0.5);
+  return total_ms;
+}
+
+// The share of the ops' time that is left without the drag of the step's own copies.
+double undragged_share(const Trace& trace, double drag_ms) {
+  const double total_ms = work_ms_of(trace);
+  return total_ms > 0 ? std::max(1 - drag_ms / total_ms, 0.5) : 1;
+}
+
+double undragged_share(const Measured& run, double drag) {
+  return undragged_share(run.trace, drag * std::max(run.timeline.copying_ms() - run.timeline.stall_ms, 0.0));
+}
+
+// It leaves out a run that has not been measured, since that could wait for a GPU.
+std::vector<double> latest_work_ms(const CachedPlan& cached, double drag) {
+  std::vector<double> times = cached.earlier_work_ms;
+  for (const std::shared_ptr<Recording>& run : {cached.recording, cached.reference}) {
+    if (!run || !run->if_measured()) continue;
+    times.push_back(work_ms_of(run->if_measured()->trace) * undragged_share(*run->if_measured(), drag));
+    if (times.size() > kMostEarlierTimes) times.erase(times.begin());
+  }
+  return times;
+}
+
+// A shared machine's speed wanders, so a run's times are scaled to the median of its own and earlier runs'.
+void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
+  const double own_ms = work_ms.emplace_back(work_ms_of(trace));
+  if (!(own_ms > 0)) return;
+  std::sort(work_ms.begin(), work_ms.end());
+  const double factor = work_ms[(work_ms.size() - 1) / 2] / own_ms;
+  for (Op& op : trace.ops) op.ms *= factor;
+  for (Call& call : trace.calls) call.ms *= factor;
 }
 
 }  // namespace
@@ -84,7 +112,8 @@ void undo_drag(Trace& trace, double drag_ms) {
 std::vector<double> predict_ms(const Trace& measured, const std::vector<Bytes>& budgets, Limits limits,
                                Link link, double own_copy_ms) {
   Trace trace = measured;
-  undo_drag(trace, link.drag * own_copy_ms);
+  const double share = undragged_share(trace, link.drag * own_copy_ms);
+  for (Op& op : trace.ops) op.ms *= share;
   std::vector<double> times;
   for (const Bytes budget : budgets) {
     // The last budget is the peak, at which nothing moves.
@@ -214,6 +243,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   if (is_power_of_two(runs) || (recording->calls && !planned->has_calls())) {
     plans_.front() = entry_for(recording, limits_.budget);
     plans_.front()->runs = runs;
+    if (runs > 2) plans_.front()->earlier_work_ms = latest_work_ms(*repeated, drag());
     if (!policy_.may_swap && repeated->forecast && !repeated->refusal) plans_.front()->replaced = repeated;
   }
   if (runs > 2) {
@@ -257,6 +287,10 @@ std::optional<Bytes> PlanCache::expected_growth(size_t op, const Recording::Entr
   return least;
 }
 
+// On the CPU a copy shares the memory's bandwidth with the step. With no core to spare it also delays one
+// thread of each kernel, and so all of them.
+double PlanCache::drag() const { return !policy_.is_on_cpu ? 0 : cpu::has_idle_core() ? 0.5 : 1; }
+
 // The step's own copies decide, because they ran beside its work. A direction with none keeps its last speed.
 Link PlanCache::update_link(const Traffic& traffic) {
   for (const int way : {0, 1}) {
@@ -267,7 +301,7 @@ Link PlanCache::update_link(const Traffic& traffic) {
     if (!(traffic_.ms[way] > 0)) way = 1 - way;
     return traffic_.ms[way] > 0 ? traffic_.bytes[way] / traffic_.ms[way] / 1e6 : kUnmeasuredGbPerS;
   };
-  return {speed(1), speed(0), policy_.is_on_cpu ? drag_on_cpu() : 0};
+  return {speed(1), speed(0), drag()};
 }
 
 void PlanCache::prepare(CachedPlan& cached) {
@@ -285,7 +319,9 @@ void PlanCache::prepare(CachedPlan& cached) {
 
 void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& measured) {
   const Link link = cached.link = update_link(measured.traffic);
-  undo_drag(trace, link.drag * std::max(measured.timeline.copying_ms() - measured.timeline.stall_ms, 0.0));
+  const double share = undragged_share(measured, link.drag);
+  for (Op& op : trace.ops) op.ms *= share;
+  scale_to_usual_speed(trace, cached.earlier_work_ms);
   if (cached.fits) trace.calls.clear();
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);

@@ -30,8 +30,9 @@ struct CachedPlan {
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
   bool fits = false;
   int64_t runs = 1;
-  std::vector<Bytes> growth{};        // the most that each op allocated, in any run after the first
-  std::vector<Bytes> growth_ahead{};  // the largest from each op on, without the last op and the updates
+  std::vector<double> earlier_work_ms{};  // what the ops took in all, in the latest few runs that were timed
+  std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first
+  std::vector<Bytes> growth_ahead{};      // the largest from each op on, without the last op and the updates
   // A *scaled* plan is for sizes that have not been seen, and its recording is of others. This is what it
   // expects to have been saved by each op.
   std::vector<Bytes> expected_saved{};
@@ -83,6 +84,7 @@ class PlanCache {
   std::shared_ptr<CachedPlan> scale(const std::shared_ptr<CachedPlan>& current, const Recording& step,
                                     const Recording::Entry& next);
   void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured);
+  double drag() const;
   Link update_link(const Traffic& traffic);
 
   Client& client_;

@@ -127,6 +127,7 @@ class Recording {
   bool has_calls() const { return calls || earlier || (measured_ && measured_->calls); }
   // Waits for the step's work and copies.
   const Measured& measure();
+  const std::optional<Measured>& if_measured() const { return measured_; }
 
   std::vector<Entry> entries;
   std::vector<Request> requests;
