@@ -86,9 +86,8 @@ int64_t MaskLayout::packed_bytes() const {
 std::optional<uint64_t> pack_mask(Address mask, MaskLayout layout, Address packed) {
   return with_word_of(layout, [&](auto zero) -> std::optional<uint64_t> {
     using Word = decltype(zero);
-    const Word *const begin = reinterpret_cast<const Word*>(mask), *const end =
-                                                                       begin +
-                                                                       layout.bytes / layout.element_bytes;
+    const auto* const begin = reinterpret_cast<const Word*>(mask);
+    const Word* const end = begin + layout.bytes / layout.element_bytes;
     const Word* const first = std::find_if(begin, end, [](Word each) { return each != 0; });
     const Word value = first == end ? zero : *first;
     std::atomic<bool> is_mask = true;

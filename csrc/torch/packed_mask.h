@@ -6,7 +6,7 @@
 
 namespace stepkit::torch {
 
-// It is outside the tensors' memory, where a plan expects it only once the call has returned.
+// A plan has room for the packed mask only once the call has returned. Until then it is in malloc's memory.
 struct PackedMask {
   // Nothing if the memory is not a mask.
   static std::optional<PackedMask> of(const StorageMemory& memory, int element_bytes) {

@@ -245,7 +245,9 @@ Replayer::Replayer(std::shared_ptr<Storages> storages, const py::object& parts)
       push_hooks_(parts.attr("push_hooks")),
       pop_hooks_(parts.attr("pop_hooks")),
       empty_(parts.attr("empty")),
-      setting_getters_(parts.attr("setting_getters")) {}
+      setting_getters_(parts.attr("setting_getters")) {
+  Scope::enough();  // Python cannot make the class later, while an error is being raised
+}
 
 py::object Replayer::read_settings() {
   py::tuple settings(setting_getters_.size());
@@ -273,7 +275,7 @@ py::object Replayer::filled(py::handle pattern, const std::vector<py::object>& t
 }
 
 py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
-                         const OnSave& on_save, int last_save, py::object mode) {
+                         const OnSave& on_save, int last_save, py::object trial_mode) {
   std::vector<py::object> tensors;
   for (size_t i = 0; i < inputs.size(); ++i) {
     PyObject** const layout = PySequence_Fast_ITEMS(recipe.inputs[i].layout.ptr());
@@ -299,7 +301,8 @@ py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<p
     generator_state.emplace(set_state, generator.attr("get_state")());
     set_state(recipe.generator_state);
   }
-  if (recipe.mask_bytes > 0) mode = parts_.attr("known_mask")(tensors.back(), recipe.mask_bytes);
+  const py::object mode =
+      recipe.mask_bytes > 0 ? parts_.attr("known_mask")(tensors.back(), recipe.mask_bytes) : trial_mode;
   const Entered with_modes(mode.is_none() ? py::object() : parts_.attr("with_dispatch_modes")());
   std::optional<Undo> under_mode;
   if (!mode.is_none()) {

@@ -37,7 +37,7 @@ class Replayer {
   py::object filled(py::handle pattern, const std::vector<py::object>& tensors) const;
   // Null if it has stopped at `last_save`.
   py::object run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
-                 const OnSave& on_save, int last_save, py::object mode = py::none());
+                 const OnSave& on_save, int last_save, py::object trial_mode = py::none());
   [[noreturn]] void fail(const std::string& cause, const py::error_already_set* reason = nullptr) const;
 
   const std::shared_ptr<Storages> storages_;

@@ -331,12 +331,13 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
       return proceed().release().ptr();
     }));
   };
-  return around(begin_pass, run_pass, [&](const py::object&) {
+  return around(begin_pass, run_pass, [&](const py::object& result) {
     passes_.erase(std::remove(passes_.begin(), passes_.end(), number), passes_.end());
     if (!passes_.empty() || !accounting_) return;
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     phase_ = "after backward";
+    if (!result) parts_.attr("drop_failed_backward")();
     temporaries.enter("what follows backward, such as the update", 0);
     (weights_ ? weights_ : accounting_).attr("end_backward")();
     if (!recomputer_ || !std::exchange(tape_->replayer.is_in_backward, false)) return;

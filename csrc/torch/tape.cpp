@@ -17,6 +17,15 @@ bool is_statistic(py::handle tensor) {
   return !is_true(tensor, attribute().requires_grad) && to_int(py::getattr(tensor, attribute().ndim)) == 1;
 }
 
+// What decides where a call saves its dropout mask, or whether a dispatch mode changes its matrix products.
+// A call gets a new trial when these change.
+int traits_for_mask(py::handle tensor) {
+  const py::object shape = stolen(PyObject_GetAttr(tensor.ptr(), attribute().shape.ptr()));
+  if (!shape) ignore_error();  // a nested tensor has none
+  const bool may_be_broadcast = shape && py::len(shape) == 3 && to_int(PyTuple_GET_ITEM(shape.ptr(), 0)) == 1;
+  return 2 * may_be_broadcast + is_true(tensor, attribute().requires_grad);
+}
+
 }  // namespace
 
 Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::object& parts)
@@ -132,11 +141,11 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     std::optional<budget::Moment> now = swapper->engine().now();
     if (!now || value->bytes < kSmallestProduct || !values_.covers(*seen, *value)) return;
     call->made.push_back({value, true, position, std::move(*now)});
-    if (call->needs_verdict || position == call->mask_position)
+    if (call->needs_verdict || position == call->verdict.mask_position)
       call->made.back().element_bytes =
           static_cast<int>(to_int(call_method(tensor, attribute().element_size)));
     // A mask is packed at once, since the call's later saves may push it out of memory.
-    if (position == call->mask_position)
+    if (position == call->verdict.mask_position)
       call->packed_mask = PackedMask::of(Storage::of(handle).memory(), call->made.back().element_bytes);
     if (call->is_on_trial) ask("note_hidden", position, seen->storage);
   } else {
@@ -203,6 +212,8 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
     entry.can_replay &= values_.enter(*input.value, entry.key, -1).can_be_read;
     entry.reads.push_back(input.value->number);
     entry.key = mix_hash(entry.key, input.value->number);
+    if (roles_[serial].is_random && swapper->device == kCpu)
+      entry.key = mix_hash(entry.key, traits_for_mask(input.seen.tensor));
   }
   const bool is_obstructed = std::any_of(obstacles_.begin(), obstacles_.end(), holds);
   entry.can_replay &= !is_obstructed;
@@ -210,7 +221,7 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   const bool is_new = verdict == verdicts_.end();
   const auto accept = [&](const Verdict& given) {
     entry.can_replay &= (entry.growth = given.growth) >= 0;
-    if (entry.can_replay) call.mask_position = given.mask_position;
+    if (entry.can_replay) call.verdict = given;
   };
   if (!is_new) accept(verdict->second);
   is_trying |= is_new && entry.can_replay;
@@ -244,9 +255,9 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   entry.moments.push_back(std::move(*end));
   if (call.needs_verdict) {
     const auto [growth, mask_position] = ask("end_trial", call.recipe).cast<std::pair<double, int>>();
-    accept(verdicts_[entry.key] = {growth, mask_position});
+    accept(verdicts_[entry.key] = {growth, mask_position, call.saves});
   }
-  if (call.mask_position >= 0) enter_mask(call);
+  if (call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
   if (call.recipe && entry.can_replay) keep_recipe(call);
   log->key = mix_hash(entry.key, 2 * entry.products + (entry.mask >= 0)) | 1;
   entry.can_replay &= entry.products > 0;

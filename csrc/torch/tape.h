@@ -59,8 +59,9 @@ class Tape {
   };
   // What a call's trial has found.
   struct Verdict {
-    double growth;           // as in the log; negative if the call is not to be replayed
+    double growth = 1;       // as in the log; negative if the call is not to be replayed
     int mask_position = -1;  // among the tensors that it saves
+    int saves = 0;           // with other options a call saves other tensors, and then that position is wrong
   };
   struct Made {
     ValueRef value;
@@ -77,7 +78,8 @@ class Tape {
     std::shared_ptr<Recipe> recipe;
     HandleRef target_handle;  // if it saves what it writes in place
     bool is_in_place = false, needs_verdict = false, is_on_trial = false;
-    int saves = 0, mask_position = -1;
+    int saves = 0;
+    Verdict verdict{};  // once it is known, if the call can be replayed
     std::optional<PackedMask> packed_mask;
   };
 

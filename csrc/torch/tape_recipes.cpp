@@ -89,14 +89,15 @@ void Tape::keep_recipe(RunningCall& call) {
   }
   call.recipe->growth = call.entry.growth;
   for (const Made& made : call.made) {
-    if (made.value->number != call.entry.mask) give_recipe(made.value, call.recipe, *plan);
+    if (made.value->number != call.entry.mask || !plan->packs_masks)
+      give_recipe(made.value, call.recipe, *plan);
   }
 }
 
 // A new call's mask is found only after it was saved, so it has not been packed. It will be the next time.
 void Tape::enter_mask(RunningCall& call) {
   const auto is_mask = [&](const Made& made) {
-    return made.is_hidden && made.position == call.mask_position;
+    return made.is_hidden && made.position == call.verdict.mask_position;
   };
   const auto mask = std::find_if(call.made.begin(), call.made.end(), is_mask);
   if (mask == call.made.end() || !(call.packed_mask || call.needs_verdict)) return;
@@ -104,7 +105,6 @@ void Tape::enter_mask(RunningCall& call) {
   packed->bytes = cpu::MaskLayout{mask->value->bytes, mask->element_bytes}.packed_bytes();
   values_.enter(*packed, call.entry.key, call.entry.products);
   call.entry.mask = mask->value->number, call.entry.packed_mask = packed->number;
-  if (call.recipe) call.recipe->products[static_cast<size_t>(mask->value->place)].value.reset();
   if (call.packed_mask) keep_mask(call, mask->value, packed);
 }
 
@@ -112,11 +112,16 @@ void Tape::enter_mask(RunningCall& call) {
 void Tape::keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& packed) {
   const size_t number = values_.log->calls.size();
   const budget::CallPlan* plan = plan_for(number, call.entry.key);
-  if (!plan || !(call.recipe || is_flagged(plan->is_recomputed, *mask))) return;
+  if (!plan || !plan->packs_masks || !(call.recipe || is_flagged(plan->is_recomputed, *mask))) return;
   const py::object tensor = ask("new_bytes", packed->bytes), storage = storage_of(tensor);
   call.packed_mask->copy_to(storages_->layout.memory_of(storage));
   const Recipe::Input input{packed, hold({{tensor, storage}, packed}, false), layout_of(tensor)};
-  if (call.recipe) call.recipe->inputs.push_back(input), call.recipe->mask_bytes = mask->bytes;
+  if (call.recipe) {
+    call.recipe->inputs.push_back(input);
+    call.recipe->mask_bytes = mask->bytes;
+    call.recipe->products[static_cast<size_t>(mask->place)]
+        .value.reset();  // the mask has a recipe of its own
+  }
 
   const auto recipe = std::make_shared<Recipe>();
   recipe->function = unpack_mask_;

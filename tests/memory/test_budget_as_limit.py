@@ -1,5 +1,6 @@
 """No step stays over the budget in silence, and batch-size finders take a BudgetError for lack of memory."""
 
+import gc
 import pickle
 
 import pytest
@@ -95,3 +96,24 @@ def test_the_finders_recognise_the_error():
         True,
     ) * 3
     assert (str(error), error.min_budget) == ("too small", 7)
+
+
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+def test_a_backward_pass_that_fails_leaves_no_graph_behind(on):
+    """PyTorch by itself keeps the nodes that were ready to run until the next backward pass."""
+
+    def fail(gradient):
+        raise ZeroDivisionError
+
+    def step():
+        with budget:
+            first, second = (weight + 1).sin().sum(), (weight + 2).sin()
+            second.register_hook(fail)
+            (first + second.sum()).backward()
+
+    weight, budget = torch.ones(2**18, requires_grad=True), on.budget("100%")
+    before = on.level()
+    with pytest.raises(ZeroDivisionError):
+        step()
+    gc.collect()
+    assert on.level() - before < weight.nbytes

@@ -1,7 +1,15 @@
 """On the CPU, a dropout mask is kept as bits, and a replay draws no random numbers."""
 
+import contextlib
+import copy
+import gc
+import subprocess
+import sys
+import textwrap
+
 import pytest
 import torch
+from recompute_models import checkpointing
 from same_bits import layers, plain_step
 from torch import nn
 from torch.nn import functional as F
@@ -126,3 +134,86 @@ def test_a_rate_or_a_type_that_changes_between_steps(on, name):
 
     (run,) = on.compare(layers(middle), step, shares=(0.5,), steps=9)
     assert min(run.recomputed[1:4]) > 0
+
+
+@pytest.mark.parametrize("change", ["keys need gradients", "weights are returned", "keys are broadcast"])
+def test_a_call_that_comes_to_save_other_tensors(on, change):
+    """Attention to one key has weights that are all 1, and so look like a mask."""
+
+    def middle(x, layer):
+        if change == "weights are returned":
+            rows = x.view(-1, 4, 64)
+            return layer.extra(rows, rows[:1], rows[:1], need_weights=layer.is_late)[0].view(x.shape)
+        queries = x.view(4, -1, 64)
+        if change == "keys are broadcast":
+            keys = torch.linspace(0, 1, 64 * 64).view(1, 64, 64).repeat(1 if layer.is_late else 4, 1, 1)
+            return F.scaled_dot_product_attention(queries, keys, keys, dropout_p=0.5).view(x.shape)
+        keys = queries[:, :1].cos()
+        keys = keys if layer.is_late else keys.detach()
+        return F.scaled_dot_product_attention(queries, keys, queries[:, :1], dropout_p=0.5).view(x.shape)
+
+    def step(model, batch, block, number):
+        for layer in model.layers:
+            layer.is_late = number > 2
+        return plain_step(model, batch, block, number)
+
+    build = layers(middle, extra=lambda: nn.MultiheadAttention(64, 2, dropout=0.5))
+    (run,) = on.compare(build, step, shares=(0.4,), steps=6)
+    assert run.recomputed[-1] > 0
+
+
+def test_masks_are_drawn_again_where_their_bits_would_not_fit(on):
+    """Here the packed masks are most of what a plan would hold."""
+
+    def build():
+        block = nn.TransformerEncoderLayer(4, 4, 4, batch_first=True)
+        return nn.Sequential(*(copy.deepcopy(block) for _ in range(32))), torch.randn(1, 128, 4)
+
+    def step(model, batch, block, number):
+        with block:
+            model(batch).sin().sum().backward()
+        return []
+
+    def checkpointed(model, batch, block, number):
+        with checkpointing(list(model)):
+            return step(model, batch, block, number)
+
+    theirs = on.run(build, checkpointed, lambda model: contextlib.nullcontext(), 3)
+    growth = theirs.peaks[-1] - theirs.before
+    gc.collect()
+    ours = on.run(build, step, lambda model: on.budget(on.level() + growth, swap=False), 3)
+    assert ours.results == theirs.results
+    assert ours.peaks[-1] - ours.before <= growth
+    assert ours.reports[-1].moved_bytes == 0
+
+
+@pytest.mark.subprocess
+def test_replays_work_after_ctrl_c_in_the_first_of_a_process(tier):
+    script = """
+        import torch
+        from stepkit.torch import MemoryBudget
+        from stepkit.torch._budget.masks import MaskFinder
+
+        def interrupt(*_):
+            MaskFinder.__torch_dispatch__ = usual
+            raise KeyboardInterrupt
+
+        def step():
+            with budget:
+                x = weight.cos()
+                for _ in range(16):
+                    x = torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+                x.sum().backward()
+
+        usual, MaskFinder.__torch_dispatch__ = MaskFinder.__torch_dispatch__, interrupt
+        budget, weight = MemoryBudget("6MiB", swap=False), torch.randn(1, 256, 8, requires_grad=True)
+        try:
+            step()
+        except KeyboardInterrupt:
+            print("interrupted")
+        for _ in range(3):
+            step()
+        print(budget.report().recomputed_bytes > 0)
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
+    assert done.stdout.split() == ["interrupted", "True"], done.stderr

@@ -1,6 +1,7 @@
 #include "budget/engine/call_log.h"
 
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 namespace stepkit::budget {
@@ -10,6 +11,8 @@ namespace {
 constexpr double kReplayOverheadMs = 0.02;
 // What it takes to run a replay under the dispatch mode that stands in for the draw of a mask.
 constexpr double kKnownMaskOverheadMs = 0.1;
+// A buffer is read for a checksum when it is discarded, and again after its replay.
+constexpr int kPassesToCheck = 2;
 
 template <class Items>
 auto& item(Items& items, int index) {
@@ -23,7 +26,6 @@ class CallWriter {
     std::unordered_map<Id, int> numbers;
     for (const Id id : buffers) numbers.emplace(id, static_cast<int>(numbers.size()));
     index_.values.assign(buffers.size(), -1);
-    index_.is_mask.resize(log.values.size());
     for (int v = 0; v < static_cast<int>(log.values.size()); ++v) {
       const auto found = numbers.find(value(v).buffer);
       if (found != numbers.end() && item(index_.values, item(buffer_of_, v) = found->second) < 0)
@@ -36,11 +38,13 @@ class CallWriter {
     index_.keys.push_back(call.key);
     depth_ = std::min(depth_, call.depth);
     const auto can_be_read = [&](int v) { return value(v).can_be_read; };
+    if (call.mask >= 0)
+      index_.masks.push_back(
+          {can_be_made(call.mask) ? buffer(call.mask) : -1, buffer(call.packed_mask), -1, 0});
     if (call.can_replay && std::all_of(call.reads.begin(), call.reads.end(), can_be_read))
       add_stages(call, work_ms);
     if (call.mask < 0 || !can_be_made(call.mask)) return;
-    item(index_.is_mask, call.mask) = true;
-    const double ms = kReplayOverheadMs + 2 * two_passes_ms(call.mask);  // to check it, pack it and unpack it
+    const double ms = kReplayOverheadMs + (kPassesToCheck + 1) * pass_ms(call.mask);
     push({ms, {buffer(call.packed_mask)}, {buffer(call.mask)}, call.moments.back().op});
   }
 
@@ -67,11 +71,16 @@ class CallWriter {
       done_ms = now_ms;
       for (int v = call.first_product + s; v < call.first_product + (s < hidden ? s + 1 : call.products);
            ++v) {
-        // The stage's measured time went on drawing the mask. A replay unpacks it and scales it.
-        if (v == call.mask) stage.ms = kKnownMaskOverheadMs + two_passes_ms(v);
+        if (v == call.mask) {
+          // The stage's measured time went on drawing the mask. A replay takes one pass to unpack it, and one
+          // to scale it.
+          index_.masks.back().stage = static_cast<int>(trace_.calls.size());
+          index_.masks.back().drawing_ms = stage.ms + kPassesToCheck * pass_ms(v);
+          stage.ms = kKnownMaskOverheadMs + 2 * pass_ms(v);
+        }
         if (v == call.mask || !can_be_made(v)) continue;
         stage.writes.push_back(buffer(v));
-        if (value(v).buffer >= 0) stage.ms += two_passes_ms(v);
+        if (value(v).buffer >= 0) stage.ms += kPassesToCheck * pass_ms(v);
         stage.other_bytes = std::max<Bytes>(stage.other_bytes - value(v).bytes, 0);
       }
       if (tie >= 0) stage.reads.push_back(tie);
@@ -85,8 +94,7 @@ class CallWriter {
     index_.sources.push_back(static_cast<int>(index_.keys.size()) - 1);
   }
 
-  // Over the value's memory, which is what its two checksums take.
-  double two_passes_ms(int v) const { return log_.check_ms_per_byte * static_cast<double>(value(v).bytes); }
+  double pass_ms(int v) const { return log_.pass_ms_per_byte * static_cast<double>(value(v).bytes); }
   bool can_be_made(int v) {
     return value(v).can_be_made && !is_free(v) && item(index_.values, buffer(v)) == v;
   }
@@ -124,8 +132,29 @@ CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
   return writer.finish();
 }
 
-CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan)
+Trace without_packed_masks(Trace trace, const CallIndex& index) {
+  std::unordered_set<int> dropped;
+  for (const CallIndex::Mask& mask : index.masks) dropped.insert({mask.buffer, mask.packed});
+  const auto is_dropped = [&](int buffer) { return dropped.count(buffer) > 0; };
+  for (Call& call : trace.calls) {
+    for (std::vector<int>* buffers : {&call.reads, &call.writes})
+      buffers->erase(std::remove_if(buffers->begin(), buffers->end(), is_dropped), buffers->end());
+  }
+  for (const CallIndex::Mask& mask : index.masks) {
+    if (mask.stage < 0) continue;
+    Call& stage = item(trace.calls, mask.stage);
+    stage.ms = mask.drawing_ms;
+    if (mask.buffer < 0) continue;
+    stage.writes.push_back(mask.buffer);
+    stage.other_bytes = std::max<Bytes>(stage.other_bytes - item(trace.sizes, mask.buffer), 0);
+  }
+  return trace;
+}
+
+CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan,
+                   bool with_packed_masks)
     : index(std::move(of_trace)),
+      packs_masks(with_packed_masks),
       is_replayed(index->keys.size()),
       is_recomputed(index->is_lasting.size()),
       discards(index->is_lasting.size()) {
@@ -135,10 +164,14 @@ CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace
   }
   for (size_t op = 0; op < trace.ops.size(); ++op)
     trace.ops[op].for_each_buffer([&](int buffer) { item(last_op, buffer) = static_cast<int>(op); });
+  std::vector<char> is_unpacked(trace.sizes.size());  // which takes no replay of the call that drew it
+  for (const CallIndex::Mask& mask : index->masks) {
+    if (mask.buffer >= 0) item(is_unpacked, mask.buffer) = packs_masks;
+  }
   for (const Action& action : plan.actions) {
     const int v = item(index->values, action.buffer);
-    const bool is_mask = v >= 0 && item(index->is_mask, v);
-    if (action.kind == Action::kRecompute && !is_mask) item(is_replayed, item(maker, action.buffer)) = true;
+    if (action.kind == Action::kRecompute && !item(is_unpacked, action.buffer))
+      item(is_replayed, item(maker, action.buffer)) = true;
     if (v < 0) continue;
     if (action.kind == Action::kRecompute) item(is_recomputed, v) = true;
     if (action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))

@@ -38,24 +38,32 @@ struct CallLog {
 
   std::vector<LoggedValue> values;
   std::vector<Entry> calls;
-  uint64_t key = 1;              // of all so far
-  double check_ms_per_byte = 0;  // for the two checksums of a buffer that is discarded
+  uint64_t key = 1;             // of all so far
+  double pass_ms_per_byte = 0;  // to read or write memory once
 };
 
 // From a trace back to the log that it was made from.
 struct CallIndex {
+  struct Mask {
+    int buffer, packed;  // of the trace; the first is -1 if the mask cannot be recomputed
+    int stage;           // the call of the trace that drew it, or -1
+    double drawing_ms;   // that stage's time, if it is to draw again
+  };
+
   std::vector<uint64_t> keys;    // by call of the log
   std::vector<char> is_lasting;  // by value
-  std::vector<char> is_mask;     // by value
   std::vector<int> values;       // by buffer of the trace, or -1
   std::vector<int> sources;      // by call of the trace: that of the log
+  std::vector<Mask> masks;
 };
 
 // What a plan asks of the front end while the calls first run.
 struct CallPlan {
-  CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan);
+  CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan,
+           bool with_packed_masks);
 
   std::shared_ptr<const CallIndex> index;
+  bool packs_masks;                 // if not, replays draw them again
   std::vector<char> is_replayed;    // by call of the log
   std::vector<char> is_recomputed;  // by value
   std::vector<int> discards;        // by value: how often, between its uses
@@ -65,5 +73,7 @@ struct CallPlan {
 // is the time in ops up to a moment.
 CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
                     const std::function<double(const Moment&)>& work_ms, Trace& trace);
+// The same trace, but replays draw their masks again. That is slower, and holds nothing.
+Trace without_packed_masks(Trace trace, const CallIndex& index);
 
 }  // namespace stepkit::budget

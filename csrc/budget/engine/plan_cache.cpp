@@ -325,13 +325,26 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   if (cached.fits) trace.calls.clear();
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);
+  bool packs_masks = true;
   const auto plan_with = [&](Bytes margin, bool may_swap) {
     // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
     if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
     if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
     cached.margin = cached.fits ? 0 : margin;
     trace = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
-    return make_plan(trace, limits, link);
+    packs_masks = true;
+    try {
+      return make_plan(trace, limits, link);
+    } catch (const BudgetError& with_packed) {
+      // In a deep model the packed masks add up, and checkpointing holds none.
+      if (may_swap || trace.calls.empty() || measured.calls->masks.empty()) throw;
+      packs_masks = false;
+      try {
+        return make_plan(trace = without_packed_masks(trace, *measured.calls), limits, link);
+      } catch (const BudgetError& without) {
+        throw without.min_budget < with_packed.min_budget ? without : with_packed;
+      }
+    }
   };
   // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
   const Bytes margin = policy_.margin(limits_.budget);
@@ -353,7 +366,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   }
   cached.calls.reset();
   if (!forecast.timeline.replays.empty()) {
-    cached.calls.emplace(measured.calls, trace, forecast.plan);
+    cached.calls.emplace(measured.calls, trace, forecast.plan, packs_masks);
   } else if (cached.recording->has_uncounted_growth) {
     forecast = postpone_fetches(trace, std::move(forecast), limits, link);
   }

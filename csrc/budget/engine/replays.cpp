@@ -19,7 +19,7 @@ std::shared_ptr<CallLog> Engine::begin_calls() {
   recording_->calls = std::make_shared<CallLog>();
   const double bytes_per_ms =
       policy_.is_on_cpu ? kCheckedPerMsByCore * cpu::num_threads() : kCheckedPerMsByGpu;
-  recording_->calls->check_ms_per_byte = 2 / bytes_per_ms;
+  recording_->calls->pass_ms_per_byte = 1 / bytes_per_ms;
   return recording_->calls;
 }
 

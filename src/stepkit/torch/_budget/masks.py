@@ -69,7 +69,8 @@ class KnownMask:
 
 @functools.cache
 def _one(dtype: torch.dtype) -> int:
-    return int(torch.ones(1, dtype=dtype, device="cpu").view(_INTEGERS[dtype.itemsize]).item())
+    with private.without_transforms():
+        return int(torch.ones(1, dtype=dtype, device="cpu").view(_INTEGERS[dtype.itemsize]).item())
 
 
 def new_bytes(count: int) -> Tensor:

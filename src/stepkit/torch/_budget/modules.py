@@ -77,7 +77,7 @@ class StepParts:
     def __init__(self, budget: int) -> None:
         self.budget, self.are_hooks_enabled = budget, private.are_hooks_enabled
         self.is_autocast_on = private.is_autocast_on
-        self.running_node = private.running_node
+        self.running_node, self.drop_failed_backward = private.running_node, private.drop_failed_backward
 
     @staticmethod
     def is_ordinary_type(kind: type[nn.Module]) -> bool:

@@ -165,10 +165,11 @@ class ReplayVerifier:
     def end_call(self, recipe: _core.Recipe) -> _Verdict:
         if not self._candidate:
             return self._known
-        size = sum(size for *_, size in recipe.products())
+        size = sum(sizes := [size for *_, size in recipe.products()])
         self._swapper.pause(False)
         try:
-            has_room = self._swapper.make_room(2 * size)
+            # A replay makes its products, and is taken to have one temporary like the largest of them.
+            has_room = self._swapper.make_room(size + max(sizes, default=0))
             mask_position = self._try_out(recipe, self._candidate) if has_room else None
         finally:
             kind, self._candidate = self._candidate.kind, None

@@ -232,8 +232,18 @@ def without_transforms() -> Any:
 
 
 def with_dispatch_modes() -> Any:
-    """A block inside the one above, in which dispatch modes see calls again."""
+    """A block inside `without_transforms`, in which dispatch modes see calls again."""
     return find("_C._SetExcludeDispatchKeyGuard")(find("_C.DispatchKey.Python"), False)
+
+
+def drop_failed_backward() -> None:
+    """After an error, the nodes that were ready to run stay in the thread's queue, and keep the rest of the
+    graph alive. Only the next backward pass empties that queue, so this runs a tiny one.
+    """
+    with torch.inference_mode(False), without_transforms():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        run = find("autograd.Variable._execution_engine.run_backward")
+        run((leaf,), (leaf.detach(),), False, False, (leaf,), True, False)
 
 
 def storage_probe() -> torch.Tensor:
