@@ -222,7 +222,11 @@ class Simulator {
               " is replayed from while absent");
       now_ = std::max(now_, input->copied_in_at);
     }
-    Bytes besides = op(position_).other_at_start + call.other_bytes;
+    if (!call.is_later_stage) kept_of_call_.clear();
+    Bytes kept = 0;
+    for (const Buffer* output : kept_of_call_) kept += output->resident ? output->size : 0;
+    kept_of_call_.insert(kept_of_call_.end(), wanted.begin(), wanted.end());
+    Bytes besides = op(position_).other_at_start + call.other_bytes_besides(kept);
     for (const int index : call.writes) besides += at(index).size;
     check_peak(besides);
     result_.stall_ms += now_ - last_op_end_;
@@ -278,6 +282,7 @@ class Simulator {
   Limits limits_;
   Link link_;
   std::vector<Buffer> buffers_;
+  std::vector<const Buffer*> kept_of_call_;  // by the stages of the latest replay
   Timeline result_;
   int position_ = 0;
   double now_ = 0;

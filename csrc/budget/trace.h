@@ -37,6 +37,12 @@ struct Call {
   Bytes other_bytes = 0;  // that it needs while it runs, besides its buffers
   // The fewest modules that were running at any time since the call before. It is low between blocks.
   int depth = INT_MAX;
+  // Whether it is a later *stage* of the call before, and so runs only straight after that. Its other bytes
+  // then include what the earlier stages made. A saved trace does not say this, which errs on the safe side.
+  bool is_later_stage = false;
+
+  // `kept` is what a replay keeps of the earlier stages' writes.
+  Bytes other_bytes_besides(Bytes kept) const { return std::max<Bytes>(other_bytes - kept, 0); }
 };
 
 // A buffer lives from its first op to its last. A persistent one always lives, and the trace repeats.

@@ -155,7 +155,8 @@ void Step::read_graph_below(const py::object& values) {
 // The tape starts at the step's first saved buffer, and again at the first save after an update.
 Address Step::note_saved(py::handle tensor, const KeptView& view) {
   if (recomputer_ && (tape_->is_on() || awaits_first_save_) && is_in_forward()) {
-    if (tape_->is_on()) tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
+    if (tape_->is_on() || tape_->is_early())
+      tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
     if ((tape_->is_on() ? !tape_->is_logging : swapper_->engine().has_saved()) && !holds(is_ignored_)) {
       awaits_first_save_ = false;
       recomputer_.attr("start_logging")();

@@ -72,18 +72,35 @@ void Tape::settle() {
 
 bool Tape::begin() {
   if (verdicts_.size() > kMostVerdicts) verdicts_.clear(), values_.tainted.clear();
-  values_.log = Swapper::Exclusive(*swapper)->begin_calls();
-  return is_logging = values_.log != nullptr;
+  may_log_early = false;
+  const auto log = std::exchange(is_early_, false) ? values_.log : std::make_shared<budget::CallLog>();
+  if (!Swapper::Exclusive(*swapper)->begin_calls(log)) return false;
+  values_.log = log;
+  return is_logging = true;
 }
 
 void Tape::end() {
   values_.end_step();
-  is_logging = is_trying = replayer.is_in_backward = false;
+  is_logging = is_trying = is_early_ = replayer.is_in_backward = false;
+}
+
+PyObject* Tape::record_early(PyObject* function, PyObject* args, PyObject* kwargs) {
+  may_log_early = false;
+  values_.log = std::make_shared<budget::CallLog>();
+  is_logging = is_early_ = true;
+  py::object result = stolen(record(function, args, kwargs));
+  if (is_early_) {
+    const py::error_scope put_aside;
+    ask("drop_log");
+  }
+  return result.release().ptr();
 }
 
 PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   const size_t serial = role_of(function, args, kwargs);
   const Role role = roles_[serial];
+  if (role.is_attention && may_log_early && holds(is_grad_enabled_))
+    return record_early(function, args, kwargs);
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
@@ -103,6 +120,7 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
                          values_.log->calls.size() < kMostCalls;
   RunningCall call;
   call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
+  call.is_attention = role.is_attention;
   call.entry.can_replay =
       role.can_replay && arguments.are_plain && !(role.is_convolution && holds(is_tuning_));
   for (PyObject* const tensor : arguments.tensors) {
@@ -139,7 +157,9 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     const ValueRef value = place = values_.make(*seen);
     value->handle = handle, value->is_saved = true;
     std::optional<budget::Moment> now = swapper->engine().now();
-    if (!now || value->bytes < kSmallestProduct || !values_.covers(*seen, *value)) return;
+    // Attention saves its queries, keys and values as views of one projection, all of which it has written.
+    if (!now || value->bytes < kSmallestProduct || !(call->is_attention || values_.covers(*seen, *value)))
+      return;
     call->made.push_back({value, true, position, std::move(*now)});
     if (call->needs_verdict || position == call->verdict.mask_position)
       call->made.back().element_bytes =
@@ -171,9 +191,9 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // and it is not kept alive
-  const auto flags = found.cast<std::array<bool, 9>>();
+  const auto flags = found.cast<std::array<bool, 10>>();
   roles_.push_back(
-      {flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7], flags[8]});
+      {flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7], flags[8], flags[9]});
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;
 }
@@ -228,8 +248,11 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   const bool watches = is_trying && !is_obstructed;
   for (const Operand& input : call.inputs) watches ? watch(input.value, input.seen) : void();
 
-  const budget::CallPlan* const plan = plan_for(log->calls.size(), entry.key);
-  if (entry.can_replay && (is_new || (plan && plan->is_replayed[log->calls.size()]))) {
+  const auto needs_recipe = [&] {
+    const budget::CallPlan* const plan = plan_for(log->calls.size(), entry.key);
+    return is_new || is_early_ || (plan && plan->is_replayed[log->calls.size()]);
+  };
+  if (entry.can_replay && needs_recipe()) {
     call.recipe = write_recipe(call, roles_[serial], function, arguments);
     entry.can_replay = call.recipe != nullptr;
     if (is_new && !call.recipe) verdicts_[entry.key] = {kDistrusted};
@@ -248,6 +271,7 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   std::optional<budget::Moment> end = swapper->engine().now();
   if (!result || !start || !end || log != values_.log) return result.release().ptr();
 
+  if (call.recipe && !needs_recipe()) call.recipe.reset();
   check_inputs(call);
   find_outputs(call, result);
   entry.moments.push_back(std::move(*start));
@@ -369,6 +393,7 @@ void bind_tape(py::module_& module) {
           },
           "recipe"_a, "inputs"_a, "on_save"_a, "mode"_a)
       .def_readwrite("is_logging", &Tape::is_logging)
+      .def_readwrite("may_log_early", &Tape::may_log_early)
       .def_readwrite("has_deferred", &Tape::has_deferred)
       .def_readonly("is_trying", &Tape::is_trying)
       .def_property_readonly("is_on", &Tape::is_on)

@@ -17,10 +17,14 @@ class Tape {
   Tape(const Tape&) = delete;
   ~Tape() { storages_->on_discard = nullptr; }
 
-  // Returns whether the step's calls are wanted.
+  // Returns whether the step's calls are wanted. If they are not, `end` must follow.
   bool begin();
   void end();
-  bool is_on() const { return values_.log != nullptr; }
+  bool is_on() const { return values_.log && !is_early_; }
+  // The tape begins at the step's first saved buffer, which tells what plan the step has. That may be inside
+  // a call of attention, which saves too much to leave out. So the first such call is logged *early*, and its
+  // log is dropped unless the tape begins during it.
+  bool is_early() const { return is_early_; }
 
   // Runs the call. `kwargs` may be null.
   PyObject* record(PyObject* function, PyObject* args, PyObject* kwargs);
@@ -44,6 +48,7 @@ class Tape {
   const std::shared_ptr<Swapper> swapper;
   Replayer replayer;
   bool is_logging = false;
+  bool may_log_early = false;
   bool has_deferred = false;  // lately, so that Python is told of products in a followed step too
   bool is_trying = false;     // the step has made a call that no earlier one made at that point
 
@@ -51,7 +56,7 @@ class Tape {
   // As stepkit.torch._compat.roles.Role has them.
   struct Role {
     bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
-        is_convolution, is_product;
+        is_convolution, is_product, is_attention;
   };
   struct Operand {
     Sighting seen;
@@ -77,7 +82,7 @@ class Tape {
     std::vector<Made> made;
     std::shared_ptr<Recipe> recipe;
     HandleRef target_handle;  // if it saves what it writes in place
-    bool is_in_place = false, needs_verdict = false, is_on_trial = false;
+    bool is_in_place = false, is_attention = false, needs_verdict = false, is_on_trial = false;
     int saves = 0;
     Verdict verdict{};  // once it is known, if the call can be replayed
     std::optional<PackedMask> packed_mask;
@@ -88,6 +93,7 @@ class Tape {
     const OutsideCompiler untraced;
     return owner_.attr(method)(details...);
   }
+  PyObject* record_early(PyObject* function, PyObject* args, PyObject* kwargs);
   size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
   void overwrite(const Operand& target);
   void link(const ValueRef& value, const HandleRef& handle);
@@ -114,11 +120,12 @@ class Tape {
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
   // The first is of foreign functions.
-  std::vector<Role> roles_{{false, true, false, false, false, false, false, false, false}};
+  std::vector<Role> roles_{{false, true, false, false, false, false, false, false, false, false}};
   std::unordered_map<uint64_t, Verdict> verdicts_;  // by key
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;
+  bool is_early_ = false;
   int depth_ = 0, least_depth_ = 0;  // the second since the last logged call
   static inline thread_local RunningCall* running_ = nullptr;
   const py::str out_name_ = interned("out"), max_norm_name_ = interned("max_norm"),

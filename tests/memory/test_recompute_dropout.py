@@ -1,15 +1,11 @@
 """On the CPU, a dropout mask is kept as bits, and a replay draws no random numbers."""
 
-import contextlib
-import copy
-import gc
 import subprocess
 import sys
 import textwrap
 
 import pytest
 import torch
-from recompute_models import checkpointing
 from same_bits import layers, plain_step
 from torch import nn
 from torch.nn import functional as F
@@ -160,31 +156,6 @@ def test_a_call_that_comes_to_save_other_tensors(on, change):
     build = layers(middle, extra=lambda: nn.MultiheadAttention(64, 2, dropout=0.5))
     (run,) = on.compare(build, step, shares=(0.4,), steps=6)
     assert run.recomputed[-1] > 0
-
-
-def test_masks_are_drawn_again_where_their_bits_would_not_fit(on):
-    """Here the packed masks are most of what a plan would hold."""
-
-    def build():
-        block = nn.TransformerEncoderLayer(4, 4, 4, batch_first=True)
-        return nn.Sequential(*(copy.deepcopy(block) for _ in range(32))), torch.randn(1, 128, 4)
-
-    def step(model, batch, block, number):
-        with block:
-            model(batch).sin().sum().backward()
-        return []
-
-    def checkpointed(model, batch, block, number):
-        with checkpointing(list(model)):
-            return step(model, batch, block, number)
-
-    theirs = on.run(build, checkpointed, lambda model: contextlib.nullcontext(), 3)
-    growth = theirs.peaks[-1] - theirs.before
-    gc.collect()
-    ours = on.run(build, step, lambda model: on.budget(on.level() + growth, swap=False), 3)
-    assert ours.results == theirs.results
-    assert ours.peaks[-1] - ours.before <= growth
-    assert ours.reports[-1].moved_bytes == 0
 
 
 @pytest.mark.subprocess

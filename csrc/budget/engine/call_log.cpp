@@ -66,8 +66,13 @@ class CallWriter {
     for (int s = 0, tie = -1; s <= hidden; ++s) {
       const double now_ms = std::max(done_ms, work_ms(item(call.moments, s + 1)));
       const auto growth = static_cast<Bytes>(call.growth * static_cast<double>(bytes));
-      Call stage{now_ms - done_ms,       inputs, {},
-                 call.moments.back().op, growth, std::exchange(depth_, INT_MAX)};
+      Call stage{now_ms - done_ms,
+                 inputs,
+                 {},
+                 call.moments.back().op,
+                 growth,
+                 std::exchange(depth_, INT_MAX),
+                 s > 0};
       done_ms = now_ms;
       for (int v = call.first_product + s; v < call.first_product + (s < hidden ? s + 1 : call.products);
            ++v) {

@@ -84,8 +84,8 @@ class Engine {
   Summary summarise(const EndedStep& step);
 
   // For a front end that recomputes; see replays.cpp.
-  // Once the step has saved a buffer: the log to write its calls into, or null if they are not wanted.
-  std::shared_ptr<CallLog> begin_calls();
+  // Once the step has saved a buffer: returns whether its calls are wanted, and if so takes them from `log`.
+  bool begin_calls(std::shared_ptr<CallLog> log);
   bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
   // Nothing once the step has grown too long to record.
   std::optional<Moment> now() const;

@@ -11,16 +11,16 @@ constexpr double kCheckedPerMsByCore = 1.2e7, kCheckedPerMsByGpu = 1.5e9;
 
 }  // namespace
 
-std::shared_ptr<CallLog> Engine::begin_calls() {
+bool Engine::begin_calls(std::shared_ptr<CallLog> log) {
   if (!recording_->complete || recording_->entries.empty() ||
       !plans_.wants_calls(mover_.follower.plan().get(), *recording_))
-    return nullptr;
+    return false;
   if (!call_plan()) stop_following();  // the calls are for another plan, which needs their times
-  recording_->calls = std::make_shared<CallLog>();
+  recording_->calls = std::move(log);
   const double bytes_per_ms =
       policy_.is_on_cpu ? kCheckedPerMsByCore * cpu::num_threads() : kCheckedPerMsByGpu;
   recording_->calls->pass_ms_per_byte = 1 / bytes_per_ms;
-  return recording_->calls;
+  return true;
 }
 
 std::optional<Moment> Engine::now() const {

@@ -64,10 +64,12 @@ void Expansion::burst(int buffer, int op) {
   }
 
   changes_.assign(burst_.size(), 0);
-  Bytes temporaries = 0;
+  Bytes temporaries = 0, kept_of_call = 0;
   for (int i = 0; i < burst_.count(); ++i) {
     const Call& call = flow_.call(burst_[i]);
-    Bytes own = temporaries + call.other_bytes, swappable_inputs = 0;
+    if (!call.is_later_stage) kept_of_call = 0;
+    const Bytes other_bytes = call.other_bytes_besides(kept_of_call);
+    Bytes own = temporaries, swappable_inputs = 0;
     for (const int input : call.reads)
       swappable_inputs += is_absent(input, op) ? 0 : flow_.values[input].size;
     const Bytes before = flow_.level_before[op] - discarded_bytes_;
@@ -75,16 +77,16 @@ void Expansion::burst(int buffer, int op) {
       const Bytes size = flow_.values[output].size;
       own += size;
       if (std::exchange(is_discarded_[output], false)) {
-        discarded_bytes_ -= size;
+        discarded_bytes_ -= size, kept_of_call += size;
         stays_.push_back({Stay::kRefilled, output, first + i, first + i});
       } else if (is_absent(output, op) && last_read_[output] >= first) {
-        temporaries += size;
+        temporaries += size, kept_of_call += size;
         changes_[last_read_[output] - first] += size;
         stays_.push_back({Stay::kTemporary, output, first + i, last_read_[output]});
       }
     }
-    steps_.push_back(
-        {op, burst_[i], call.ms, before + own, flow_.op(op).other_at_start + own + swappable_inputs});
+    const Bytes unswappable = flow_.op(op).other_at_start + own + call.other_bytes + swappable_inputs;
+    steps_.push_back({op, burst_[i], call.ms, before + own + other_bytes, unswappable, other_bytes});
     temporaries -= changes_[i];
     replay_ms_ += call.ms;
   }
@@ -157,6 +159,7 @@ Trace Expansion::as_trace(Table<int>& originals) const {
   auto stay = stays_.begin();
   auto discard = discards_.begin();
   Bytes unswappable = 0;
+  std::vector<int> refilled_by_call;
   for (int s = 0; s < steps_.count(); ++s) {
     const Step& step = steps_[s];
     const Op& original = flow_.op(step.op);
@@ -172,7 +175,9 @@ Trace Expansion::as_trace(Table<int>& originals) const {
       continue;
     }
     const Call& call = flow_.call(step.call);
-    op.other_bytes += original.other_at_start + call.other_bytes;
+    op.other_bytes += original.other_at_start + step.other_bytes;
+    if (!call.is_later_stage) refilled_by_call.clear();
+    op.reads = refilled_by_call;  // nothing can be swapped between two stages
     for (const int v : call.reads) {
       const Dataflow::Node& value = flow_.values[v];
       const bool is_temporary = (*choice_)[v] && value.last_op < step.op;
@@ -183,6 +188,7 @@ Trace Expansion::as_trace(Table<int>& originals) const {
       if (stay->kind != Stay::kRefilled) continue;
       op.other_bytes -= trace.sizes.emplace_back(flow_.values[stay->buffer].size);
       op.writes.push_back(current[stay->buffer] = originals.count());
+      refilled_by_call.push_back(op.writes.back());
       originals.push_back(stay->buffer);
     }
   }

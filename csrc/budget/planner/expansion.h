@@ -17,9 +17,10 @@ class Expansion {
   struct Step {
     int op, call;  // -1 for an op
     double ms;
-    Bytes level;        // with nothing swapped
-    Bytes unswappable;  // of a replay's level
-    Bytes idle = 0;     // of the level: what waits long enough to be worth swapping
+    Bytes level;            // with nothing swapped
+    Bytes unswappable;      // of a replay's level
+    Bytes other_bytes = 0;  // a replay's own
+    Bytes idle = 0;         // of the level: what waits long enough to be worth swapping
   };
 
   explicit Expansion(const Dataflow& flow) : flow_(flow) {}

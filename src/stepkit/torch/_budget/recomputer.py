@@ -89,6 +89,7 @@ class Recomputer:
         self.cutter.begin_step()
         self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT, *compiler.BACKENDS)
         self._is_in_step, self.tape.has_deferred = True, self.chunker.has_deferred
+        self.tape.may_log_early = True
         self.enter_model()
 
     def end_step(self, succeeded: bool) -> None:
@@ -101,13 +102,19 @@ class Recomputer:
                 self.tape.settle()
         finally:
             self._patches.cancel()
-            self._verifier.end_step()
-            self.tape.end()
+            self.tape.may_log_early = False
+            self.drop_log()
+
+    def drop_log(self) -> None:
+        self._verifier.end_step()
+        self.tape.end()
 
     @uninterrupted
     def start_logging(self) -> None:
         if self.tape.is_on or self.tape.begin():
             self.tape.is_logging = True
+        else:
+            self.drop_log()
         self.enter_model()
 
     def enter_model(self) -> None:
@@ -118,7 +125,8 @@ class Recomputer:
         sees_products = not self._is_updating and (
             self.chunker.has_deferred or not self._swapper.is_following
         )
-        wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products
+        awaits_attention = self.tape.may_log_early and self._swapper.plan_recomputes
+        wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products or awaits_attention
         wanted = wanted and self._is_in_step and not self.step.hides_calls()
         if wanted != self._mode.is_on and self.step.is_in_forward():
             self._mode.switch(wanted)

@@ -193,12 +193,14 @@ class ReplayVerifier:
 
     def _repeats(self, recipe: _core.Recipe, real: _Candidate, finder: MaskFinder | None) -> bool:
         hidden = {}
+        kept = []  # so that the trial takes as much memory as any replay can
 
         def on_save(position: int, tensor: Tensor) -> None:
             if position in real.hidden:
-                hidden[position] = self._checksum(tensor.untyped_storage())
+                kept.append(tensor.untyped_storage())
+                hidden[position] = self._checksum(kept[-1])
                 if finder:
-                    finder.note_saved(position, tensor.untyped_storage())
+                    finder.note_saved(position, kept[-1])
 
         try:
             results = self._tape.try_out(recipe, real.storages, on_save, finder)

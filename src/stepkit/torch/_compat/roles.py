@@ -26,6 +26,7 @@ class Role(NamedTuple):
     is_convolution: bool = False
     is_product: bool = False
     """Its result may be far larger than its arguments."""
+    is_attention: bool = False
 
 
 _IGNORED = re.compile(
@@ -79,6 +80,7 @@ def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None)
         drops_arguments=drops,
         is_convolution=bool(_CONVOLUTION.fullmatch(name)),
         is_product=bool(_PRODUCT.fullmatch(name)),
+        is_attention=name in ("scaled_dot_product_attention", "multi_head_attention_forward"),
     )
 
 
