@@ -330,8 +330,11 @@ void bind_swapper(py::module_& module) {
           "make_room",
           [](Swapper& self, Bytes bytes) { return Exclusive(self)->prepare_replay({}, bytes, 0); }, "bytes"_a)
       .def("expects_repeat", [](Swapper& self) { return Exclusive(self)->plans().expects_repeat(); })
-      .def_property_readonly("plan_recomputes",
-                             [](const Swapper& self) { return self.engine().call_plan() != nullptr; })
+      .def("may_recompute", [](Swapper& self) { return Exclusive(self)->plans().may_recompute(); })
+      .def("has_tight_step", [](Swapper& self) { return Exclusive(self)->plans().has_tight_step(); })
+      .def(
+          "temporaries_since", [](Swapper& self, int op) { return Exclusive(self)->temporaries_since(op); },
+          "op"_a)
       .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })
       .def(

@@ -119,10 +119,10 @@ class Replayer::Burst {
     std::vector<HandleRef> sources{};  // by input; null for a temporary, and for what stays where it is
     size_t last_product = 0;           // of those that are wanted
 
-    Bytes bytes() const {
+    Bytes bytes(double least_growth = 1) const {
       Bytes sum = 0;
       for (const Recipe::Product& product : recipe->products) sum += product.bytes;
-      return static_cast<Bytes>(std::max(recipe->growth, 1.0) * static_cast<double>(sum));
+      return static_cast<Bytes>(std::max(recipe->growth, least_growth) * static_cast<double>(sum));
     }
   };
   struct Temporary {
@@ -130,6 +130,13 @@ class Replayer::Burst {
     py::object storage;
   };
   using Products = std::vector<std::pair<ValueRef, py::object>>;
+
+  // Then that product takes no new memory.
+  bool writes_over_temporary(const Replay& replay) const {
+    if (!replay.recipe->is_in_place || replay.sources[0]) return false;
+    const auto found = temporaries_.find(replay.recipe->inputs[0].value.get());
+    return found != temporaries_.end() && found->second.readers == 1;
+  }
 
   std::vector<py::object> fetch_inputs(const Replay& replay, Bytes later) {
     const Recipe& recipe = *replay.recipe;
@@ -139,7 +146,7 @@ class Replayer::Burst {
     bool is_first_shared = true;
     {
       const Swapper::Exclusive engine(storages_.swapper);
-      engine->prepare_replay(uses, replay.bytes(), later);
+      engine->prepare_replay(uses, writes_over_temporary(replay) ? replay.bytes(0) : replay.bytes(), later);
       for (const HandleRef& handle : replay.sources) {
         inputs.push_back(handle ? Storage::of(handle).object : py::object());
         if (handle && storages_.swapper.is_in_other_stream(handle->slot.id))

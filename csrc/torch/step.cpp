@@ -317,6 +317,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     phase_ = "in backward";
     temporaries.enter("the backward pass", 0);
     if (temporaries.is_on()) accounting_.attr("watch_custom_nodes")(arguments.first());
+    if (recomputer_ && tape_->is_early()) recomputer_.attr("drop_log")();
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
       tape_->replayer.is_in_backward = true;
       if (tape_->is_trying) recomputer_.attr("poll_trial")();

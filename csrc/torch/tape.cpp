@@ -64,6 +64,7 @@ void Tape::settle() {
       if (!error.matches(error_type_)) throw;
     }
   }
+  early_recipe_.reset();
   values_.drop_recipes();
   for (const HandleRef& handle : swapper->handles()) {
     if (!Storage::of(handle).checksum) const ValueRef last = std::move(Storage::of(handle).value);
@@ -76,42 +77,43 @@ bool Tape::begin() {
   const auto log = std::exchange(is_early_, false) ? values_.log : std::make_shared<budget::CallLog>();
   if (!Swapper::Exclusive(*swapper)->begin_calls(log)) return false;
   values_.log = log;
+  give_early_recipe();
   return is_logging = true;
 }
 
 void Tape::end() {
+  early_recipe_.reset();
   values_.end_step();
   is_logging = is_trying = is_early_ = replayer.is_in_backward = false;
 }
 
-PyObject* Tape::record_early(PyObject* function, PyObject* args, PyObject* kwargs) {
+void Tape::log_early(const CallArguments& arguments) {
+  const auto needs_gradient = [](PyObject* tensor) { return is_true(tensor, attribute().requires_grad); };
+  if (!holds(is_grad_enabled_) ||
+      std::none_of(arguments.tensors.begin(), arguments.tensors.end(), needs_gradient))
+    return;
   may_log_early = false;
   values_.log = std::make_shared<budget::CallLog>();
   is_logging = is_early_ = true;
-  py::object result = stolen(record(function, args, kwargs));
-  if (is_early_) {
-    const py::error_scope put_aside;
-    ask("drop_log");
-  }
-  return result.release().ptr();
 }
 
 PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   const size_t serial = role_of(function, args, kwargs);
   const Role role = roles_[serial];
-  if (role.is_attention && may_log_early && holds(is_grad_enabled_))
-    return record_early(function, args, kwargs);
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
   if (role.is_in_place && has_deferred && PyTuple_GET_SIZE(args) > 0)
     ask("before_write", py::handle(PyTuple_GET_ITEM(args, 0)));
-  if (role.is_ignored || !(values_.log || role.is_product)) return PyObject_Call(function, args, kwargs);
+  const bool may_start_log = may_log_early && (role.is_product || role.is_attention);
+  if (role.is_ignored || !(values_.log || role.is_product || may_start_log))
+    return PyObject_Call(function, args, kwargs);
   const CallArguments arguments(constant_types_, deferred_type_, args, kwargs);
   if (role.is_product && (has_deferred || !swapper->engine().is_following()) && !arguments.has_deferred) {
     py::object deferred = ask("before_product", py::handle(function), py::handle(args), or_none(kwargs));
     if (!deferred.is_none()) return deferred.release().ptr();
   }
+  if (may_start_log) log_early(arguments);
   if (!values_.log || arguments.has_deferred) return PyObject_Call(function, args, kwargs);
   if (is_trying) ask("poll_trial");
 
@@ -278,11 +280,14 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   enter_products(call, watches);
   entry.moments.push_back(std::move(*end));
   if (call.needs_verdict) {
-    const auto [growth, mask_position] = ask("end_trial", call.recipe).cast<std::pair<double, int>>();
+    const int first_op = entry.moments.front().op;
+    const auto [growth, mask_position] =
+        ask("end_trial", call.recipe, first_op).cast<std::pair<double, int>>();
     accept(verdicts_[entry.key] = {growth, mask_position, call.saves});
   }
   if (call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
-  if (call.recipe && entry.can_replay) keep_recipe(call);
+  entry.can_replay &= !is_early_ || log->calls.empty();
+  if (call.recipe && entry.can_replay) is_early_ ? keep_early_recipe(call) : keep_recipe(call);
   log->key = mix_hash(entry.key, 2 * entry.products + (entry.mask >= 0)) | 1;
   entry.can_replay &= entry.products > 0;
   log->calls.push_back(std::move(entry));
@@ -397,6 +402,7 @@ void bind_tape(py::module_& module) {
       .def_readwrite("has_deferred", &Tape::has_deferred)
       .def_readonly("is_trying", &Tape::is_trying)
       .def_property_readonly("is_on", &Tape::is_on)
+      .def_property_readonly("is_early", &Tape::is_early)
       .def("has_recipes", &Tape::has_recipes)
       .def("begin", &Tape::begin)
       .def("end", &Tape::end)

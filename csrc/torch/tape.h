@@ -21,9 +21,10 @@ class Tape {
   bool begin();
   void end();
   bool is_on() const { return values_.log && !is_early_; }
-  // The tape begins at the step's first saved buffer, which tells what plan the step has. That may be inside
-  // a call of attention, which saves too much to leave out. So the first such call is logged *early*, and its
-  // log is dropped unless the tape begins during it.
+  // The tape begins at the step's first saved buffer, which tells what plan the step has. But a layer before
+  // that, or one that is running then, may make much of the step's memory. So the log starts *early*, at the
+  // first product or attention that needs gradients, and is dropped if the tape is not wanted. Of the calls
+  // that end before the tape begins, only the first can be replayed.
   bool is_early() const { return is_early_; }
 
   // Runs the call. `kwargs` may be null.
@@ -93,7 +94,9 @@ class Tape {
     const OutsideCompiler untraced;
     return owner_.attr(method)(details...);
   }
-  PyObject* record_early(PyObject* function, PyObject* args, PyObject* kwargs);
+  void log_early(const CallArguments& arguments);
+  void keep_early_recipe(RunningCall& call);
+  void give_early_recipe();
   size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
   void overwrite(const Operand& target);
   void link(const ValueRef& value, const HandleRef& handle);
@@ -126,7 +129,8 @@ class Tape {
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;
   bool is_early_ = false;
-  int depth_ = 0, least_depth_ = 0;  // the second since the last logged call
+  std::shared_ptr<Recipe> early_recipe_;  // until the plan is known
+  int depth_ = 0, least_depth_ = 0;       // the second since the last logged call
   static inline thread_local RunningCall* running_ = nullptr;
   const py::str out_name_ = interned("out"), max_norm_name_ = interned("max_norm"),
                 inplace_name_ = interned("inplace");

@@ -94,6 +94,25 @@ void Tape::keep_recipe(RunningCall& call) {
   }
 }
 
+// Its inputs were there before the step saved anything, so they are not made buffers.
+void Tape::keep_early_recipe(RunningCall& call) {
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    call.inputs[i].value->has_readers = true;
+    call.recipe->inputs[i].held = hold(call.inputs[i], true);
+  }
+  call.recipe->growth = call.entry.growth;
+  if (!call.is_in_place) early_recipe_ = call.recipe;
+}
+
+void Tape::give_early_recipe() {
+  const std::shared_ptr<Recipe> recipe = std::exchange(early_recipe_, nullptr);
+  const budget::CallPlan* const plan = recipe ? plan_for(0, recipe->key) : nullptr;
+  if (!plan || !plan->is_replayed[0]) return;
+  for (const Recipe::Product& product : recipe->products) {
+    if (const ValueRef value = product.value.lock()) give_recipe(value, recipe, *plan);
+  }
+}
+
 // A new call's mask is found only after it was saved, so it has not been packed. It will be the next time.
 void Tape::enter_mask(RunningCall& call) {
   const auto is_mask = [&](const Made& made) {

@@ -89,6 +89,8 @@ class Engine {
   bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
   // Nothing once the step has grown too long to record.
   std::optional<Moment> now() const;
+  // By how much the other bytes have been above what they are now, from the start of that op.
+  Bytes temporaries_since(int op) const;
   // Null unless the step follows a plan that recomputes.
   const CallPlan* call_plan() const;
   // Replays run between these two, and are no part of the op. A burst that is `before_op` is for the next

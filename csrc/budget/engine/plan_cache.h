@@ -68,6 +68,11 @@ class PlanCache {
   void clear() { plans_.clear(); }
   // Whether the latest kind of step has a reference to follow.
   bool expects_repeat() const { return !plans_.empty() && plans_.front()->can_be_repeated(); }
+  bool may_recompute() const { return policy_.may_recompute; }
+  // Whether some kind of step has not fitted by itself.
+  bool has_tight_step() const {
+    return std::any_of(plans_.begin(), plans_.end(), [](const auto& cached) { return !cached->fits; });
+  }
   // For tests: takes the place of the measured speeds.
   void assume_link(double gb_per_s) { assumed_gb_per_s_ = gb_per_s; }
   void begin_step() { scaled_in_step_ = 0; }

@@ -89,7 +89,7 @@ class Recomputer:
         self.cutter.begin_step()
         self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT, *compiler.BACKENDS)
         self._is_in_step, self.tape.has_deferred = True, self.chunker.has_deferred
-        self.tape.may_log_early = True
+        self.tape.may_log_early = self._swapper.may_recompute()
         self.enter_model()
 
     def end_step(self, succeeded: bool) -> None:
@@ -125,8 +125,8 @@ class Recomputer:
         sees_products = not self._is_updating and (
             self.chunker.has_deferred or not self._swapper.is_following
         )
-        awaits_attention = self.tape.may_log_early and self._swapper.plan_recomputes
-        wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products or awaits_attention
+        awaits_first_layer = self.tape.may_log_early and self._swapper.has_tight_step()
+        wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products or awaits_first_layer
         wanted = wanted and self._is_in_step and not self.step.hides_calls()
         if wanted != self._mode.is_on and self.step.is_in_forward():
             self._mode.switch(wanted)
@@ -181,6 +181,8 @@ class Recomputer:
         if not self.step.is_here():
             return
         is_in_forward = self.step.is_in_forward()
+        if self.tape.is_early:
+            self.drop_log()
         with private.without_modes():
             if self.tape.has_recipes() or self.tape.is_trying:
                 self._verifier.check_all()

@@ -162,14 +162,15 @@ class ReplayVerifier:
             self._candidate.hidden[position] = self._fingerprint(storage)
 
     @uninterrupted
-    def end_call(self, recipe: _core.Recipe) -> _Verdict:
+    def end_call(self, recipe: _core.Recipe, first_op: int) -> _Verdict:
         if not self._candidate:
             return self._known
         size = sum(sizes := [size for *_, size in recipe.products()])
         self._swapper.pause(False)
         try:
-            # A replay makes its products, and is taken to have one temporary like the largest of them.
-            has_room = self._swapper.make_room(size + max(sizes, default=0))
+            # What the ops of the call had besides may be earlier calls', or products that were not saved yet.
+            temporaries = min(self._swapper.temporaries_since(first_op), max(sizes, default=0))
+            has_room = self._swapper.make_room(size + temporaries)
             mask_position = self._try_out(recipe, self._candidate) if has_room else None
         finally:
             kind, self._candidate = self._candidate.kind, None

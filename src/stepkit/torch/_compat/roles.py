@@ -37,7 +37,7 @@ _IGNORED = re.compile(
 )
 _ESCAPES = re.compile(
     r"data_ptr|const_data_ptr|numpy|\w*storage|as_subclass|set_|resize\w*|share_memory_|apply_|map2?_|from_\w+|as_?(tensor|array)"
-    r"|\w*fake_quant\w*|_[a-z]\w*|__(array\w*|dlpack\w*|reduce_ex|deepcopy|setstate)__"
+    r"|\w*fake_quant\w*|_(?!grouped_mm)[a-z]\w*|__(array\w*|dlpack\w*|reduce_ex|deepcopy|setstate)__"
 )
 _ESCAPING_ATTRIBUTES = ("data", "__cuda_array_interface__", None)  # a Python property has no name
 _IN_PLACE = re.compile(
@@ -50,10 +50,10 @@ _RANDOM = re.compile(
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
 _PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
-# These add in an order that varies on a GPU, or save a workspace that they write only in part, or only later.
+# These add in an order that varies on a GPU, or make a tensor that they write only in part, or only later.
 _UNREPEATABLE = re.compile(
     r"(index|scatter)_(add|reduce|put|copy)_?|scatter_?|put_?|cumsum_?|bincount|histc|embedding_bag|ctc_loss|lstm|gru|rnn_\w+"
-    r"|rrelu\w*"
+    r"|rrelu\w*|_?grouped_mm"
 )
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 

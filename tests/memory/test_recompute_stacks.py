@@ -1,0 +1,176 @@
+"""Stacks of PyTorch's own layers, with nothing before them: the first runs before the step has a plan."""
+
+import contextlib
+import functools
+import gc
+
+import pytest
+import torch
+from recompute_models import checkpointing
+from same_bits import layers, plain_step
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+
+
+class Stack(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).sin().sum()
+
+
+def encoder(depth=6, length=128, width=8, **options):
+    make = functools.partial(nn.TransformerEncoderLayer, width, 4, width, batch_first=True, **options)
+    return lambda: (Stack(*(make() for _ in range(depth))), torch.randn(2, length, width))
+
+
+def perceptron():
+    blocks = (nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 16)) for _ in range(6))
+    return Stack(*blocks), torch.randn(512, 16)
+
+
+def convolutions():
+    def block():
+        return nn.Sequential(
+            nn.Conv1d(4, 64, 1), nn.GroupNorm(4, 64), nn.SiLU(inplace=True), nn.Conv1d(64, 4, 1)
+        )
+
+    return Stack(*(block() for _ in range(6))), torch.randn(4, 4, 512)
+
+
+STACKS = {
+    "attention": encoder(),  # whose packed dropout masks do not fit at checkpointing's peak
+    "a norm before attention": encoder(norm_first=True),
+    "fused attention": encoder(12, 64, 64, dropout=0.0),
+    "perceptron": perceptron,
+    "convolutions": convolutions,
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_checkpointing_s_peak_is_met_without_swapping(on, name):
+    build = STACKS[name]
+
+    def checkpointed(model, batch, block, number):
+        with checkpointing(list(model)):
+            return plain_step(model, batch, block, number)
+
+    theirs = on.run(build, checkpointed, lambda model: contextlib.nullcontext(), 4)
+    growth = theirs.peaks[-1] - theirs.before
+    gc.collect()
+    ours = on.run(build, plain_step, lambda model: on.budget(on.level() + growth, swap=False), 4)
+    assert ours.results == theirs.results
+    assert ours.peaks[-1] - ours.before <= growth
+    assert [report.moved_bytes for report in ours.reports[2:]] == [0, 0]
+
+
+@pytest.mark.parametrize("gives_model", [False, True])
+@pytest.mark.parametrize("share", [0.5, 2])
+@pytest.mark.parametrize("build", [encoder(4, 64), perceptron], ids=["attention", "perceptron"])
+def test_steps_are_followed(on, build, share, gives_model):
+    followed = []
+
+    def step(model, batch, block, number):
+        with block:
+            (loss := model(batch)).backward()
+            followed.append(hasattr(block, "_swapper") and block._swapper.is_following)
+        return [loss.detach()]
+
+    (run,) = on.compare(build, step, shares=(share,), steps=14, gives_model=gives_model)
+    assert followed[-2:] == [True, True]
+    assert (run.recomputed[-1] > 0) == (share < 1)
+    assert max(run.peaks[2:]) <= run.budget
+
+
+def fail(x):
+    with pytest.raises(RuntimeError, match="size"):
+        F.scaled_dot_product_attention(x, x[..., :4], x)
+
+
+FIRST_CALLS = {
+    "it fails": fail,
+    "it saves nothing": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1),
+    "a checkpoint has it": lambda x: checkpoint(
+        F.scaled_dot_product_attention, x.detach().requires_grad_(), x, x, use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_CALLS)
+def test_a_first_call_of_attention_that_saves_no_buffer(on, name):
+    def step(model, batch, block, number):
+        with block:
+            if number not in (2, 5):
+                FIRST_CALLS[name](batch)
+            (loss := model(batch)).backward()
+        return [loss.detach()]
+
+    (run,) = on.compare(encoder(), step, shares=(0.6,), steps=8)
+    assert run.recomputed[-1] > 0
+
+
+def unrecorded(write):
+    def between(hidden, layer):
+        with torch.no_grad():
+            write(layer.bias)
+        return hidden
+
+    return between
+
+
+BEFORE_THE_FIRST_SAVE = {
+    "the bias is written": unrecorded(lambda bias: bias.add_(1)),
+    "its data is written": unrecorded(lambda bias: bias.data.add_(1)),
+    "its data is replaced": unrecorded(lambda bias: setattr(bias, "data", bias + 1)),
+    "an update": lambda hidden, layer: (
+        torch.optim.SGD([layer.bias], 1, weight_decay=1, fused=True).step() or hidden
+    ),
+    "a backward pass": lambda hidden, layer: hidden.sum().backward(retain_graph=True) or hidden,
+    "the result is written": lambda hidden, layer: hidden.add_(1),
+    "the result's data is written": lambda hidden, layer: (hidden.data.add_(1), hidden)[1],
+    "the result is saved in place": lambda hidden, layer: hidden.relu_(),
+    "more calls": lambda hidden, layer: hidden + 1 + hidden,
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_THE_FIRST_SAVE)
+def test_what_comes_between_the_first_layer_and_the_first_saved_buffer(on, name):
+    def step(model, batch, block, number):
+        def hook(layer, _, hidden):
+            return BEFORE_THE_FIRST_SAVE[name](hidden, layer) if number in (3, 5, 6, 7) else hidden
+
+        with model[0][0].register_forward_hook(hook):
+            return plain_step(model, batch, block, number)
+
+    (run,) = on.compare(perceptron, step, shares=(0.45,), steps=8)
+    assert min(run.recomputed[2], run.recomputed[-1]) > 0
+
+
+@pytest.mark.parametrize("gives_model", [False, True])
+def test_lengths_that_fit_take_turns_with_lengths_that_do_not(on, gives_model):
+    def step(model, batch, block, number):
+        return plain_step(model, batch[:, : (128, 32)[number % 2]], block, number)
+
+    (run,) = on.compare(encoder(), step, shares=(0.4,), steps=12, gives_model=gives_model)
+    assert [size > 0 for size in run.recomputed[4:]] == [True, False] * 4
+    assert [report.moved_bytes for report in run.reports[4:]] == [0] * 8
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
+def test_a_grouped_product_is_never_replayed_but_its_inputs_are(on):
+    """Mixtures of experts use it. It would leave any rows past its last group unwritten."""
+
+    def middle(x, layer):
+        ends = torch.tensor([128, 384], dtype=torch.int32, device=x.device)
+        experts = layer.extra.weight.view(2, 64, 64).bfloat16()
+        grouped = F.grouped_mm(x.repeat(3, 1).bfloat16()[:384], experts, offs=ends)
+        return torch.cat([grouped.float(), x[384:]])
+
+    (run,) = on.compare(layers(middle, extra=lambda: nn.Linear(64, 128, bias=False)), shares=(0.5,))
+    made = {buffer for call in run.trace.calls for buffer in call.writes}
+    inputs = [buffer for buffer, size in enumerate(run.trace.sizes) if size == 3 * 512 * 64 * 2]
+    assert len(made.intersection(inputs)) == 6
+    assert run.recomputed[-1] > 0
