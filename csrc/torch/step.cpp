@@ -153,12 +153,14 @@ void Step::read_graph_below(const py::object& values) {
 }
 
 // The tape starts at the step's first saved buffer, and again at the first save after an update.
+// Its log may be a little older: see Tape::is_early.
 Address Step::note_saved(py::handle tensor, const KeptView& view) {
   if (recomputer_ && (tape_->is_on() || awaits_first_save_) && is_in_forward()) {
     if (tape_->is_on() || tape_->is_early())
       tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
     if ((tape_->is_on() ? !tape_->is_logging : swapper_->engine().has_saved()) && !holds(is_ignored_)) {
       awaits_first_save_ = false;
+      was_following_ = false;  // the mode cannot go off inside a call, so the next module looks at it again
       recomputer_.attr("start_logging")();
     }
   }
@@ -317,7 +319,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     phase_ = "in backward";
     temporaries.enter("the backward pass", 0);
     if (temporaries.is_on()) accounting_.attr("watch_custom_nodes")(arguments.first());
-    if (recomputer_ && tape_->is_early()) recomputer_.attr("drop_log")();
+    if (recomputer_ && tape_->is_early()) recomputer_.attr("end_log")();
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
       tape_->replayer.is_in_backward = true;
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
@@ -339,10 +341,11 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     phase_ = "after backward";
-    if (!result) parts_.attr("drop_failed_backward")();
     temporaries.enter("what follows backward, such as the update", 0);
     (weights_ ? weights_ : accounting_).attr("end_backward")();
-    if (!recomputer_ || !std::exchange(tape_->replayer.is_in_backward, false)) return;
+    const bool had_tape = recomputer_ && std::exchange(tape_->replayer.is_in_backward, false);
+    if (!result) parts_.attr("drop_failed_backward")();
+    if (!had_tape) return;
     if (tape_->is_trying) recomputer_.attr("check_all_values")();
     tape_->end_round();
     tape_->replayer.finish_checks();

@@ -285,7 +285,7 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
         ask("end_trial", call.recipe, first_op).cast<std::pair<double, int>>();
     accept(verdicts_[entry.key] = {growth, mask_position, call.saves});
   }
-  if (call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
+  if (!is_early_ && call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
   entry.can_replay &= !is_early_ || log->calls.empty();
   if (call.recipe && entry.can_replay) is_early_ ? keep_early_recipe(call) : keep_recipe(call);
   log->key = mix_hash(entry.key, 2 * entry.products + (entry.mask >= 0)) | 1;

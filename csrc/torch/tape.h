@@ -20,6 +20,7 @@ class Tape {
   // Returns whether the step's calls are wanted. If they are not, `end` must follow.
   bool begin();
   void end();
+  // From `begin` to `end`.
   bool is_on() const { return values_.log && !is_early_; }
   // The tape begins at the step's first saved buffer, which tells what plan the step has. But a layer before
   // that, or one that is running then, may make much of the step's memory. So the log starts *early*, at the
@@ -109,7 +110,7 @@ class Tape {
   void enter_products(RunningCall& call, bool watches);
   std::shared_ptr<Recipe> write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                        const CallArguments& arguments);
-  std::shared_ptr<KeptView> hold(const Operand& input, bool is_lasting);
+  std::shared_ptr<KeptView> hold(const Operand& input, bool stay);
   void give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& recipe,
                    const budget::CallPlan& plan);
   void keep_recipe(RunningCall& call);

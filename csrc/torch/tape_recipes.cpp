@@ -50,15 +50,14 @@ std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& 
   return nullptr;  // a nested tensor has no strides
 }
 
-// Swapping what `is_lasting`, and so is kept by the program anyway, would free nothing.
-std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool is_lasting) {
+// What the program keeps anyway is to `stay`, since swapping it would free nothing.
+std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
   Value& value = *input.value;
   if (std::shared_ptr<KeptView> held = value.held.lock()) return held;
   const auto held = std::make_shared<KeptView>(input.seen.tensor);
   value.held = held;
   const HandleRef known = storages_->find(input.seen.storage);
-  const bool stays = is_lasting || value.bytes < kSmallestProduct;
-  held->attach(known || stays ? known : storages_->hold(input.seen.storage));
+  held->attach(known || stay || value.bytes < kSmallestProduct ? known : storages_->hold(input.seen.storage));
   values_.logged(value)->is_held = true;
   if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
   return held;
@@ -94,12 +93,9 @@ void Tape::keep_recipe(RunningCall& call) {
   }
 }
 
-// Its inputs were there before the step saved anything, so they are not made buffers.
+// No plan has asked for its inputs yet, so they are held where they are, and not made buffers.
 void Tape::keep_early_recipe(RunningCall& call) {
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    call.inputs[i].value->has_readers = true;
-    call.recipe->inputs[i].held = hold(call.inputs[i], true);
-  }
+  for (size_t i = 0; i < call.inputs.size(); ++i) call.recipe->inputs[i].held = hold(call.inputs[i], true);
   call.recipe->growth = call.entry.growth;
   if (!call.is_in_place) early_recipe_ = call.recipe;
 }
@@ -108,6 +104,11 @@ void Tape::give_early_recipe() {
   const std::shared_ptr<Recipe> recipe = std::exchange(early_recipe_, nullptr);
   const budget::CallPlan* const plan = recipe ? plan_for(0, recipe->key) : nullptr;
   if (!plan || !plan->is_replayed[0]) return;
+  const auto can_be_read = [&](const Recipe::Input& input) {
+    return values_.logged(*input.value)->can_be_read;
+  };
+  if (!std::all_of(recipe->inputs.begin(), recipe->inputs.end(), can_be_read)) return;
+  for (const Recipe::Input& input : recipe->inputs) input.value->has_readers = true;
   for (const Recipe::Product& product : recipe->products) {
     if (const ValueRef value = product.value.lock()) give_recipe(value, recipe, *plan);
   }

@@ -27,8 +27,8 @@ def encoder(depth=6, length=128, width=8, **options):
     return lambda: (Stack(*(make() for _ in range(depth))), torch.randn(2, length, width))
 
 
-def perceptron():
-    blocks = (nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 16)) for _ in range(6))
+def perceptron(*between):
+    blocks = (nn.Sequential(nn.Linear(16, 128), *between, nn.GELU(), nn.Linear(128, 16)) for _ in range(6))
     return Stack(*blocks), torch.randn(512, 16)
 
 
@@ -159,6 +159,53 @@ def test_lengths_that_fit_take_turns_with_lengths_that_do_not(on, gives_model):
     assert [report.moved_bytes for report in run.reports[4:]] == [0] * 8
 
 
+class SquaredError(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, output, target):
+        ctx.save_for_backward(output, target)
+        return (output - target).square().sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        output, target = ctx.saved_tensors
+        return 2 * gradient * (output - target), None
+
+
+def test_a_custom_loss_that_saves_the_first_layer_s_input(on):
+    def step(model, batch, block, number):
+        with block:
+            (loss := SquaredError.apply(nn.Sequential.forward(model, batch), batch)).backward()
+        return [loss.detach()]
+
+    (run,) = on.compare(perceptron, step, shares=(0.55,), steps=5, swap=False)
+    assert [report.moved_bytes for report in run.reports[2:]] == [0, 0, 0]
+
+
+def test_dropout_straight_after_the_first_layer(on):
+    build = functools.partial(perceptron, nn.Dropout(0.1))
+    (run,) = on.compare(build, shares=(0.5,), steps=5, swap=False)
+    assert [report.moved_bytes for report in run.reports[2:]] == [0, 0, 0]
+
+
+def test_a_followed_step_that_only_swaps_runs_without_the_tape_s_mode(on):
+    seen = []
+
+    def step(model, batch, block, number):
+        with block:
+            loss = model(batch)
+            if (
+                hasattr(block, "_swapper")
+                and block._swapper.is_following
+                and not block._recomputer.tape.is_on
+            ):
+                seen.append(torch.overrides.has_torch_function((batch,)))
+            loss.backward()
+        return [loss.detach()]
+
+    on.compare(perceptron, step, steps=14, gives_model=True, link=1e5)
+    assert set(seen) == {False}
+
+
 @pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
 def test_a_grouped_product_is_never_replayed_but_its_inputs_are(on):
     """Mixtures of experts use it. It would leave any rows past its last group unwritten."""
@@ -172,5 +219,5 @@ def test_a_grouped_product_is_never_replayed_but_its_inputs_are(on):
     (run,) = on.compare(layers(middle, extra=lambda: nn.Linear(64, 128, bias=False)), shares=(0.5,))
     made = {buffer for call in run.trace.calls for buffer in call.writes}
     inputs = [buffer for buffer, size in enumerate(run.trace.sizes) if size == 3 * 512 * 64 * 2]
-    assert len(made.intersection(inputs)) == 6
+    assert [buffer in made for buffer in inputs[1:]] == [True] * 5
     assert run.recomputed[-1] > 0

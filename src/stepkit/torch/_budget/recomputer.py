@@ -38,7 +38,7 @@ class TapeParts(NamedTuple):
 
 class Recomputer:
     """The mode is on until a step's update. A step that follows an earlier one has it only if the engine
-    wants its calls, or if layers are being deferred.
+    wants its calls or still may, or if layers are being deferred.
     """
 
     role_of = staticmethod(roles.role_of)
@@ -103,9 +103,9 @@ class Recomputer:
         finally:
             self._patches.cancel()
             self.tape.may_log_early = False
-            self.drop_log()
+            self.end_log()
 
-    def drop_log(self) -> None:
+    def end_log(self) -> None:
         self._verifier.end_step()
         self.tape.end()
 
@@ -114,7 +114,7 @@ class Recomputer:
         if self.tape.is_on or self.tape.begin():
             self.tape.is_logging = True
         else:
-            self.drop_log()
+            self.end_log()
         self.enter_model()
 
     def enter_model(self) -> None:
@@ -182,7 +182,7 @@ class Recomputer:
             return
         is_in_forward = self.step.is_in_forward()
         if self.tape.is_early:
-            self.drop_log()
+            self.end_log()
         with private.without_modes():
             if self.tape.has_recipes() or self.tape.is_trying:
                 self._verifier.check_all()
