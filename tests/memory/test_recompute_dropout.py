@@ -108,7 +108,7 @@ def test_a_mask_is_made_from_its_bits_alone(on):
         ([run.trace.sizes[b] for b in c.reads], [run.trace.sizes[b] for b in c.writes])
         for c in run.trace.calls
     ]
-    assert sizes.count(([512 * 64 // 8], [512 * 64 * 4])) == 5  # the tape starts after the first mask
+    assert sizes.count(([512 * 64 // 8], [512 * 64 * 4])) == 6  # one for each layer
 
 
 @pytest.mark.parametrize("name", ["plain", "attention"])
