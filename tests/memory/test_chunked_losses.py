@@ -61,8 +61,9 @@ def grpo(m):
 
 
 def distillation(m):
+    """The teacher is far from the student: a divergence near zero would be mostly rounding, in any run."""
     with torch.no_grad():
-        teacher = m.other(m.hidden()) / 2
+        teacher = m.other(m.hidden()) * 8
     return F.kl_div((m() / 2).log_softmax(-1), teacher.softmax(-1), reduction="batchmean")
 
 
