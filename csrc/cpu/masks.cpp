@@ -47,7 +47,7 @@ struct MaskBlock {
 
 // Calls `visit(a block of the mask, its packed line)`. The last block is padded with zeros.
 template <class Word, class Visit>
-void for_each_block(Address mask, int64_t bytes, Address packed, bool writes_mask, const Visit& visit) {
+void for_each_mask_block(Address mask, int64_t bytes, Address packed, bool writes_mask, const Visit& visit) {
   using Block = MaskBlock<Word>;
   const int64_t whole = bytes / Block::kBytes;
   const auto block_at = [&](int64_t i) {
@@ -91,7 +91,7 @@ std::optional<uint64_t> pack_mask(Address mask, MaskLayout layout, Address packe
     const Word* const first = std::find_if(begin, end, [](Word each) { return each != 0; });
     const Word value = first == end ? zero : *first;
     std::atomic<bool> is_mask = true;
-    for_each_block<Word>(mask, layout.bytes, packed, false, [&](const Word* block, Word* line) {
+    for_each_mask_block<Word>(mask, layout.bytes, packed, false, [&](const Word* block, Word* line) {
       if (!MaskBlock<Word>::pack(block, value, line)) is_mask = false;
     });
     return is_mask ? std::optional<uint64_t>(value) : std::nullopt;
@@ -101,7 +101,7 @@ std::optional<uint64_t> pack_mask(Address mask, MaskLayout layout, Address packe
 void unpack_mask(Address packed, MaskLayout layout, uint64_t value, Address mask) {
   with_word_of(layout, [&](auto zero) {
     using Word = decltype(zero);
-    for_each_block<Word>(mask, layout.bytes, packed, true, [&](Word* block, const Word* line) {
+    for_each_mask_block<Word>(mask, layout.bytes, packed, true, [&](Word* block, const Word* line) {
       MaskBlock<Word>::unpack(line, static_cast<Word>(value), block);
     });
   });
