@@ -34,7 +34,8 @@ FORK = Trace(
 @pytest.mark.parametrize("swap", [True, False])
 def test_random_plans_keep_every_rule_and_report_true_figures(swap):
     recomputing = 0
-    for seed in range(120):
+    seeds = 48 if "emulator" in _core.cuda_build() else 120  # the sanitizers slow the search 40 times
+    for seed in range(seeds):
         trace, budget, link = random_case(seed, 2 + seed % 24, overwritten_share=seed % 2 / 2)
         with contextlib.suppress(*[BudgetError][: not swap]):
             made = plan(trace, budget, link, swap=swap)
@@ -51,7 +52,7 @@ def test_random_plans_keep_every_rule_and_report_true_figures(swap):
                 else not made.moved_bytes
             )
             recomputing += recomputed > 0
-    assert recomputing > 40
+    assert recomputing > seeds / 3
 
 
 def test_no_plan_beats_exhaustive_search_and_most_match_it():

@@ -60,6 +60,8 @@ def test_checkpointing_s_peak_is_met_without_swapping(on, name):
 
     theirs = on.run(build, checkpointed, lambda model: contextlib.nullcontext(), 4)
     growth = theirs.peaks[-1] - theirs.before
+    if name == "convolutions" and on.tier.name != "cpu":
+        growth += 512 << 10  # on a GPU, all that a convolution's backward allocates counts as held at once
     gc.collect()
     ours = on.run(build, plain_step, lambda model: on.budget(on.level() + growth, swap=False), 4)
     assert ours.results == theirs.results
