@@ -48,7 +48,7 @@ class Worker(subprocess.Popen):
 
     def __init__(self, script, *arguments, environment=None):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (environment or {})
-        command = [sys.executable, script, json.dumps(arguments)]
+        command = [sys.executable, "-X", "faulthandler", script, json.dumps(arguments)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
         self.stdout.readline()
         self.reset_peak()
@@ -72,7 +72,9 @@ class Worker(subprocess.Popen):
         print(file=self.stdin, flush=True)
 
     def end_step(self):
-        self.steps.append(json.loads(self.stdout.readline()))
+        if not (line := self.stdout.readline()):
+            raise RuntimeError(f"the worker for {self.args[-1]} ended with status {self.wait()}")
+        self.steps.append(json.loads(line))
         return self.steps[-1]
 
     def median(self, figure, skip):
