@@ -275,3 +275,12 @@ def test_a_prediction_goes_by_the_usual_speed_of_several_runs(on, slow_runs, is_
             time.sleep(0.5 * (run in slow_runs))
             loss.backward()
     assert (budget.report().plan.predicted_ms >= 500) == is_slow
+
+
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+def test_the_first_writes_to_a_spill_file_do_not_set_the_link_s_speed(on):
+    (run,) = on.compare(layers(), shares=(0.5,), steps=5, link=None, recompute=False)
+    first, *_, later = run.reports
+    assert min(first.moved_bytes, later.moved_bytes) > 0
+    assert first.link.out_gb_per_s == first.link.in_gb_per_s
+    assert later.link.out_gb_per_s != later.link.in_gb_per_s

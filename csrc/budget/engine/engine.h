@@ -196,6 +196,7 @@ class Engine {
   bool has_repeated_a_step_ = false;
   Bytes most_growth_ = 0;  // of any op in the latest step
   Bytes min_budget_so_far_ = 0;
+  Bytes most_host_capacity_ = 0;  // at the end of any step
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;
   uint64_t request_signature_ = 0;

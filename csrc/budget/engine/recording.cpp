@@ -221,6 +221,7 @@ const Measured& Recording::measure() {
       const double ms = ms_between(copy->started, copy->ended);
       timeline.copies.push_back({copy->outward, start, start + ms, copy->bytes});
       timeline.moved_bytes += copy->outward ? copy->bytes : 0;
+      if (copy->outward && wrote_new_pages) continue;
       result.traffic.bytes[copy->outward] += static_cast<double>(copy->bytes);
       result.traffic.ms[copy->outward] += ms;
     }

@@ -149,6 +149,9 @@ class Recording {
   // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
   // peak.
   bool has_uncounted_growth = false;
+  // Most of its copies out went to new pages of a spill file, which can take twenty times as long as later.
+  // A plan made for that speed would swap nothing, and so never find out.
+  bool wrote_new_pages = false;
 
  private:
   struct Life {
