@@ -43,8 +43,9 @@ class LiveValues {
   const ValueRef& of(const Sighting& seen) {
     ValueRef& value = place_of(seen.storage);
     if (value && value->version != seen.version && !value->is_volatile) {
-      // Within a round, the cause may be an alias with a version counter of its own.
-      const bool for_good = value->round == round;
+      // Within a round, the cause may be an alias with a version counter of its own. But a custom Function
+      // gives a new version to what it has marked as dirty.
+      const bool for_good = value->round == round && value->last_resort < 0;
       spoil(*value);
       if (!for_good) value = nullptr;
     }
@@ -85,7 +86,8 @@ class LiveValues {
       log->values.emplace_back().bytes = value.bytes;
       if (const HandleRef handle = value.handle.lock()) logged(value)->buffer = handle->slot.id;
     }
-    logged(value)->can_be_read &= !value.is_volatile && !value.is_exposed;
+    logged(value)->can_be_read &= !value.is_volatile;
+    logged(value)->readable_from = value.readable_from;
     return *logged(value);
   }
 
@@ -101,10 +103,13 @@ class LiveValues {
       entry->can_be_read = entry->can_be_made = false;
   }
 
-  void expose(Value& value) {
-    if (value.has_readers) settle_();
-    value.is_exposed = true;
-    if (auto* entry = logged(value)) entry->can_be_read = false;
+  // The value is saved for a backward step that is not PyTorch's own, and that may write to it. So replays
+  // may read it only from `first_call` on, as backward is done with those calls' products before that step
+  // runs.
+  void expose(Value& value, int first_call) {
+    if (value.first_reader < first_call) settle_();
+    value.readable_from = first_call;
+    if (auto* entry = logged(value)) entry->readable_from = first_call;
   }
 
   // Comes before a write that PyTorch counts. The value can still be recomputed, but not held.
@@ -122,7 +127,7 @@ class LiveValues {
   }
 
   void drop_recipes() {
-    for (const ValueRef& value : all()) value->recipe = nullptr, value->has_readers = false;
+    for (const ValueRef& value : all()) value->recipe = nullptr, value->first_reader = kNoCall;
   }
 
   // Those that are still alive are lasting.

@@ -1,12 +1,17 @@
 // What it takes to make a value again. For the terms, see budget/engine/call_log.h.
 #pragma once
 
+#include <climits>
+
 #include "torch/storage.h"
 
 namespace stepkit::torch {
 
 // Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
 inline constexpr Bytes kSmallestProduct = 65;
+
+// Stands after every call of a log.
+inline constexpr int kNoCall = INT_MAX;
 
 struct Recipe;
 
@@ -17,8 +22,10 @@ struct Value {
   uint64_t key = 0;          // the same in every step that has come this way
   int round = -1;            // the backward passes that had ended when it was last read or made
   bool is_volatile = false;  // it may be written where no version counter sees it
-  bool is_exposed = false;   // to a backward pass that is not PyTorch's own, which may write to it
-  bool is_saved = false, is_watched = false, has_readers = false;
+  bool is_saved = false, is_watched = false;
+  int readable_from = -1;      // see LiveValues::expose
+  int first_reader = kNoCall;  // the first call in the log whose recipe reads it
+  int last_resort = -1;  // the call that made it, if that is a last resort and no other kind has read it
   std::weak_ptr<Handle> handle;
   std::weak_ptr<KeptView> held;  // the view that keeps it for replays, if it is not recomputed
 
@@ -67,7 +74,7 @@ struct Recipe {
   py::object settings = py::none(), generator_state = py::none();  // None if the call does not depend on it
   std::vector<Input> inputs;
   std::vector<Product> products;
-  bool is_in_place = false;
+  bool is_in_place = false, has_gradients = true;
   Bytes mask_bytes = 0;  // of the call's dropout mask, if the last input is that mask packed
   int64_t order = 0;
   uint64_t key = 0;

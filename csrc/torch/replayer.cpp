@@ -22,7 +22,7 @@ bool is_discarded(const HandleRef& handle) { return handle && Storage::of(handle
 
 }  // namespace
 
-// The conditions to replay in. Calls run with gradients, as they first did, since that picks kernels. The
+// The conditions to replay in. Calls run with gradients if they first did, since that picks kernels. The
 // program's modes, transforms and hooks see nothing.
 class Replayer::Scope {
  public:
@@ -302,7 +302,11 @@ py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<p
     kwargs[name] = filled(pattern, tensors);
 
   scope.use_settings(recipe.settings);
-  std::optional<Undo> generator_state;
+  std::optional<Undo> grad_mode, generator_state;
+  if (!recipe.has_gradients) {
+    grad_mode.emplace(set_grad_enabled_, py::bool_(true));
+    invoke(set_grad_enabled_, py::bool_(false));
+  }
   if (!recipe.generator_state.is_none()) {
     const py::object generator = parts_.attr("generator")(), set_state = generator.attr("set_state");
     generator_state.emplace(set_state, generator.attr("get_state")());

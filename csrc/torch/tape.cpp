@@ -39,6 +39,8 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       error_type_(parts.attr("replays").attr("error_type")),
       deferred_type_(parts.attr("deferred_type")),
       unpack_mask_(parts.attr("unpack_mask")),
+      is_in_function_(parts.attr("is_in_function")),
+      logs_last_resorts_(parts.attr("logs_last_resorts").cast<bool>()),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
       values_(*storages_, [this] { settle(); }) {
@@ -84,6 +86,7 @@ bool Tape::begin() {
 void Tape::end() {
   early_recipe_.reset();
   values_.end_step();
+  node_after_function_ = -1;
   is_logging = is_trying = is_early_ = replayer.is_in_backward = false;
 }
 
@@ -118,9 +121,11 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (is_trying) ask("poll_trial");
 
   const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_);
-  const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() && holds(is_grad_enabled_) &&
-                         values_.log->calls.size() < kMostCalls;
   RunningCall call;
+  const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() &&
+                         values_.log->calls.size() < kMostCalls &&
+                         ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function());
+  call.entry.is_last_resort = role.is_last_resort || !call.has_gradients;
   call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
   call.is_attention = role.is_attention;
   call.entry.can_replay =
@@ -143,6 +148,23 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (is_logged) return run_logged(call, serial, function, args, kwargs, arguments);
   if (call.is_in_place) overwrite(call.inputs[0]);
   return PyObject_Call(function, args, kwargs);
+}
+
+// For a call without gradients. A custom Function's calls are last resorts, because its native kernels may
+// write unseen, and a trial misses a write that changes nothing, such as that of a bias which is still zero.
+bool Tape::is_logged_in_function() {
+  if (!logs_last_resorts_ || !holds(is_in_function_)) return false;
+  const int64_t node = to_int(invoke(api().next_node_number));
+  if (std::exchange(node_after_function_, node) != node)
+    function_start_ = static_cast<int>(values_.log->calls.size());
+  return true;
+}
+
+// For a tensor that is saved outside any logged call, as a custom Function's are just after its forward.
+int Tape::first_safe_reader() const {
+  if (!logs_last_resorts_) return kNoCall;
+  const bool is_by_function = to_int(invoke(api().next_node_number)) == node_after_function_;
+  return is_by_function ? function_start_ : static_cast<int>(values_.log->calls.size());
 }
 
 void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
@@ -172,7 +194,7 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     if (call->is_on_trial) ask("note_hidden", position, seen->storage);
   } else {
     const ValueRef value = values_.of(*seen);
-    if (!call) values_.expose(*value);
+    if (!call) values_.expose(*value, first_safe_reader());
     link(value, handle);
   }
 }
@@ -193,9 +215,8 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // and it is not kept alive
-  const auto flags = found.cast<std::array<bool, 10>>();
-  roles_.push_back(
-      {flags[0], flags[1], flags[2], flags[3], flags[4], flags[5], flags[6], flags[7], flags[8], flags[9]});
+  const auto flags = found.cast<std::array<bool, 12>>();
+  roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;
 }
@@ -224,14 +245,28 @@ void Tape::watch(const ValueRef& value, const Sighting& seen) {
     ask("watch", value, seen.tensor, seen.storage);
 }
 
+// A native kernel may have filled the value since a last resort made it. Then the last resorts from that call
+// on are not replayed, but later calls can still read the value as it is now.
+void Tape::check_last_resort(const ValueRef& value) {
+  if (!ask("watch_afresh", value).cast<bool>()) return;
+  if (has_recipes()) settle();
+  std::vector<budget::CallLog::Entry>& calls = values_.log->calls;
+  for (auto call = calls.begin() + value->last_resort; call < calls.end(); ++call) {
+    if (call->is_last_resort) call->can_replay = false, verdicts_[call->key] = {kDistrusted};
+  }
+}
+
 PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args,
                            PyObject* kwargs, const CallArguments& arguments) {
   const std::shared_ptr<budget::CallLog> log = values_.log;
   budget::CallLog::Entry& entry = call.entry;
   entry.depth = std::exchange(least_depth_, depth_);
-  entry.key = mix_hash(log->key, static_cast<int64_t>(2 * serial + call.is_in_place));
+  entry.key =
+      mix_hash(log->key, static_cast<int64_t>(4 * serial + 2 * call.has_gradients + call.is_in_place));
   for (const Operand& input : call.inputs) {
-    entry.can_replay &= values_.enter(*input.value, entry.key, -1).can_be_read;
+    const budget::CallLog::LoggedValue& logged = values_.enter(*input.value, entry.key, -1);
+    entry.can_replay &= logged.can_be_read && logged.readable_from != kNoCall;
+    entry.is_last_resort |= logged.readable_from >= 0;
     entry.reads.push_back(input.value->number);
     entry.key = mix_hash(entry.key, input.value->number);
     if (roles_[serial].is_random && swapper->device == kCpu)
@@ -248,7 +283,11 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   if (!is_new) accept(verdict->second);
   is_trying |= is_new && entry.can_replay;
   const bool watches = is_trying && !is_obstructed;
-  for (const Operand& input : call.inputs) watches ? watch(input.value, input.seen) : void();
+  for (const Operand& input : call.inputs) {
+    if (input.value->last_resort >= 0 && input.value->is_watched) check_last_resort(input.value);
+    if (!entry.is_last_resort) input.value->last_resort = -1;
+    if (watches) watch(input.value, input.seen);
+  }
 
   const auto needs_recipe = [&] {
     const budget::CallPlan* const plan = plan_for(log->calls.size(), entry.key);
@@ -268,7 +307,8 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
 
   std::optional<budget::Moment> start = swapper->engine().now();
   running_ = &call;
-  py::object result = stolen(PyObject_Call(function, args, kwargs));
+  py::object result =
+      stolen(PyObject_Call(call.recipe ? call.recipe->function.ptr() : function, args, kwargs));
   running_ = nullptr;
   std::optional<budget::Moment> end = swapper->engine().now();
   if (!result || !start || !end || log != values_.log) return result.release().ptr();
@@ -342,6 +382,7 @@ void Tape::enter_products(RunningCall& call, bool watches) {
     Value& value = *made.value;
     budget::CallLog::LoggedValue& logged = values_.enter(value, entry.key, value.place = entry.products++);
     logged.can_be_made = !value.is_volatile && value.bytes >= kSmallestProduct;
+    if (entry.is_last_resort) value.last_resort = static_cast<int>(values_.log->calls.size());
     if (made.is_hidden) entry.moments.push_back(std::move(made.saved_at));
     if (watches && !made.is_hidden) watch(made.value, *made.seen);
     if (call.recipe)
@@ -364,6 +405,7 @@ void bind_tape(py::module_& module) {
       .def_readonly("settings", &Recipe::settings)
       .def_readonly("generator_state", &Recipe::generator_state)
       .def_readonly("is_in_place", &Recipe::is_in_place)
+      .def_readonly("has_gradients", &Recipe::has_gradients)
       .def("layouts",
            [](const Recipe& self) {
              py::list all;

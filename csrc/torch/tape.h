@@ -57,8 +57,9 @@ class Tape {
  private:
   // As stepkit.torch._compat.roles.Role has them.
   struct Role {
-    bool is_ignored, escapes, is_in_place, is_random, has_statistics, can_replay, drops_arguments,
-        is_convolution, is_product, is_attention;
+    bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
+        drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
+        is_last_resort{};
   };
   struct Operand {
     Sighting seen;
@@ -85,6 +86,7 @@ class Tape {
     std::shared_ptr<Recipe> recipe;
     HandleRef target_handle;  // if it saves what it writes in place
     bool is_in_place = false, is_attention = false, needs_verdict = false, is_on_trial = false;
+    bool has_gradients = true;  // if not, it is in the forward of a custom Function
     int saves = 0;
     Verdict verdict{};  // once it is known, if the call can be replayed
     std::optional<PackedMask> packed_mask;
@@ -99,10 +101,13 @@ class Tape {
   void keep_early_recipe(RunningCall& call);
   void give_early_recipe();
   size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
+  bool is_logged_in_function();
+  int first_safe_reader() const;
   void overwrite(const Operand& target);
   void link(const ValueRef& value, const HandleRef& handle);
   const budget::CallPlan* plan_for(size_t call, uint64_t key) const;
   void watch(const ValueRef& value, const Sighting& seen);
+  void check_last_resort(const ValueRef& value);
   PyObject* run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args, PyObject* kwargs,
                        const CallArguments& arguments);
   void check_inputs(RunningCall& call);
@@ -119,12 +124,13 @@ class Tape {
 
   const std::shared_ptr<Storages> storages_;
   const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_, deferred_type_,
-      unpack_mask_;
+      unpack_mask_, is_in_function_;
+  const bool logs_last_resorts_;
   const py::tuple constant_types_, obstacles_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
   // The first is of foreign functions.
-  std::vector<Role> roles_{{false, true, false, false, false, false, false, false, false, false}};
+  std::vector<Role> roles_{{false, true}};
   std::unordered_map<uint64_t, Verdict> verdicts_;  // by key
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;
@@ -132,6 +138,9 @@ class Tape {
   bool is_early_ = false;
   std::shared_ptr<Recipe> early_recipe_;  // until the plan is known
   int depth_ = 0, least_depth_ = 0;       // the second since the last logged call
+  // The latest custom Function with a logged call: the node after its own, and its first call.
+  int64_t node_after_function_ = -1;
+  int function_start_ = 0;
   static inline thread_local RunningCall* running_ = nullptr;
   const py::str out_name_ = interned("out"), max_norm_name_ = interned("max_norm"),
                 inplace_name_ = interned("inplace");

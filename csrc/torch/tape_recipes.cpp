@@ -39,9 +39,10 @@ std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& 
     return ask("copy_statistic", py::handle(tensor));
   });
   recipe->settings = replayer.read_settings();
-  recipe->function = py::reinterpret_borrow<py::object>(function);
+  recipe->function = role.leaves_unwritten ? ask("zeroing_unwritten", function)
+                                           : py::reinterpret_borrow<py::object>(function);
   if (role.is_random) recipe->generator_state = ask("generator_state");
-  recipe->is_in_place = call.is_in_place;
+  recipe->is_in_place = call.is_in_place, recipe->has_gradients = call.has_gradients;
   recipe->key = call.entry.key;
   recipe->order = ++recipes_;
   return recipe;
@@ -81,7 +82,7 @@ void Tape::keep_recipe(RunningCall& call) {
   if (!plan || !plan->is_replayed[number] || (call.is_in_place && !call.inputs[0].value->recipe)) return;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     Value& value = *call.inputs[i].value;
-    value.has_readers = true;
+    value.first_reader = std::min(value.first_reader, static_cast<int>(number));
     if (value.recipe) continue;
     call.recipe->inputs[i].held = hold(call.inputs[i], is_flagged(plan->index->is_lasting, value));
     if (!(plan = plan_for(number, call.entry.key))) return;  // another thread may have replaced the plan
@@ -105,10 +106,10 @@ void Tape::give_early_recipe() {
   const budget::CallPlan* const plan = recipe ? plan_for(0, recipe->key) : nullptr;
   if (!plan || !plan->is_replayed[0]) return;
   const auto can_be_read = [&](const Recipe::Input& input) {
-    return values_.logged(*input.value)->can_be_read;
+    return values_.logged(*input.value)->can_be_read && input.value->readable_from <= 0;
   };
   if (!std::all_of(recipe->inputs.begin(), recipe->inputs.end(), can_be_read)) return;
-  for (const Recipe::Input& input : recipe->inputs) input.value->has_readers = true;
+  for (const Recipe::Input& input : recipe->inputs) input.value->first_reader = 0;
   for (const Recipe::Product& product : recipe->products) {
     if (const ValueRef value = product.value.lock()) give_recipe(value, recipe, *plan);
   }

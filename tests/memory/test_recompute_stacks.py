@@ -7,7 +7,7 @@ import gc
 import pytest
 import torch
 from recompute_models import checkpointing
-from same_bits import layers, plain_step
+from same_bits import plain_step
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -206,20 +206,3 @@ def test_a_followed_step_that_only_swaps_runs_without_the_tape_s_mode(on):
 
     on.compare(perceptron, step, steps=14, gives_model=True, link=1e5)
     assert set(seen) == {False}
-
-
-@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this PyTorch has no grouped product")
-def test_a_grouped_product_is_never_replayed_but_its_inputs_are(on):
-    """Mixtures of experts use it. It would leave any rows past its last group unwritten."""
-
-    def middle(x, layer):
-        ends = torch.tensor([128, 384], dtype=torch.int32, device=x.device)
-        experts = layer.extra.weight.view(2, 64, 64).bfloat16()
-        grouped = F.grouped_mm(x.repeat(3, 1).bfloat16()[:384], experts, offs=ends)
-        return torch.cat([grouped.float(), x[384:]])
-
-    (run,) = on.compare(layers(middle, extra=lambda: nn.Linear(64, 128, bias=False)), shares=(0.5,))
-    made = {buffer for call in run.trace.calls for buffer in call.writes}
-    inputs = [buffer for buffer, size in enumerate(run.trace.sizes) if size == 3 * 512 * 64 * 2]
-    assert [buffer in made for buffer in inputs[1:]] == [True] * 5
-    assert run.recomputed[-1] > 0

@@ -35,9 +35,10 @@ class CallWriter {
   }
 
   void add(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
+    const auto number = static_cast<int>(index_.keys.size());
     index_.keys.push_back(call.key);
     depth_ = std::min(depth_, call.depth);
-    const auto can_be_read = [&](int v) { return value(v).can_be_read; };
+    const auto can_be_read = [&](int v) { return value(v).can_be_read && value(v).readable_from <= number; };
     if (call.mask >= 0)
       index_.masks.push_back(
           {can_be_made(call.mask) ? buffer(call.mask) : -1, buffer(call.packed_mask), -1, 0});
@@ -90,6 +91,7 @@ class CallWriter {
       }
       if (tie >= 0) stage.reads.push_back(tie);
       if (s < hidden) stage.writes.push_back(tie = add_temporary(0, -1, true));
+      if (call.is_last_resort) index_.last_resorts.push_back(static_cast<int>(trace_.calls.size()));
       push(std::move(stage));
     }
   }
@@ -154,6 +156,10 @@ Trace without_packed_masks(Trace trace, const CallIndex& index) {
     stage.other_bytes = std::max<Bytes>(stage.other_bytes - item(trace.sizes, mask.buffer), 0);
   }
   return trace;
+}
+
+void drop_last_resorts(Trace& trace, const CallIndex& index) {
+  for (const int call : index.last_resorts) item(trace.calls, call).writes.clear();
 }
 
 CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace, const Plan& plan,

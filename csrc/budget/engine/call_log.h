@@ -3,6 +3,9 @@
 // A *value* is a piece of memory at one version. A call's *products* are the values that it makes: first the
 // *hidden* ones, which it saves for backward and does not return, and then the others. A hidden product may
 // be a dropout *mask*. That is made again from a packed copy, which the call's replay reads too.
+//
+// A call is a *last resort* if its replay may go wrong in a later step, although its trial went right. That
+// would be found, and raise an error. So such calls are replayed only where the budget would be refused.
 #pragma once
 
 #include "budget/engine/client.h"
@@ -24,6 +27,7 @@ struct CallLog {
     bool is_overwritten = false;
     bool can_be_read = true;   // by a replay
     bool can_be_made = false;  // by a replay
+    int readable_from = -1;    // replays of earlier calls than this must not read it
   };
   struct Entry {
     uint64_t key = 0;  // a hash of this call and all before it, without sizes
@@ -31,7 +35,7 @@ struct CallLog {
     int first_product = 0, products = 0;
     std::vector<Moment> moments;      // its start, the saving of each hidden product, and its end
     int mask = -1, packed_mask = -1;  // values
-    bool can_replay = false;
+    bool can_replay = false, is_last_resort = false;
     int depth = 0;      // as in Call
     double growth = 1;  // the most that a replay allocates, for each byte of the products
   };
@@ -50,10 +54,11 @@ struct CallIndex {
     double drawing_ms;   // that stage's time, if it is to draw again
   };
 
-  std::vector<uint64_t> keys;    // by call of the log
-  std::vector<char> is_lasting;  // by value
-  std::vector<int> values;       // by buffer of the trace, or -1
-  std::vector<int> sources;      // by call of the trace: that of the log
+  std::vector<uint64_t> keys;     // by call of the log
+  std::vector<char> is_lasting;   // by value
+  std::vector<int> values;        // by buffer of the trace, or -1
+  std::vector<int> sources;       // by call of the trace: that of the log
+  std::vector<int> last_resorts;  // calls of the trace
   std::vector<Mask> masks;
 };
 
@@ -75,5 +80,7 @@ CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
                     const std::function<double(const Moment&)>& work_ms, Trace& trace);
 // The same trace, but replays draw their masks again. That is slower, and holds nothing.
 Trace without_packed_masks(Trace trace, const CallIndex& index);
+// Leaves the last resorts with nothing to make, so that no plan replays them.
+void drop_last_resorts(Trace& trace, const CallIndex& index);
 
 }  // namespace stepkit::budget

@@ -325,7 +325,12 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   if (cached.fits) trace.calls.clear();
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);
-  bool packs_masks = true;
+  const bool has_last_resorts = !whole.calls.empty() && !measured.calls->last_resorts.empty();
+  bool packs_masks = true, uses_last_resorts = false;
+  const auto plan_trace = [&] {
+    if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
+    return make_plan(trace, limits, link);
+  };
   const auto plan_with = [&](Bytes margin, bool may_swap) {
     // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
     if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
@@ -334,13 +339,14 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     trace = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
     packs_masks = true;
     try {
-      return make_plan(trace, limits, link);
+      return plan_trace();
     } catch (const BudgetError& with_packed) {
       // In a deep model the packed masks add up, and checkpointing holds none.
       if (may_swap || trace.calls.empty() || measured.calls->masks.empty()) throw;
       packs_masks = false;
+      trace = without_packed_masks(trace, *measured.calls);
       try {
-        return make_plan(trace = without_packed_masks(trace, *measured.calls), limits, link);
+        return plan_trace();
       } catch (const BudgetError& without) {
         throw without.min_budget < with_packed.min_budget ? without : with_packed;
       }
@@ -348,27 +354,30 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   };
   // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
   const Bytes margin = policy_.margin(limits_.budget);
-  Forecast forecast;
+  std::optional<Forecast> forecast;
   cached.refusal.reset();
   // Half of the margin is worth another search only if the margin is large.
   const Bytes half = margin > memory::kLargePage ? margin / 2 : 0;
-  for (Bytes kept = margin;; kept = kept > half ? half : 0) {
+  for (Bytes kept = margin; !forecast;) {
     try {
       forecast = plan_with(kept, policy_.may_swap);
-      break;
     } catch (const BudgetError& error) {
       if (policy_.may_swap) throw;
-      if (kept > 0) continue;
-      cached.refusal = error;
-      forecast = plan_with(margin, true);
-      break;
+      if (kept > 0) {
+        kept = kept > half ? half : 0;
+      } else if (has_last_resorts && !uses_last_resorts) {
+        uses_last_resorts = true, kept = margin;
+      } else {
+        cached.refusal = error, uses_last_resorts = false;
+        forecast = plan_with(margin, true);
+      }
     }
   }
   cached.calls.reset();
-  if (!forecast.timeline.replays.empty()) {
-    cached.calls.emplace(measured.calls, trace, forecast.plan, packs_masks);
+  if (!forecast->timeline.replays.empty()) {
+    cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
   } else if (cached.recording->has_uncounted_growth) {
-    forecast = postpone_fetches(trace, std::move(forecast), limits, link);
+    forecast = postpone_fetches(trace, std::move(*forecast), limits, link);
   }
   cached.uses.assign(trace.sizes.size(), {-1, -1});
   for (size_t op = 0; op < trace.ops.size(); ++op) {
@@ -378,7 +387,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       if (first < 0) first = last;
     });
   }
-  cached.forecast = std::make_shared<Forecast>(std::move(forecast));
+  cached.forecast = std::make_shared<Forecast>(std::move(*forecast));
 }
 
 }  // namespace stepkit::budget

@@ -1,6 +1,7 @@
 """Turns the tape on and off as a step goes, and does its rare work. See csrc/torch/tape.h."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ class TapeParts(NamedTuple):
     replays: ReplayParts
     obstacles: tuple[Callable[[], object], ...]  # while any is true, calls cannot be replayed
     is_tuning: Callable[[], bool]  # while it is true, convolutions cannot be replayed
+    logs_last_resorts: bool  # see csrc/budget/engine/call_log.h
+    is_in_function: Callable[[], bool] = private.is_in_function
     deferred_type: type = Deferred  # calls on these are left to their own handler
     unpack_mask: Callable[..., Tensor] = masks.unpack_mask
     constant_types: tuple[type, ...] = _CONSTANTS + _TORCH_CONSTANTS
@@ -41,13 +44,12 @@ class Recomputer:
     wants its calls or still may, or if layers are being deferred.
     """
 
-    role_of = staticmethod(roles.role_of)
     complete = staticmethod(roles.complete)
     copy_statistic = Statistic
     new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
-        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None
+        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None, may_swap: bool
     ) -> None:
         self._swapper, memory = state.swapper, state.memory
         self._replays = ReplayParts(memory.device)
@@ -58,7 +60,10 @@ class Recomputer:
             private.is_in_transform,
             *([] if memory.index == CPU else [memory.is_capturing]),
         )
-        parts = TapeParts(self._replays, obstacles, tuning_watch(memory.index != CPU))
+        is_on_gpu = memory.index != CPU
+        self.role_of = functools.partial(roles.role_of, is_on_gpu=is_on_gpu, logs_last_resorts=not may_swap)
+        self.zeroing_unwritten = functools.partial(roles.zeroing_unwritten, is_on_gpu=is_on_gpu)
+        parts = TapeParts(self._replays, obstacles, tuning_watch(is_on_gpu), not may_swap)
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
         self._mode = CallMode(self.step.noting_results(recorder := self.tape.recorder()))
@@ -68,11 +73,8 @@ class Recomputer:
         self.largest_product = foresight.LargestProduct()
         self._is_in_step = self._is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
-        self.watch, self.note_buffer, self.note_hidden = (
-            verifier.watch,
-            verifier.note_buffer,
-            verifier.note_hidden,
-        )
+        self.watch, self.watch_afresh = verifier.watch, verifier.watch_afresh
+        self.note_buffer, self.note_hidden = verifier.note_buffer, verifier.note_hidden
         self.poll_trial, self.check_value = verifier.poll, verifier.check
         self.check_restored, self.check_all_values = verifier.check_restored, verifier.check_all
         self.begin_trial, self.end_trial = verifier.begin_call, verifier.end_call

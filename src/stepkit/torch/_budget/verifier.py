@@ -99,6 +99,13 @@ class ReplayVerifier:
             self._watches[value] = _Watch(value, found, storage)
             self._recent.append(value)
 
+    def watch_afresh(self, value: _core.Value) -> bool:
+        """Returns whether the value has changed. Later checks are against what it holds now."""
+        if not (watch := self._watches.get(value)):
+            return False
+        self._watches[value] = watch._replace(found=self._fingerprint(watch.source))
+        return self._watches[value].found != watch.found
+
     def note_buffer(self, value: _core.Value, buffer: int) -> None:
         if (watch := self._watches.get(value)) and not isinstance(watch.source, Tensor):
             self._saved[buffer] = value, self._watches.pop(value).found
@@ -144,7 +151,8 @@ class ReplayVerifier:
     @uninterrupted
     def begin_call(self, recipe: _core.Recipe, storages: list[UntypedStorage]) -> bool:
         """Returns whether the call is of a new kind, and will be replayed."""
-        kind = recipe.function, repr((recipe.args, recipe.kwargs, recipe.layouts(), recipe.settings))
+        details = recipe.args, recipe.kwargs, recipe.layouts(), recipe.settings, recipe.has_gradients
+        kind = recipe.function, repr(details)
         self._candidate, self._known = None, self._verdicts.get(kind, _DISTRUSTED)
         if kind in self._verdicts:
             return False

@@ -425,6 +425,11 @@ def is_in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_in_function() -> bool:
+    """Whether a custom Function's forward is running. Unlike `no_grad`, that turns off forward-mode AD too."""
+    return not find("_C._is_fwd_grad_enabled")() and not torch.is_inference_mode_enabled()
+
+
 def has_loaded_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -3,12 +3,18 @@
 A name only says what to watch for. Whether a call repeats its bits is found out by a trial.
 """
 
+import functools
 import inspect
 import re
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
+from . import private
 from .modes import is_pytorchs_own
 
 
@@ -27,6 +33,10 @@ class Role(NamedTuple):
     is_product: bool = False
     """Its result may be far larger than its arguments."""
     is_attention: bool = False
+    leaves_unwritten: bool = False
+    """Its result may have bytes that it did not write. See `zeroing_unwritten`."""
+    is_last_resort: bool = False
+    """As csrc/budget/engine/call_log.h has it."""
 
 
 _IGNORED = re.compile(
@@ -50,15 +60,24 @@ _RANDOM = re.compile(
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
 _PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
-# These add in an order that varies on a GPU, or make a tensor that they write only in part, or only later.
-_UNREPEATABLE = re.compile(
-    r"(index|scatter)_(add|reduce|put|copy)_?|scatter_?|put_?|cumsum_?|bincount|histc|embedding_bag|ctc_loss|lstm|gru|rnn_\w+"
-    r"|rrelu\w*|_?grouped_mm"
-)
+# These write in an order that varies, or save a tensor that they write only in part, or only later.
+_UNREPEATABLE = re.compile(r"index_(put|copy)_?|put_?|embedding_bag|ctc_loss|lstm|gru|rnn_\w+|rrelu\w*")
+_UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cumsum_?|bincount|histc")
+# An empty tensor may be filled by a native kernel, and an indexed write is repeatable only if no index is
+# there twice. A trial can miss either.
+_LAST_RESORT = re.compile(r"empty_like|new_empty|index_copy_?")
+_LEAVES_UNWRITTEN = re.compile(r"empty_like|new_empty|_grouped_mm")
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 
 
-def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Role | None:
+def role_of(
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+    *,
+    is_on_gpu: bool = False,
+    logs_last_resorts: bool = False,
+) -> Role | None:
     """None for a function of another library's, such as a custom op. Its tensors escape."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if name in ("__get__", "__set__", "__delete__"):
@@ -69,19 +88,49 @@ def role_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None)
     drops = bool(_dropped(function, args, kwargs))
     if not is_pytorchs_own(function):
         return Role(escapes=True, drops_arguments=drops) if home.partition(".")[0] == "torch" else None
-    if _IGNORED.fullmatch(name):
+    is_last_resort = logs_last_resorts and bool(_LAST_RESORT.fullmatch(name))
+    if _IGNORED.fullmatch(name) and not is_last_resort:
         return Role(is_ignored=True, drops_arguments=drops)
+    is_unrepeatable = _UNREPEATABLE.fullmatch(name) or (is_on_gpu and _UNREPEATABLE_ON_GPU.fullmatch(name))
     return Role(
         escapes=escapes(name),
         is_in_place=is_in_place(name),
         is_random=bool(_RANDOM.fullmatch(name)),
         has_statistics=bool(_STATISTICS.fullmatch(name)),
-        can_replay=not _UNREPEATABLE.fullmatch(name),
+        can_replay=is_last_resort or not is_unrepeatable,
         drops_arguments=drops,
         is_convolution=bool(_CONVOLUTION.fullmatch(name)),
         is_product=bool(_PRODUCT.fullmatch(name)),
         is_attention=name in ("scaled_dot_product_attention", "multi_head_attention_forward"),
+        leaves_unwritten=bool(_LEAVES_UNWRITTEN.fullmatch(name)),
+        is_last_resort=is_last_resort,
     )
+
+
+@functools.cache
+def zeroing_unwritten(function: Any, *, is_on_gpu: bool) -> Callable[..., Tensor]:
+    """Returns the function with zeros for what it leaves unwritten, so that a replay repeats every byte."""
+
+    def empty(*args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = function(*args, **kwargs)
+        if private.has_storage(result) and not result.is_meta:
+            result.untyped_storage().fill_(0)  # type: ignore[no-untyped-call]
+        return result
+
+    def grouped_product(*args: Any, **kwargs: Any) -> Tensor:
+        """Where the groups divide its rows or its columns, it skips those after the last group."""
+        result: Tensor = function(*args, **kwargs)
+        ends = args[2] if len(args) > 2 else kwargs.get("offs")
+        if result.ndim == 2 and ends is not None and len(ends):
+            left = args[0] if args else kwargs.get("input", kwargs.get("self"))
+            rows = result.data if left.ndim == 2 else result.data.t()
+            if is_on_gpu:  # reading the last end would wait for the GPU
+                rows.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
+            else:
+                rows[int(ends[-1]) :].zero_()
+        return result
+
+    return functools.wraps(function)(empty if "empty" in function.__name__ else grouped_product)
 
 
 def is_in_place(name: str) -> bool:

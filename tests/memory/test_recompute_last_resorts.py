@@ -1,0 +1,233 @@
+"""Custom Functions, empty tensors and mixtures of experts, which checkpointing recomputes like all else."""
+
+import contextlib
+import functools
+import gc
+import random
+
+import pytest
+import torch
+import transformers as hf
+from recompute_models import checkpointing
+from same_bits import layers, plain_step
+from swap_models import CausalLoss
+from torch import nn
+from torch.nn import functional as F
+
+from stepkit.swap import BudgetError
+
+pytestmark = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+needs_grouped_mm = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="PyTorch is too old")
+as_a_native_kernel = torch._C.DisableTorchFunction  # with `.data`, neither a mode nor a version sees a write
+
+
+def causal(kind, **options):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 5}
+    config = hf.AutoConfig.for_model(kind, num_attention_heads=4, **sizes, **options)
+    return CausalLoss(hf.AutoModelForCausalLM.from_config(config)).train(), torch.randint(64, (4, 64))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("bloom", {}),
+        pytest.param("mixtral", {"num_local_experts": 4, "num_key_value_heads": 2}, marks=needs_grouped_mm),
+        ("mamba2", {"state_size": 8, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 32}),
+    ],
+)
+def test_checkpointing_s_peak_is_met_without_swapping(on, kind, options):
+    if kind == "mamba2" and on.tier.name != "cpu":
+        pytest.skip("a GPU's cumsum may not repeat its bits")
+
+    def checkpointed(model, batch, block, number):
+        with checkpointing(
+            [each for each in model.modules() if hasattr(type(each), "gradient_checkpointing")]
+        ):
+            return plain_step(model, batch, block, number)
+
+    build = functools.partial(causal, kind, **options)
+    theirs = on.run(build, checkpointed, lambda model: contextlib.nullcontext(), 6)
+    growth = theirs.peaks[-1] - theirs.before
+    gc.collect()
+    ours = on.run(build, plain_step, lambda model: on.budget(on.level() + growth, swap=False), 6)
+    assert ours.results == theirs.results
+    assert ours.peaks[-1] - ours.before <= growth
+    assert [report.moved_bytes for report in ours.reports[2:]] == [0] * 4
+
+
+def function(forward, backward=lambda ctx, gradient: gradient):
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Custom", (torch.autograd.Function,), members).apply
+
+
+def swish(ctx, x):
+    ctx.save_for_backward(x)
+    return x * x.sigmoid()
+
+
+def swish_gradient(ctx, gradient):
+    gate = (x := ctx.saved_tensors[0]).sigmoid()
+    return gradient * gate * (1 + x * (1 - gate))
+
+
+def exp(ctx, x):
+    ctx.save_for_backward(result := x.clamp(max=1).exp_())
+    return result
+
+
+def reusing_what_was_saved(ctx, gradient):
+    return ctx.saved_tensors[0].data.mul_(gradient)
+
+
+def doubled_in_place(ctx, x):
+    ctx.mark_dirty(x.mul_(2))
+    return x
+
+
+def filled_natively(ctx, x):
+    result = torch.empty_like(x)
+    with as_a_native_kernel():
+        result.data.copy_(x)
+    return result
+
+
+def written_natively_between_calls(ctx, x):
+    before = (result := x * 2).cos()
+    with as_a_native_kernel():
+        result.data.add_(1)
+    return result.add_(before)
+
+
+def by_grad_mode(ctx, x):
+    """Without gradients, attention's kernel can be another one."""
+    heads = x.view(2, 2, -1, x.shape[-1])
+    return F.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape) + 0
+
+
+def reversed_rows(x):
+    return torch.empty_like(x).index_copy_(0, torch.arange(len(x), device=x.device).flip(0), x)
+
+
+MADE_AGAIN = {
+    "saves its input": function(swish, swish_gradient),
+    "saves its result": function(exp, lambda ctx, gradient: gradient * ctx.saved_tensors[0]),
+    "writes to its input in backward": function(swish, reusing_what_was_saved),
+    "rounds": function(lambda ctx, x: (x * 8).round_() / 8),
+    "draws numbers": function(lambda ctx, x: F.dropout(x + torch.rand_like(x), 0.2)),
+    "attends": function(by_grad_mode),
+    "an indexed copy": reversed_rows,
+    "an empty tensor that is half filled": lambda x: x.new_empty(2, *x.shape)[0].copy_(x),
+}
+ONLY_READ_AGAIN = {
+    "marks its input as dirty": lambda x: function(doubled_in_place)(x * 1),
+    "a native result": function(filled_natively),
+    "a native write between calls": function(written_natively_between_calls),
+}
+
+
+def moved_once_planned(run):
+    return {report.moved_bytes for report in run.reports[2:]}
+
+
+def least_budget(on, build, steps=4):
+    """The run under the least budget that swap=False is refused below."""
+    with pytest.raises(BudgetError, match="without swapping") as refusal:
+        on.compare(build, shares=(0.25,), swap=False)
+    least = refusal.value.min_budget
+    del refusal
+    gc.collect()
+    plain = on.run(build, plain_step, lambda model: contextlib.nullcontext(), steps)
+    run = on.run(build, plain_step, lambda model: on.budget(least + least // 16, swap=False), steps)
+    assert run.results == plain.results
+    return run
+
+
+@pytest.mark.parametrize("name", MADE_AGAIN)
+def test_what_only_a_last_resort_can_make(on, name):
+    """The layers' results alone are more than the budget, so they cannot be kept."""
+    build = layers(lambda x, layer: MADE_AGAIN[name](x.repeat(1, 2))[:, :64], depth=12, rows=256)
+    (run,) = on.compare(build, shares=(0.3,), steps=6, swap=False)
+    assert moved_once_planned(run) == {0}
+
+
+@pytest.mark.parametrize("name", ONLY_READ_AGAIN)
+def test_a_result_that_cannot_be_made_again_is_still_read_by_replays(on, name):
+    def middle(x, layer):
+        return (y := ONLY_READ_AGAIN[name](x)).repeat(1, 4).cos().cos()[:, :64] + y
+
+    (run,) = on.compare(layers(middle, depth=10, rows=256), shares=(0.3,), steps=6, swap=False)
+    assert moved_once_planned(run) == {0}
+
+
+def with_a_native_bias():
+    """Returns a model and its step. The bias is zero in the first step, so no trial can see the write."""
+    bias = [0]
+
+    def add_bias(ctx, x):
+        result = x * 2
+        with as_a_native_kernel():
+            result.data.add_(bias[0])
+        return result
+
+    def step(model, batch, block, number):
+        bias[0] = number
+        return plain_step(model, batch, block, number)
+
+    return layers(lambda x, layer: function(add_bias)(x.repeat(1, 2))[:, :64], depth=12, rows=256), step
+
+
+@pytest.mark.parametrize(("share", "swap"), [(0.3, True), (0.7, False)])
+def test_last_resorts_are_not_used_where_anything_else_fits(on, share, swap):
+    (run,) = on.compare(*with_a_native_bias(), shares=(share,), steps=6, swap=swap)
+    assert min(run.recomputed[2:]) > 0
+
+
+def test_a_last_resort_that_goes_wrong_is_an_error(on):
+    with pytest.raises(RuntimeError, match="its replay gave other bits"):
+        on.compare(*with_a_native_bias(), shares=(0.3,), swap=False)
+
+
+class RandomProgram(nn.Module):
+    """Values have several readers, before and after the Functions that save them and write to them."""
+
+    CALLS = (*MADE_AGAIN.values(), *ONLY_READ_AGAIN.values(), torch.cos, torch.tanh, lambda x: (x * 2).sin())
+
+    def __init__(self, seed):
+        super().__init__()
+        self.seed, self.weight = seed, nn.Parameter(torch.randn(64, 64) / 8)
+
+    def forward(self, x):
+        pick = random.Random(self.seed)
+        for _ in range(10):
+            shared = x @ self.weight
+            x = sum((pick.choice(self.CALLS)(shared) + 1).sin() for _ in range(3)) / 3
+        return x.square().mean()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_at_their_least_budget(on, seed):
+    run = least_budget(on, lambda: (RandomProgram(seed), torch.randn(128, 64)))
+    assert run.reports[-1].recomputed_bytes > 0
+
+
+@needs_grouped_mm
+@pytest.mark.parametrize("divided", ["rows", "columns"])
+def test_a_grouped_product_is_replayed_though_it_leaves_a_part_unwritten(on, divided):
+    def middle(x, layer):
+        ends = torch.tensor([40, 100], dtype=torch.int32, device=x.device)
+        experts = layer.extra.weight.view(2, 64, 64).bfloat16()
+        rows = x.detach().repeat(5, 1).bfloat16()  # their gradient would be partly unwritten too
+        if divided == "rows":
+            grouped = F.grouped_mm(rows, experts, offs=ends)
+        else:
+            grouped = F.grouped_mm(experts, rows.t(), offs=ends).t()
+        return torch.cat([grouped[:100].sin().float(), x[100:]]) + x
+
+    build = layers(middle, depth=10, rows=128, extra=lambda: nn.Linear(64, 128, bias=False))
+    (run,) = on.compare(build, shares=(0.35,), steps=6)
+    large = {buffer for buffer, size in enumerate(run.trace.sizes) if size == 5 * 128 * 64 * 2}
+    made = {buffer for call in run.trace.calls for buffer in call.writes}
+    assert len(large & made) >= 2 * 9  # each layer's rows and result, after the first layer
+    assert moved_once_planned(run) == {0}
