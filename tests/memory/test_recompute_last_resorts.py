@@ -189,6 +189,15 @@ def test_a_last_resort_that_goes_wrong_is_an_error(on):
         on.compare(*with_a_native_bias(), shares=(0.3,), swap=False)
 
 
+def test_an_earlier_call_is_not_replayed_from_what_a_function_s_backward_has_written(on):
+    def middle(x, layer):
+        kept = ONLY_READ_AGAIN["a native result"](x)
+        earlier = kept.repeat(1, 8).cos()[:, :64]  # a plan would gain most by replaying this
+        return MADE_AGAIN["writes to its input in backward"](kept) + earlier
+
+    assert least_budget(on, layers(middle, depth=16, rows=128)).reports[-1].recomputed_bytes > 0
+
+
 class RandomProgram(nn.Module):
     """Values have several readers, before and after the Functions that save them and write to them."""
 
