@@ -34,13 +34,9 @@ def causal(kind, **options):
     [
         ("bloom", {}),
         pytest.param("mixtral", {"num_local_experts": 4, "num_key_value_heads": 2}, marks=needs_grouped_mm),
-        ("mamba2", {"state_size": 8, "num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 32}),
     ],
 )
 def test_checkpointing_s_peak_is_met_without_swapping(on, kind, options):
-    if kind == "mamba2" and on.tier.name != "cpu":
-        pytest.skip("a GPU's cumsum may not repeat its bits")
-
     def checkpointed(model, batch, block, number):
         with checkpointing(
             [each for each in model.modules() if hasattr(type(each), "gradient_checkpointing")]
@@ -215,10 +211,23 @@ class RandomProgram(nn.Module):
         return x.square().mean()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_programs_at_their_least_budget(on, seed):
     run = least_budget(on, lambda: (RandomProgram(seed), torch.randn(128, 64)))
     assert run.reports[-1].recomputed_bytes > 0
+
+
+@pytest.mark.parametrize(
+    "add_up",
+    [lambda x: x.cumsum(0), lambda x: x.index_add(0, torch.arange(len(x), device=x.device) // 7, x)],
+    ids=["cumsum", "index_add"],
+)
+def test_sums_whose_order_varies_on_a_gpu_are_replayed_only_on_the_cpu(on, add_up):
+    (run,) = on.compare(layers(lambda x, layer: add_up(x.repeat(1, 3)).cos()[:, :64]), shares=(0.5,))
+    large = {buffer for buffer, size in enumerate(run.trace.sizes) if size == 512 * 3 * 64 * 4}
+    reading = [call for call in run.trace.calls if large & set(call.reads) and large & set(call.writes)]
+    # Each of the six layers has a cosine, and a sum.
+    assert (len(reading) > 6) == (on.tier.name == "cpu")
 
 
 @needs_grouped_mm

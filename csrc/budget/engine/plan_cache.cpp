@@ -310,8 +310,15 @@ void PlanCache::prepare(CachedPlan& cached) {
     const Measured& measured = cached.recording->measure();
     make_forecast(cached, measured.trace, measured);
   });
-  // The search goes by measured times, so at the very limit it does not always find the same.
-  if (const std::shared_ptr<CachedPlan> older = std::move(cached.replaced); older && cached.refusal) {
+  // The search goes by measured times, so at the very limit it does not always find the same. An older plan
+  // that has just run without swapping is better than one that takes more risks.
+  const std::shared_ptr<CachedPlan> older = std::move(cached.replaced);
+  const auto risk = [](const CachedPlan& plan) {
+    return std::tuple(plan.uses_last_resorts, -plan.margin,
+                      plan.margin ? 0 : plan.forecast->timeline.peak_bytes);
+  };
+  if (older && (cached.refusal || (!cached.fits && risk(*older) < risk(cached) &&
+                                   cached.recording->measure().timeline.moved_bytes == 0))) {
     const int64_t runs = cached.runs;
     (cached = *older).runs = runs;
   }
@@ -326,7 +333,8 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);
   const bool has_last_resorts = !whole.calls.empty() && !measured.calls->last_resorts.empty();
-  bool packs_masks = true, uses_last_resorts = false;
+  bool packs_masks = true;
+  bool& uses_last_resorts = cached.uses_last_resorts = false;
   const auto plan_trace = [&] {
     if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
     return make_plan(trace, limits, link);

@@ -26,9 +26,9 @@ struct CachedPlan {
   std::optional<BudgetError> refusal{};        // if it has to swap, and may not
   Link link{};
   Bytes margin = 0;                        // that the engine leaves free
-  std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning finds no plan without swapping
+  std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning without swapping does worse
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
-  bool fits = false;
+  bool fits = false, uses_last_resorts = false;
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // what the ops took in all, in the latest few runs that were timed
   std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first
