@@ -124,8 +124,8 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   RunningCall call;
   const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() &&
                          values_.log->calls.size() < kMostCalls &&
-                         ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function());
-  call.entry.is_last_resort = role.is_last_resort || !call.has_gradients;
+                         ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function(role));
+  call.entry.is_last_resort = role.is_last_resort || !(call.has_gradients || role.is_library_layer);
   call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
   call.is_attention = role.is_attention;
   call.entry.can_replay =
@@ -152,8 +152,8 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
 
 // For a call without gradients. A custom Function's calls are last resorts, because its native kernels may
 // write unseen, and a trial misses a write that changes nothing, such as that of a bias which is still zero.
-bool Tape::is_logged_in_function() {
-  if (!logs_last_resorts_ || !holds(is_in_function_)) return false;
+bool Tape::is_logged_in_function(const Role& role) {
+  if (!(logs_last_resorts_ || role.is_library_layer) || !holds(is_in_function_)) return false;
   const int64_t node = to_int(invoke(api().next_node_number));
   if (std::exchange(node_after_function_, node) != node)
     function_start_ = static_cast<int>(values_.log->calls.size());
@@ -215,7 +215,7 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // and it is not kept alive
-  const auto flags = found.cast<std::array<bool, 12>>();
+  const auto flags = found.cast<std::array<bool, 13>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;

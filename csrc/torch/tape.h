@@ -59,7 +59,7 @@ class Tape {
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
-        is_last_resort{};
+        is_last_resort{}, is_library_layer{};
   };
   struct Operand {
     Sighting seen;
@@ -101,7 +101,7 @@ class Tape {
   void keep_early_recipe(RunningCall& call);
   void give_early_recipe();
   size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
-  bool is_logged_in_function();
+  bool is_logged_in_function(const Role& role);
   int first_safe_reader() const;
   void overwrite(const Operand& target);
   void link(const ValueRef& value, const HandleRef& handle);

@@ -1,4 +1,4 @@
-"""Custom Functions, empty tensors and mixtures of experts, which checkpointing recomputes like all else."""
+"""Custom Functions, mixtures of experts and quantised layers, which checkpointing recomputes like all else."""
 
 import contextlib
 import functools
@@ -249,3 +249,41 @@ def test_a_grouped_product_is_replayed_though_it_leaves_a_part_unwritten(on, div
     made = {buffer for call in run.trace.calls for buffer in call.writes}
     assert len(large & made) >= 2 * 9  # each layer's rows and result, after the first layer
     assert moved_once_planned(run) == {0}
+
+
+class InFourBits(nn.Module):
+    """Its scales are large enough to move with a budget's model."""
+
+    def __init__(self, has_nested_scales):
+        from bitsandbytes.nn import Linear4bit
+
+        super().__init__()
+        make = functools.partial(Linear4bit, compress_statistics=has_nested_scales, quant_type="nf4")
+        self.up, self.down = make(64, 4096), make(4096, 64)
+
+    def forward(self, x):
+        return self.down(F.silu(self.up(x)))
+
+
+class WithALargeBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.randn(64, 4096) / 64)
+
+    def forward(self, x):
+        return F.silu(x @ self.table) @ self.table.t()
+
+
+FROZEN_LAYERS = {
+    "4 bits": functools.partial(InFourBits, False),
+    "4 bits, nested scales": functools.partial(InFourBits, True),
+    "a buffer": WithALargeBuffer,
+}
+
+
+@pytest.mark.parametrize("gives_model", [False, True])
+@pytest.mark.parametrize("name", FROZEN_LAYERS)
+def test_frozen_layers_are_replayed_by_default(on, name, gives_model):
+    build = layers(lambda x, layer: layer.extra(x), depth=8, rows=128, extra=FROZEN_LAYERS[name])
+    (run,) = on.compare(build, shares=(0.7,), steps=5, gives_model=gives_model)
+    assert min(run.recomputed[2:]) >= 128 * 4096 * 4  # a whole result of the wide layer

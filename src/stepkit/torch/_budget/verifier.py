@@ -85,13 +85,15 @@ class ReplayVerifier:
 
     def watch(self, value: _core.Value, tensor: Tensor, storage: UntypedStorage) -> None:
         base = tensor if (viewed := private.base_of(tensor)) is None else viewed
-        if not isinstance(base, nn.Parameter) and self._state.knows(storage):
+        # A model's large buffers, and the scales of its quantised weights, move as its parameters do.
+        is_weight = isinstance(base, nn.Parameter) or self._state.knows_as_weight(base)
+        if not is_weight and self._state.knows(storage):
             self._tape.taint(value)
             return
         found = self._fingerprint(storage)
         if self._candidate:
             self._candidate.shown[value] = found
-        if isinstance(base, nn.Parameter):
+        if is_weight:
             self._watches[value] = _Watch(value, found, base)
         elif (buffer := value.buffer) is not None:
             self._saved[buffer] = value, found

@@ -37,6 +37,8 @@ class Role(NamedTuple):
     """Its result may have bytes that it did not write. See `zeroing_unwritten`."""
     is_last_resort: bool = False
     """As csrc/budget/engine/call_log.h has it."""
+    is_library_layer: bool = False
+    """A library's operator that is all that its custom Function computes, and is known to have no effects."""
 
 
 _IGNORED = re.compile(
@@ -67,6 +69,7 @@ _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cum
 # there twice. A trial can miss either.
 _LAST_RESORT = re.compile(r"empty_like|new_empty|index_copy_?")
 _LEAVES_UNWRITTEN = re.compile(r"empty_like|new_empty|_grouped_mm")
+_LIBRARY_LAYERS = (("torch._ops.bitsandbytes", "gemm_4bit.default"),)
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 
 
@@ -85,6 +88,8 @@ def role_of(
         return Role(is_ignored=not is_exposing, escapes=is_exposing)
     if (home, name) in _BACKWARD:
         return Role(is_ignored=True)
+    if (home, name) in _LIBRARY_LAYERS:
+        return Role(can_replay=True, is_library_layer=True)
     drops = bool(_dropped(function, args, kwargs))
     if not is_pytorchs_own(function):
         return Role(escapes=True, drops_arguments=drops) if home.partition(".")[0] == "torch" else None
