@@ -1,4 +1,4 @@
-"""Custom Functions, mixtures of experts and quantised layers, which checkpointing recomputes like all else."""
+"""Custom Functions, mixtures of experts and quantised layers, all of which checkpointing recomputes."""
 
 import contextlib
 import functools

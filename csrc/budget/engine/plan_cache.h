@@ -89,6 +89,7 @@ class PlanCache {
   std::shared_ptr<CachedPlan> scale(const std::shared_ptr<CachedPlan>& current, const Recording& step,
                                     const Recording::Entry& next);
   void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured);
+  std::vector<double> latest_work_ms(const CachedPlan& cached) const;
   double drag() const;
   Link update_link(const Traffic& traffic);
 

@@ -426,7 +426,7 @@ def is_in_forward_ad() -> bool:
 
 
 def is_in_function() -> bool:
-    """Whether a custom Function's forward is running. Unlike `no_grad`, that turns off forward-mode AD too."""
+    """Whether a custom Function's forward is running. Unlike `no_grad`, it turns off forward-mode AD."""
     return not find("_C._is_fwd_grad_enabled")() and not torch.is_inference_mode_enabled()
 
 

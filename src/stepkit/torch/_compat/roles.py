@@ -3,18 +3,12 @@
 A name only says what to watch for. Whether a call repeats its bits is found out by a trial.
 """
 
-import functools
 import inspect
 import re
 import sys
 import types
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from . import private
 from .modes import is_pytorchs_own
 
 
@@ -34,7 +28,7 @@ class Role(NamedTuple):
     """Its result may be far larger than its arguments."""
     is_attention: bool = False
     leaves_unwritten: bool = False
-    """Its result may have bytes that it did not write. See `zeroing_unwritten`."""
+    """Its result may have bytes that it did not write. See unwritten.py."""
     is_last_resort: bool = False
     """As csrc/budget/engine/call_log.h has it."""
     is_library_layer: bool = False
@@ -110,32 +104,6 @@ def role_of(
         leaves_unwritten=bool(_LEAVES_UNWRITTEN.fullmatch(name)),
         is_last_resort=is_last_resort,
     )
-
-
-@functools.cache
-def zeroing_unwritten(function: Any, *, is_on_gpu: bool) -> Callable[..., Tensor]:
-    """Returns the function with zeros for what it leaves unwritten, so that a replay repeats every byte."""
-
-    def empty(*args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = function(*args, **kwargs)
-        if private.has_storage(result) and not result.is_meta:
-            result.untyped_storage().fill_(0)  # type: ignore[no-untyped-call]
-        return result
-
-    def grouped_product(*args: Any, **kwargs: Any) -> Tensor:
-        """Where the groups divide its rows or its columns, it skips those after the last group."""
-        result: Tensor = function(*args, **kwargs)
-        ends = args[2] if len(args) > 2 else kwargs.get("offs")
-        if result.ndim == 2 and ends is not None and len(ends):
-            left = args[0] if args else kwargs.get("input", kwargs.get("self"))
-            rows = result.data if left.ndim == 2 else result.data.t()
-            if is_on_gpu:  # reading the last end would wait for the GPU
-                rows.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
-            else:
-                rows[int(ends[-1]) :].zero_()
-        return result
-
-    return functools.wraps(function)(empty if "empty" in function.__name__ else grouped_product)
 
 
 def is_in_place(name: str) -> bool:

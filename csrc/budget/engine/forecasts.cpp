@@ -1,0 +1,206 @@
+// The part of the plan cache that turns a measured step into a plan: the link's speeds, the margins, and what
+// is given up before a budget without swapping is refused.
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "budget/engine/plan_cache.h"
+#include "cpu/parallel.h"
+
+namespace stepkit::budget {
+namespace {
+
+// Stands in until a copy has been timed.
+constexpr double kUnmeasuredGbPerS = 10;
+
+// With its own run, a plan takes the machine's speed from five.
+constexpr size_t kMostEarlierTimes = 4;
+// A scaled plan is made while its step waits, and serves only that step.
+constexpr double kEffortOfScaledPlans = 0.1;
+
+// Other bytes are an upper bound, which may not fit although the step does. Then the plan evicts all it can.
+// Only a storage that the program shrank can leave the buffers themselves too large.
+Trace fitted(Trace trace, Bytes& budget, Bytes margin) {
+  for (Op& op : trace.ops) {
+    Bytes room = budget;
+    op.for_each_buffer([&](int buffer) { room -= trace.sizes[static_cast<size_t>(buffer)]; });
+    if (room < 0) budget -= room;
+    if (op.other_bytes > 0) op.other_bytes = std::clamp<Bytes>(room, 0, op.other_bytes + margin);
+    op.other_at_start = std::min(op.other_at_start + margin, op.other_bytes);
+  }
+  return trace;
+}
+
+double work_ms_of(const Trace& trace) {
+  double total_ms = 0;
+  for (const Op& op : trace.ops) total_ms += op.ms;
+  return total_ms;
+}
+
+// The share of the ops' time that is left without the drag of the step's own copies.
+double undragged_share(const Trace& trace, double drag_ms) {
+  const double total_ms = work_ms_of(trace);
+  return total_ms > 0 ? std::max(1 - drag_ms / total_ms, 0.5) : 1;
+}
+
+double undragged_share(const Measured& run, double drag) {
+  return undragged_share(run.trace, drag * std::max(run.timeline.copying_ms() - run.timeline.stall_ms, 0.0));
+}
+
+// A shared machine's speed wanders, so a run's times are scaled to the median of its own and earlier runs'.
+void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
+  const double own_ms = work_ms.emplace_back(work_ms_of(trace));
+  if (!(own_ms > 0)) return;
+  std::sort(work_ms.begin(), work_ms.end());
+  const double factor = work_ms[(work_ms.size() - 1) / 2] / own_ms;
+  for (Op& op : trace.ops) op.ms *= factor;
+  for (Call& call : trace.calls) call.ms *= factor;
+}
+
+}  // namespace
+
+std::vector<double> predict_ms(const Trace& measured, const std::vector<Bytes>& budgets, Limits limits,
+                               Link link, double own_copy_ms) {
+  Trace trace = measured;
+  const double share = undragged_share(trace, link.drag * own_copy_ms);
+  for (Op& op : trace.ops) op.ms *= share;
+  std::vector<double> times;
+  for (const Bytes budget : budgets) {
+    // The last budget is the peak, at which nothing moves.
+    const bool fits_whole = budget == budgets.back();
+    limits.budget = fits_whole ? kUnlimited : budget;
+    const Trace fitting = fits_whole ? trace : fitted(trace, limits.budget, drift_of(budget));
+    double ms = std::numeric_limits<double>::infinity();
+    try {
+      ms = make_plan(fitting, limits, link).predicted_ms();
+    } catch (const BudgetError&) {
+    }
+    // A plan for a smaller budget serves a larger one too.
+    times.push_back(times.empty() ? ms : std::min(ms, times.back()));
+  }
+  return times;
+}
+
+// It leaves out a run that has not been measured, since that could wait for a GPU.
+std::vector<double> PlanCache::latest_work_ms(const CachedPlan& cached) const {
+  std::vector<double> times = cached.earlier_work_ms;
+  for (const std::shared_ptr<Recording>& run : {cached.recording, cached.reference}) {
+    if (!run || !run->if_measured()) continue;
+    times.push_back(work_ms_of(run->if_measured()->trace) * undragged_share(*run->if_measured(), drag()));
+    if (times.size() > kMostEarlierTimes) times.erase(times.begin());
+  }
+  return times;
+}
+
+// On the CPU a copy shares the memory's bandwidth with the step. With no core to spare it also delays one
+// thread of each kernel, and so all of them.
+double PlanCache::drag() const { return !policy_.is_on_cpu ? 0 : cpu::has_idle_core() ? 0.5 : 1; }
+
+// The step's own copies decide, because they ran beside its work. A direction with none keeps its last speed.
+Link PlanCache::update_link(const Traffic& traffic) {
+  for (const int way : {0, 1}) {
+    if (traffic.ms[way] > 0) traffic_.bytes[way] = traffic.bytes[way], traffic_.ms[way] = traffic.ms[way];
+  }
+  const auto speed = [&](int way) {
+    if (assumed_gb_per_s_) return *assumed_gb_per_s_;
+    if (!(traffic_.ms[way] > 0)) way = 1 - way;
+    return traffic_.ms[way] > 0 ? traffic_.bytes[way] / traffic_.ms[way] / 1e6 : kUnmeasuredGbPerS;
+  };
+  return {speed(1), speed(0), drag()};
+}
+
+void PlanCache::prepare(CachedPlan& cached) {
+  if (cached.forecast) return;
+  client_.while_waiting([&] {
+    const Measured& measured = cached.recording->measure();
+    make_forecast(cached, measured.trace, measured);
+  });
+  // The search goes by measured times, so at the very limit it does not always find the same. An older plan
+  // that has just run without swapping is better than one that takes more risks.
+  const std::shared_ptr<CachedPlan> older = std::move(cached.replaced);
+  const auto risk = [](const CachedPlan& plan) {
+    return std::tuple(plan.uses_last_resorts, -plan.margin,
+                      plan.margin ? 0 : plan.forecast->timeline.peak_bytes);
+  };
+  if (older && (cached.refusal || (!cached.fits && risk(*older) < risk(cached) &&
+                                   cached.recording->measure().timeline.moved_bytes == 0))) {
+    const int64_t runs = cached.runs;
+    (cached = *older).runs = runs;
+  }
+}
+
+void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& measured) {
+  const Link link = cached.link = update_link(measured.traffic);
+  const double share = undragged_share(measured, link.drag);
+  for (Op& op : trace.ops) op.ms *= share;
+  scale_to_usual_speed(trace, cached.earlier_work_ms);
+  if (cached.fits) trace.calls.clear();
+  Limits limits{kUnlimited};
+  const Trace whole = std::move(trace);
+  const bool has_last_resorts = !whole.calls.empty() && !measured.calls->last_resorts.empty();
+  bool packs_masks = true;
+  bool& uses_last_resorts = cached.uses_last_resorts = false;
+  const auto plan_trace = [&] {
+    if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
+    return make_plan(trace, limits, link);
+  };
+  const auto plan_with = [&](Bytes margin, bool may_swap) {
+    // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
+    if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
+    if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
+    cached.margin = cached.fits ? 0 : margin;
+    trace = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
+    packs_masks = true;
+    try {
+      return plan_trace();
+    } catch (const BudgetError& with_packed) {
+      // In a deep model the packed masks add up, and checkpointing holds none.
+      if (may_swap || trace.calls.empty() || measured.calls->masks.empty()) throw;
+      packs_masks = false;
+      trace = without_packed_masks(trace, *measured.calls);
+      try {
+        return plan_trace();
+      } catch (const BudgetError& without) {
+        throw without.min_budget < with_packed.min_budget ? without : with_packed;
+      }
+    }
+  };
+  // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
+  const Bytes margin = policy_.margin(limits_.budget);
+  std::optional<Forecast> forecast;
+  cached.refusal.reset();
+  // Half of the margin is worth another search only if the margin is large.
+  const Bytes half = margin > memory::kLargePage ? margin / 2 : 0;
+  for (Bytes kept = margin; !forecast;) {
+    try {
+      forecast = plan_with(kept, policy_.may_swap);
+    } catch (const BudgetError& error) {
+      if (policy_.may_swap) throw;
+      if (kept > 0) {
+        kept = kept > half ? half : 0;
+      } else if (has_last_resorts && !uses_last_resorts) {
+        uses_last_resorts = true, kept = margin;
+      } else {
+        cached.refusal = error, uses_last_resorts = false;
+        forecast = plan_with(margin, true);
+      }
+    }
+  }
+  cached.calls.reset();
+  if (!forecast->timeline.replays.empty()) {
+    cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
+  } else if (cached.recording->has_uncounted_growth) {
+    forecast = postpone_fetches(trace, std::move(*forecast), limits, link);
+  }
+  cached.uses.assign(trace.sizes.size(), {-1, -1});
+  for (size_t op = 0; op < trace.ops.size(); ++op) {
+    trace.ops[op].for_each_buffer([&](int buffer) {
+      auto& [first, last] = cached.uses[static_cast<size_t>(buffer)];
+      last = static_cast<int>(op);
+      if (first < 0) first = last;
+    });
+  }
+  cached.forecast = std::make_shared<Forecast>(std::move(*forecast));
+}
+
+}  // namespace stepkit::budget
