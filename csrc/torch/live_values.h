@@ -104,8 +104,8 @@ class LiveValues {
   }
 
   // The value is saved for a backward step that is not PyTorch's own, and that may write to it. So replays
-  // may read it only from `first_call` on, as backward is done with those calls' products before that step
-  // runs.
+  // may read it only from `first_call` on, as one backward pass is done with those calls' products before
+  // that step runs. A second pass may not be, so those calls are last resorts.
   void expose(Value& value, int first_call) {
     if (value.first_reader < first_call) settle_();
     value.readable_from = first_call;

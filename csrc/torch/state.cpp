@@ -187,13 +187,6 @@ void bind_state(py::module_& module) {
   py::class_<State, std::shared_ptr<State>>(module, "State", py::module_local())
       .def(py::init<std::shared_ptr<Swapper>, py::object, py::object>(), "swapper"_a, "memory"_a, "names"_a)
       .def("knows", &State::knows, "tensor"_a)
-      .def(
-          "knows_as_weight",
-          [](const State& self, py::handle tensor) {
-            const StateStorage* const found = StateStorage::of(self.storages()->find(tensor));
-            return found && found->kind == budget::kWeights;
-          },
-          "tensor"_a)
       .def("adopt", &State::adopt, "tensors"_a, "kind"_a)
       .def("adopt_from_cpu", &State::adopt_from_cpu, "tensors"_a, "kind"_a)
       .def("adopt_gradients", &State::adopt_gradients, "parameters"_a)

@@ -38,7 +38,6 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       deferred_type_(parts.attr("deferred_type")),
       unpack_mask_(parts.attr("unpack_mask")),
       is_in_function_(parts.attr("is_in_function")),
-      logs_last_resorts_(parts.attr("logs_last_resorts").cast<bool>()),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
       values_(*storages_, [this] { settle(); }) {
@@ -77,6 +76,7 @@ bool Tape::begin() {
   const auto log = std::exchange(is_early_, false) ? values_.log : std::make_shared<budget::CallLog>();
   if (!Swapper::Exclusive(*swapper)->begin_calls(log)) return false;
   values_.log = log;
+  logs_last_resorts_ = Swapper::Exclusive(*swapper)->plans().has_refused();
   give_early_recipe();
   return is_logging = true;
 }
@@ -85,7 +85,7 @@ void Tape::end() {
   early_recipe_.reset();
   values_.end_step();
   node_after_function_ = -1;
-  is_logging = is_trying = is_early_ = replayer.is_in_backward = false;
+  is_logging = is_trying = is_early_ = logs_last_resorts_ = replayer.is_in_backward = false;
 }
 
 void Tape::log_early(const CallArguments& arguments) {
@@ -100,7 +100,8 @@ void Tape::log_early(const CallArguments& arguments) {
 
 PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   const size_t serial = role_of(function, args, kwargs);
-  const Role role = roles_[serial];
+  Role role = roles_[serial];
+  if (role.is_last_resort && logs_last_resorts_) role.is_ignored = false, role.can_replay = true;
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
@@ -144,7 +145,7 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   }
   call.is_in_place &= !call.inputs.empty();
   if (is_logged) return run_logged(call, serial, function, args, kwargs, arguments);
-  if (call.is_in_place) overwrite(call.inputs[0]);
+  if (call.is_in_place) check_last_resort(call.inputs[0].value), overwrite(call.inputs[0]);
   return PyObject_Call(function, args, kwargs);
 }
 
@@ -238,15 +239,15 @@ const budget::CallPlan* Tape::plan_for(size_t call, uint64_t key) const {
   return plan && call < plan->index->keys.size() && plan->index->keys[call] == key ? plan : nullptr;
 }
 
-void Tape::watch(const ValueRef& value, const Sighting& seen) {
+void Tape::watch(const ValueRef& value, const Sighting& seen, bool may_be_scales) {
   if (!value->is_volatile && !std::exchange(value->is_watched, true))
-    ask("watch", value, seen.tensor, seen.storage);
+    ask("watch", value, seen.tensor, seen.storage, may_be_scales);
 }
 
 // A native kernel may have filled the value since a last resort made it. Then the last resorts from that call
 // on are not replayed, but later calls can still read the value as it is now.
 void Tape::check_last_resort(const ValueRef& value) {
-  if (!ask("watch_afresh", value).cast<bool>()) return;
+  if (value->last_resort < 0 || !value->is_watched || !ask("watch_afresh", value).cast<bool>()) return;
   if (has_recipes()) settle();
   std::vector<budget::CallLog::Entry>& calls = values_.log->calls;
   for (auto call = calls.begin() + value->last_resort; call < calls.end(); ++call) {
@@ -282,9 +283,9 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   is_trying |= is_new && entry.can_replay;
   const bool watches = is_trying && !is_obstructed;
   for (const Operand& input : call.inputs) {
-    if (input.value->last_resort >= 0 && input.value->is_watched) check_last_resort(input.value);
+    check_last_resort(input.value);
     if (!entry.is_last_resort) input.value->last_resort = -1;
-    if (watches) watch(input.value, input.seen);
+    if (watches) watch(input.value, input.seen, roles_[serial].is_library_layer);
   }
 
   const auto needs_recipe = [&] {

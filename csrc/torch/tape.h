@@ -106,7 +106,7 @@ class Tape {
   void overwrite(const Operand& target);
   void link(const ValueRef& value, const HandleRef& handle);
   const budget::CallPlan* plan_for(size_t call, uint64_t key) const;
-  void watch(const ValueRef& value, const Sighting& seen);
+  void watch(const ValueRef& value, const Sighting& seen, bool may_be_scales = false);
   void check_last_resort(const ValueRef& value);
   PyObject* run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args, PyObject* kwargs,
                        const CallArguments& arguments);
@@ -125,7 +125,6 @@ class Tape {
   const std::shared_ptr<Storages> storages_;
   const py::object owner_, is_grad_enabled_, is_tuning_, make_input_, error_type_, deferred_type_,
       unpack_mask_, is_in_function_;
-  const bool logs_last_resorts_;
   const py::tuple constant_types_, obstacles_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
@@ -136,9 +135,11 @@ class Tape {
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;
   bool is_early_ = false;
+  // Only once a plan has been refused, because calls that vary inside a Function make each step a new kind.
+  bool logs_last_resorts_ = false;
   std::shared_ptr<Recipe> early_recipe_;  // until the plan is known
   int depth_ = 0, least_depth_ = 0;       // the second since the last logged call
-  // The latest custom Function with a logged call: the node after its own, and its first call.
+  // Of the latest custom Function with a logged call: autograd's next node number within it, and that call.
   int64_t node_after_function_ = -1;
   int function_start_ = 0;
   static inline thread_local RunningCall* running_ = nullptr;

@@ -157,8 +157,39 @@ def test_a_result_that_cannot_be_made_again_is_still_read_by_replays(on, name):
     assert moved_once_planned(run) == {0}
 
 
+def test_calls_that_vary_inside_a_function_cost_nothing_where_no_plan_needs_them(on):
+    rounds = [0]
+
+    def iterate(ctx, x):
+        for _ in range(rounds[0]):
+            x = x.cos()
+        return x
+
+    def step(model, batch, block, number):
+        rounds[0] = 1 + number
+        return plain_step(model, batch, block, number)
+
+    (run,) = on.compare(
+        layers(lambda x, layer: function(iterate)(x)), step, shares=(0.7,), steps=6, swap=False
+    )
+    assert moved_once_planned(run) == {0}
+
+
+def test_an_empty_tensor_has_what_deterministic_mode_fills_it_with(on):
+    def half_filled(x, layer):
+        (rows := x.new_empty(len(x), 128))[:, :64] = x
+        return rows.nan_to_num(0.5).view(len(x), 2, 64).mean(1)
+
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        (run,) = on.compare(layers(half_filled, depth=12, rows=256), shares=(0.3,), swap=False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert moved_once_planned(run) == {0}
+
+
 def with_a_native_bias():
-    """Returns a model and its step. The bias is zero in the first step, so no trial can see the write."""
+    """Returns a model and its step. The bias is zero in the first two steps, so no trial sees the write."""
     bias = [0]
 
     def add_bias(ctx, x):
@@ -168,7 +199,7 @@ def with_a_native_bias():
         return result
 
     def step(model, batch, block, number):
-        bias[0] = number
+        bias[0] = max(number - 1, 0)
         return plain_step(model, batch, block, number)
 
     return layers(lambda x, layer: function(add_bias)(x.repeat(1, 2))[:, :64], depth=12, rows=256), step
@@ -248,7 +279,7 @@ def test_a_grouped_product_is_replayed_though_it_leaves_a_part_unwritten(on, div
     large = {buffer for buffer, size in enumerate(run.trace.sizes) if size == 5 * 128 * 64 * 2}
     made = {buffer for call in run.trace.calls for buffer in call.writes}
     assert len(large & made) >= 2 * 9  # each layer's rows and result, after the first layer
-    assert moved_once_planned(run) == {0}
+    assert min(run.recomputed[2:]) >= 5 * 5 * 128 * 64 * 2  # five of them
 
 
 class InFourBits(nn.Module):
@@ -265,25 +296,28 @@ class InFourBits(nn.Module):
         return self.down(F.silu(self.up(x)))
 
 
-class WithALargeBuffer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("table", torch.randn(64, 4096) / 64)
-
-    def forward(self, x):
-        return F.silu(x @ self.table) @ self.table.t()
-
-
-FROZEN_LAYERS = {
-    "4 bits": functools.partial(InFourBits, False),
-    "4 bits, nested scales": functools.partial(InFourBits, True),
-    "a buffer": WithALargeBuffer,
-}
-
-
 @pytest.mark.parametrize("gives_model", [False, True])
-@pytest.mark.parametrize("name", FROZEN_LAYERS)
-def test_frozen_layers_are_replayed_by_default(on, name, gives_model):
-    build = layers(lambda x, layer: layer.extra(x), depth=8, rows=128, extra=FROZEN_LAYERS[name])
+@pytest.mark.parametrize("has_nested_scales", [False, True])
+def test_layers_in_four_bits_are_replayed_by_default(on, has_nested_scales, gives_model):
+    extra = functools.partial(InFourBits, has_nested_scales)
+    build = layers(lambda x, layer: layer.extra(x), depth=8, rows=128, extra=extra)
     (run,) = on.compare(build, shares=(0.7,), steps=5, gives_model=gives_model)
     assert min(run.recomputed[2:]) >= 128 * 4096 * 4  # a whole result of the wide layer
+
+
+def test_no_replay_reads_a_buffer_that_moves_with_the_model(on):
+    def extra():
+        (holder := nn.Module()).register_buffer("table", torch.randn(512, 64))
+        return holder
+
+    def step(model, batch, block, number):
+        with block:
+            loss = model(batch)
+            if number >= 3:  # as after a warm-up
+                loss.register_hook(lambda _: [each.extra.table.mul_(0.9) for each in model.layers] and None)
+            loss.backward()
+        return [loss.detach()]
+
+    build = layers(lambda x, layer: x + layer.extra.table, extra=extra)
+    (run,) = on.compare(build, step, shares=(0.35,), steps=5, gives_model=True)
+    assert run.recomputed[-1] > 0

@@ -4,8 +4,9 @@
 // *hidden* ones, which it saves for backward and does not return, and then the others. A hidden product may
 // be a dropout *mask*. That is made again from a packed copy, which the call's replay reads too.
 //
-// A call is a *last resort* if its replay may go wrong in a later step, although its trial went right. That
-// would be found, and raise an error. So such calls are replayed only where the budget would be refused.
+// A call is a *last resort* if a later step may write to its inputs or products unseen, although the step of
+// its trial did not. Its replay would then fail its checksum, and backward would raise an error. So a plan
+// replays last resorts only where it would otherwise be refused for having to swap.
 #pragma once
 
 #include "budget/engine/client.h"

@@ -169,19 +169,17 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const Bytes margin = policy_.margin(limits_.budget);
   std::optional<Forecast> forecast;
   cached.refusal.reset();
-  // Half of the margin is worth another search only if the margin is large.
-  const Bytes half = margin > memory::kLargePage ? margin / 2 : 0;
   for (Bytes kept = margin; !forecast;) {
     try {
       forecast = plan_with(kept, policy_.may_swap);
     } catch (const BudgetError& error) {
       if (policy_.may_swap) throw;
       if (kept > 0) {
-        kept = kept > half ? half : 0;
+        kept = next_smaller_margin(kept, margin, policy_.is_on_cpu);
       } else if (has_last_resorts && !uses_last_resorts) {
         uses_last_resorts = true, kept = margin;
       } else {
-        cached.refusal = error, uses_last_resorts = false;
+        cached.refusal = error, has_refused_ = true, uses_last_resorts = false;
         forecast = plan_with(margin, true);
       }
     }

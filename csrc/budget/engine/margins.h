@@ -24,6 +24,14 @@ inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
   return may_swap ? drift_of(2 * budget) : drift_of(budget + budget / 2) / 32 + room_for_libraries(budget);
 }
 
+// A plan without swapping gives up its `whole` margin in steps, each of which costs a search. Half is tried
+// only if that is much. A GPU first keeps a little for the checksums of discarded buffers, which no plan
+// counts.
+inline Bytes next_smaller_margin(Bytes margin, Bytes whole, bool is_on_cpu) {
+  if (margin > whole / 2 && whole > (2 << 20)) return whole / 2;
+  return !is_on_cpu && margin > whole / 64 ? whole / 64 : 0;
+}
+
 // A plan leaves more than the engine does, because one that underestimates would force unplanned swaps.
 inline Bytes plan_margin_of(Bytes margin) { return margin + margin / 8; }
 

@@ -73,6 +73,8 @@ class PlanCache {
   bool has_tight_step() const {
     return std::any_of(plans_.begin(), plans_.end(), [](const auto& cached) { return !cached->fits; });
   }
+  // Whether some kind of step has had no plan without swapping, in a budget that may not swap.
+  bool has_refused() const { return has_refused_; }
   // For tests: takes the place of the measured speeds.
   void assume_link(double gb_per_s) { assumed_gb_per_s_ = gb_per_s; }
   void begin_step() { scaled_in_step_ = 0; }
@@ -99,6 +101,7 @@ class PlanCache {
   std::vector<std::shared_ptr<CachedPlan>> plans_;  // the latest first
   Traffic traffic_;
   std::optional<double> assumed_gb_per_s_;
+  bool has_refused_ = false;
   int scaled_in_step_ = 0;
   int64_t new_patterns_ = 0;  // steps in a row that were like no earlier one
 };

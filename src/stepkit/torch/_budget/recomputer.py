@@ -33,7 +33,6 @@ class TapeParts(NamedTuple):
     replays: ReplayParts
     obstacles: tuple[Callable[[], object], ...]  # while any is true, calls cannot be replayed
     is_tuning: Callable[[], bool]  # while it is true, convolutions cannot be replayed
-    logs_last_resorts: bool  # see csrc/budget/engine/call_log.h
     is_in_function: Callable[[], bool] = private.is_in_function
     deferred_type: type = Deferred  # calls on these are left to their own handler
     unpack_mask: Callable[..., Tensor] = masks.unpack_mask
@@ -50,7 +49,7 @@ class Recomputer:
     new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
-        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None, may_swap: bool
+        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None
     ) -> None:
         self._swapper, memory = state.swapper, state.memory
         self._replays = ReplayParts(memory.device)
@@ -62,9 +61,9 @@ class Recomputer:
             *([] if memory.index == CPU else [memory.is_capturing]),
         )
         is_on_gpu = memory.index != CPU
-        self.role_of = functools.partial(roles.role_of, is_on_gpu=is_on_gpu, logs_last_resorts=not may_swap)
+        self.role_of = functools.partial(roles.role_of, is_on_gpu=is_on_gpu)
         self.zeroing_unwritten = functools.partial(zeroing_unwritten, is_on_gpu=is_on_gpu)
-        parts = TapeParts(self._replays, obstacles, tuning_watch(is_on_gpu), not may_swap)
+        parts = TapeParts(self._replays, obstacles, tuning_watch(is_on_gpu))
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
         self._mode = CallMode(self.step.noting_results(recorder := self.tape.recorder()))

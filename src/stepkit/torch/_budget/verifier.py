@@ -83,10 +83,10 @@ class ReplayVerifier:
         with self._untraced():
             return self._checksum(source.untyped_storage() if isinstance(source, Tensor) else source)
 
-    def watch(self, value: _core.Value, tensor: Tensor, storage: UntypedStorage) -> None:
+    def watch(self, value: _core.Value, tensor: Tensor, storage: UntypedStorage, may_be_scales: bool) -> None:
         base = tensor if (viewed := private.base_of(tensor)) is None else viewed
-        # A model's large buffers, and the scales of its quantised weights, move as its parameters do.
-        is_weight = isinstance(base, nn.Parameter) or self._state.knows_as_weight(base)
+        # A quantised weight's scales move as it does. Other state that is no parameter may be written to.
+        is_weight = isinstance(base, nn.Parameter) or (may_be_scales and self._state.knows(base))
         if not is_weight and self._state.knows(storage):
             self._tape.taint(value)
             return

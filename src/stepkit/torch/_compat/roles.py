@@ -30,9 +30,9 @@ class Role(NamedTuple):
     leaves_unwritten: bool = False
     """Its result may have bytes that it did not write. See unwritten.py."""
     is_last_resort: bool = False
-    """As csrc/budget/engine/call_log.h has it."""
+    """While last resorts are logged, it is not ignored, and can be replayed. See engine/call_log.h."""
     is_library_layer: bool = False
-    """A library's operator that is all that its custom Function computes, and is known to have no effects."""
+    """Another library's operator that is known to have no effects. It is logged inside a Function too."""
 
 
 _IGNORED = re.compile(
@@ -57,23 +57,17 @@ _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
 _PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
 # These write in an order that varies, or save a tensor that they write only in part, or only later.
-_UNREPEATABLE = re.compile(r"index_(put|copy)_?|put_?|embedding_bag|ctc_loss|lstm|gru|rnn_\w+|rrelu\w*")
+_UNREPEATABLE = re.compile(r"index_put_?|put_?|embedding_bag|ctc_loss|lstm|gru|rnn_\w+|rrelu\w*")
 _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cumsum_?|bincount|histc")
 # An empty tensor may be filled by a native kernel, and an indexed write is repeatable only if no index is
 # there twice. A trial can miss either.
 _LAST_RESORT = re.compile(r"empty_like|new_empty|index_copy_?")
-_LEAVES_UNWRITTEN = re.compile(r"empty_like|new_empty|_grouped_mm")
 _LIBRARY_LAYERS = (("torch._ops.bitsandbytes", "gemm_4bit.default"),)
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 
 
 def role_of(
-    function: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any] | None,
-    *,
-    is_on_gpu: bool = False,
-    logs_last_resorts: bool = False,
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None, *, is_on_gpu: bool = False
 ) -> Role | None:
     """None for a function of another library's, such as a custom op. Its tensors escape."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
@@ -87,8 +81,12 @@ def role_of(
     drops = bool(_dropped(function, args, kwargs))
     if not is_pytorchs_own(function):
         return Role(escapes=True, drops_arguments=drops) if home.partition(".")[0] == "torch" else None
-    is_last_resort = logs_last_resorts and bool(_LAST_RESORT.fullmatch(name))
-    if _IGNORED.fullmatch(name) and not is_last_resort:
+    if _LAST_RESORT.fullmatch(name):
+        is_empty = "empty" in name
+        return Role(
+            is_ignored=is_empty, is_in_place=is_in_place(name), leaves_unwritten=is_empty, is_last_resort=True
+        )
+    if _IGNORED.fullmatch(name):
         return Role(is_ignored=True, drops_arguments=drops)
     is_unrepeatable = _UNREPEATABLE.fullmatch(name) or (is_on_gpu and _UNREPEATABLE_ON_GPU.fullmatch(name))
     return Role(
@@ -96,13 +94,12 @@ def role_of(
         is_in_place=is_in_place(name),
         is_random=bool(_RANDOM.fullmatch(name)),
         has_statistics=bool(_STATISTICS.fullmatch(name)),
-        can_replay=is_last_resort or not is_unrepeatable,
+        can_replay=not is_unrepeatable,
         drops_arguments=drops,
         is_convolution=bool(_CONVOLUTION.fullmatch(name)),
         is_product=bool(_PRODUCT.fullmatch(name)),
         is_attention=name in ("scaled_dot_product_attention", "multi_head_attention_forward"),
-        leaves_unwritten=bool(_LEAVES_UNWRITTEN.fullmatch(name)),
-        is_last_resort=is_last_resort,
+        leaves_unwritten=name == "_grouped_mm",
     )
 
 
