@@ -211,6 +211,16 @@ def test_last_resorts_are_not_used_where_anything_else_fits(on, share, swap):
     assert min(run.recomputed[2:]) > 0
 
 
+def test_a_short_batch_uses_none_although_a_long_one_has_needed_them(on):
+    build, step = with_a_native_bias()
+
+    def shortening(model, batch, block, number):
+        return step(model, batch if number < 2 else batch[:104], block, number)
+
+    (run,) = on.compare(build, shortening, shares=(0.3,), steps=7, swap=False)
+    assert (run.recomputed[-1] > 0, run.reports[-1].moved_bytes) == (True, 0)
+
+
 def test_a_last_resort_that_goes_wrong_is_an_error(on):
     with pytest.raises(RuntimeError, match="its replay gave other bits"):
         on.compare(*with_a_native_bias(), shares=(0.3,), swap=False)

@@ -166,6 +166,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     }
   };
   // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
+  // Last resorts come after that. A scaled plan has no need of them, since its step swaps and is not refused.
   const Bytes margin = policy_.margin(limits_.budget);
   std::optional<Forecast> forecast;
   cached.refusal.reset();
@@ -176,7 +177,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       if (policy_.may_swap) throw;
       if (kept > 0) {
         kept = next_smaller_margin(kept, margin, policy_.is_on_cpu);
-      } else if (has_last_resorts && !uses_last_resorts) {
+      } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
         uses_last_resorts = true, kept = margin;
       } else {
         cached.refusal = error, has_refused_ = true, uses_last_resorts = false;
