@@ -69,7 +69,8 @@ struct Limits {
   Bytes budget;
   Bytes prefetch = kUnlimited;
   bool may_swap = true;
-  double effort = 1;  // the share of its usual work that the search may do
+  double effort = 1;      // the share of its usual work that the search may do
+  double logging_ms = 0;  // what a step pays to write its calls down, if its plan replays any
 };
 
 // kHold keeps a buffer that the program is done with, and kDiscard frees one without a copy. kRecompute

@@ -284,3 +284,26 @@ def test_the_first_writes_to_a_spill_file_do_not_set_the_link_s_speed(on):
     assert min(first.moved_bytes, later.moved_bytes) > 0
     assert first.link.out_gb_per_s == first.link.in_gb_per_s
     assert later.link.out_gb_per_s != later.link.in_gb_per_s
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+@pytest.mark.parametrize(("small_calls", "recomputes"), [(0, True), (12_000, False)])
+def test_a_plan_swaps_where_logging_its_calls_would_cost_more(on, small_calls, recomputes):
+    """The copies take about 125 ms, and replays a few. The small calls' log counts for 240 ms."""
+
+    class Chain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(64))
+
+        def forward(self, batch):
+            shift = (self.weight * 2).sin()
+            for _ in range(small_calls):
+                shift = shift + 1e-4
+            return sum((batch + shift).sin().sum() for _ in range(40))
+
+    (run,) = on.compare(lambda: (Chain(), torch.randn(2048, 64)), shares=(0.5,), link=0.2)
+    report = run.reports[-1]
+    assert (report.recomputed_bytes > report.moved_bytes) == recomputes
+    assert recomputes or report.recomputed_bytes == 0 < report.moved_bytes

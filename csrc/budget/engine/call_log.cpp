@@ -7,6 +7,9 @@
 namespace stepkit::budget {
 namespace {
 
+// What the front end takes to log one call, with the views between calls. In real models, whose kernels push
+// the host's code out of the caches, that is 18 to 26 us.
+constexpr double kLoggingMs = 0.02;
 // What the front end takes to set up one replay and to hand its products over.
 constexpr double kReplayOverheadMs = 0.02;
 // What it takes to run a replay under the dispatch mode that stands in for the draw of a mask.
@@ -37,6 +40,7 @@ class CallWriter {
   void add(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
     const auto number = static_cast<int>(index_.keys.size());
     index_.keys.push_back(call.key);
+    index_.logging_ms += kLoggingMs + (call.mask >= 0 ? pass_ms(call.mask) : 0);
     depth_ = std::min(depth_, call.depth);
     const auto can_be_read = [&](int v) { return value(v).can_be_read && value(v).readable_from <= number; };
     if (call.mask >= 0)

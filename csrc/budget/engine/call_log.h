@@ -61,6 +61,7 @@ struct CallIndex {
   std::vector<int> sources;       // by call of the trace: that of the log
   std::vector<int> last_resorts;  // calls of the trace
   std::vector<Mask> masks;
+  double logging_ms = 0;  // an estimate of the host's time to make the log and to pack the masks
 };
 
 // What a plan asks of the front end while the calls first run.

@@ -148,6 +148,9 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
     if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
     if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
+    // A step's second run is logged whatever its plan, and a GPU works on while the host logs.
+    if (policy_.is_on_cpu && cached.runs >= 2 && !whole.calls.empty())
+      limits.logging_ms = measured.calls->logging_ms;
     cached.margin = cached.fits ? 0 : margin;
     trace = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
     packs_masks = true;

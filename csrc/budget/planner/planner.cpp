@@ -261,13 +261,14 @@ class RecomputeSearch {
 
   void plan(const Recomputed& choice) {
     if (!planned_choices_.insert(choice).second || !expansion_.expand(choice)) return;
-    if (planned_ && flow_.total_ms + expansion_.replay_ms() >= planned_cost_) return;
+    const double logging_ms = expansion_.replay_ms() > 0 ? limits_.logging_ms : 0;
+    if (planned_ && flow_.total_ms + expansion_.replay_ms() + logging_ms >= planned_cost_) return;
     try {
       Forecast made{expansion_.plan(limits_, link_), {}, flow_.total_ms};
       made.timeline = simulate(flow_.trace, made.plan, limits_, link_);
       made.lower_bound_ms = std::min(made.lower_bound_ms, made.timeline.total_ms);
       made.drag_ms = drag_ms(made.timeline, link_);
-      const double cost = made.predicted_ms() + kLeastDrag * made.timeline.copying_ms();
+      const double cost = made.predicted_ms() + logging_ms + kLeastDrag * made.timeline.copying_ms();
       if (planned_ && cost >= planned_cost_) return;
       planned_ = std::move(made), planned_cost_ = cost, planned_choice_ = choice;
     } catch (const BudgetError&) {
