@@ -4,6 +4,7 @@ import json
 import sys
 import warnings
 
+from other_families import OTHER_FAMILIES
 from recompute_models import MODELS, bert, checkpointing, convnext, smollm2, t5
 from steps import Steps, budget_above, work_of
 from workers import serve
@@ -16,7 +17,7 @@ TABLE_MODELS = {"SmolLM2": smollm2} | MODELS | {"T5": t5, "BERT": bert, "ConvNeX
 
 def make_step(name, stride, size, options):
     """With a `stride`, each block at that distance is checkpointed. With a `size`, there is a budget."""
-    steps = Steps(TABLE_MODELS[name])
+    steps = Steps((TABLE_MODELS | OTHER_FAMILIES)[name])
     budget = size and budget_above(size, **options)
     way = steps.way(lambda: budget or checkpointing(steps.blocks[::stride] if stride else []))
 

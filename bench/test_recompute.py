@@ -14,6 +14,7 @@ import pytest
 import recompute_ways
 import torch
 from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, cost_share, narrow, slowdown
+from other_families import OTHER_FAMILIES
 from plots import save_plot
 from recompute_models import MODELS, checkpointing, host_bound_llama
 from recompute_ways import TABLE_MODELS
@@ -58,7 +59,7 @@ def start_way():
         yield start
 
 
-@pytest.mark.parametrize("name", TABLE_MODELS)
+@pytest.mark.parametrize("name", [*TABLE_MODELS, *OTHER_FAMILIES])
 def test_against_checkpointing(start_way, show, seconds, name):
     workers = {"plain": start_way(name), OTHER: start_way(name, 2), EVERY: start_way(name, 1)}
     peaks = {way: worker.steps[-1]["peak"] for way, worker in workers.items()}
@@ -105,6 +106,8 @@ def test_against_checkpointing(start_way, show, seconds, name):
                 "predicted within 10%": abs(error.value) <= 0.1,
             }
         show(line, targets)
+    if name in OTHER_FAMILIES:
+        return
     lines = {
         "MemoryBudget": [way for way in budgets if "swap=False" not in way],
         "MemoryBudget(swap=False)": [way for way in budgets if "swap=False" in way],

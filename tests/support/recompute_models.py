@@ -107,7 +107,9 @@ MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit, "ResNet-50": resnet}
 
 def blocks_of(model):
     kinds = ("LlamaDecoderLayer", "GPT2Block", "ViTLayer", "ResNetBottleNeckLayer", "T5Block")
-    kinds += ("BertLayer", "ConvNextLayer")
+    kinds += ("BertLayer", "ConvNextLayer", "MixtralDecoderLayer", "Gemma3DecoderLayer", "Mamba2Block")
+    kinds += ("DebertaV2Layer", "WhisperEncoderLayer", "WhisperDecoderLayer", "SwinLayer")
+    kinds += ("MobileNetV2InvertedResidual", "ResnetBlock2D", "Attention")  # the last two are diffusers'
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
