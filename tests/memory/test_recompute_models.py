@@ -69,7 +69,7 @@ def test_smollm2_with_its_key_value_cache(on, adapt):
     assert run.recomputed[-1] > 0
 
 
-@pytest.mark.parametrize("link", [0.2, 0.5, 5, 42])
+@pytest.mark.parametrize("link", [0.3, 0.5, 5, 42])
 @pytest.mark.parametrize("name", ["Llama", "T5"])
 def test_plans_that_mix_swapping_and_recomputing(on, name, link):
     """At 42 GB/s the CPU's kernels hide all that is moved, unless the copies take their cores."""

@@ -111,9 +111,14 @@ Link PlanCache::update_link(const Traffic& traffic) {
 
 void PlanCache::prepare(CachedPlan& cached) {
   if (cached.forecast) return;
+  const bool had_refused = has_refused_;
   client_.while_waiting([&] {
     const Measured& measured = cached.recording->measure();
-    make_forecast(cached, measured.trace, measured);
+    Trace trace = measured.trace;
+    // The engine makes room for the most that an op has grown by in any run, and would swap to get that.
+    for (size_t op = 0; !policy_.may_swap && op < trace.ops.size(); ++op)
+      trace.ops[op].other_bytes += cached.growth[op] - cached.recording->entries[op].growth();
+    make_forecast(cached, std::move(trace), measured);
   });
   // The search goes by measured times, so at the very limit it does not always find the same. An older plan
   // that has just run without swapping is better than one that takes more risks.
@@ -126,6 +131,7 @@ void PlanCache::prepare(CachedPlan& cached) {
                                    cached.recording->measure().timeline.moved_bytes == 0))) {
     const int64_t runs = cached.runs;
     (cached = *older).runs = runs;
+    has_refused_ = had_refused;  // or the next step would log last resorts, and not match the older plan
   }
 }
 

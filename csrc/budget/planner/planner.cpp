@@ -50,9 +50,9 @@ class RecomputeSearch {
     if (!flow_.returns.empty()) search(0);
     // At the very limit much depends on where the segments meet, so others are tried before refusing.
     for (const double shift : {0.5, 0.25, 0.75}) {
-      const bool is_stuck = !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1;
-      if (is_stuck && !flow_.returns.empty()) search(shift);
+      if (is_stuck()) search(shift);
     }
+    if (is_stuck() && least_peak_ - limits_.budget <= limits_.budget / 16) search_with_equal_times();
     if (limits_.may_swap) {
       plan(flow_.nothing());
       for (const Candidate& candidate : best_) plan(candidate.choice);
@@ -76,6 +76,9 @@ class RecomputeSearch {
  private:
   int attempts_for(int work) const { return static_cast<int>(limits_.effort * work / size_); }
   const Candidate& goal() const { return best_[goal_]; }
+  bool is_stuck() const {
+    return !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1 && !flow_.returns.empty();
+  }
   bool stalls_much() const {
     const Timeline& timeline = planned_->timeline;
     return timeline.stall_ms - link_.drag * timeline.copying_ms() > 0.02 * timeline.total_ms;
@@ -173,6 +176,18 @@ class RecomputeSearch {
       }
       mix(ladder, segments.count() > 2 ? segments : windows_, attempts_for(kMixWork) / (tries + 1));
     }
+    flip();
+  }
+
+  // Noise in the measured times can lead a search away from the only choices that fit. This one takes the
+  // same path in every run, and the true times then improve on what it has found.
+  void search_with_equal_times() {
+    Trace untimed = flow_.trace;
+    for (Call& call : untimed.calls) call.ms = 1;
+    RecomputeSearch other(untimed, limits_, link_);
+    other.estimate(other.flow_.nothing());
+    other.search(0);
+    estimate(other.goal().choice);
     flip();
   }
 
