@@ -86,6 +86,19 @@ inline void ignore_error() {
   PyErr_Clear();
 }
 
+// While it lives, making an object cannot start the garbage collector, which may free anything.
+class CollectorPaused {
+ public:
+  CollectorPaused() = default;
+  CollectorPaused(const CollectorPaused&) = delete;
+  ~CollectorPaused() {
+    if (was_on_) PyGC_Enable();
+  }
+
+ private:
+  const bool was_on_ = PyGC_Disable();
+};
+
 // `body` takes Arguments.
 template <class Body>
 py::object callable(Body body) {

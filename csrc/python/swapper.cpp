@@ -39,11 +39,12 @@ Swapper::~Swapper() {
   if (is_inherited()) static_cast<void>(engine_.release());
 }
 
-Swapper::Exclusive::Exclusive(Swapper& swapper) : swapper_(swapper) {
+Swapper::Exclusive::Exclusive(Swapper& swapper, Mode mode) : swapper_(swapper) {
   if (swapper.is_inherited())
     throw std::runtime_error("swapped memory cannot be used in a forked child; it belongs to the parent");
   if (swapper.owner_ == std::this_thread::get_id())
     throw std::runtime_error("swapping was re-entered from a finalizer or a signal handler");
+  if (mode == kActive && swapper.engine_->is_passive()) swapper.become_active();
   if (!swapper.mutex_.try_lock()) swapper.while_waiting([&] { swapper.mutex_.lock(); });
   swapper.owner_ = std::this_thread::get_id();
   swapper.remove_queued();
@@ -54,6 +55,13 @@ Swapper::Exclusive::~Exclusive() {
   swapper_.remove_queued();
   swapper_.owner_ = {};
   swapper_.mutex_.unlock();
+}
+
+bool Swapper::sample(uint64_t details) {
+  if (!engine_->is_sampling()) return false;
+  if (Exclusive(*this, Exclusive::kStayingPassive)->sample(details)) return true;
+  if (engine_->is_passive()) become_active();
+  return false;
 }
 
 HandleRef Swapper::add_slot(std::unique_ptr<Slot> made) {
@@ -219,6 +227,7 @@ std::pair<int64_t, int64_t> count_copies(Swapper& swapper, const Handle& handle)
 // Comes before a part of an update, which will take `coming` bytes. The last part made `made` bytes of state.
 // For `indivisible`, see Engine::note_divisible.
 void before_update(Swapper& swapper, Bytes made, Bytes coming, double indivisible) {
+  if (swapper.sample(mix_hash(0, coming))) return;
   const Exclusive engine(swapper);
   engine->note_avoidable(made);
   engine->use({}, OpKind::kUpdate, coming);
@@ -247,18 +256,18 @@ void end_step(Swapper& swapper, const py::object& error, Bytes request) {
 // The message and the least budget.
 std::optional<std::pair<std::string, Bytes>> take_overrun(Swapper& swapper) {
   if (swapper.is_inherited()) return std::nullopt;
-  const std::optional<BudgetError> error = Exclusive(swapper)->take_overrun();
+  const std::optional<BudgetError> error = Exclusive(swapper, Exclusive::kStayingPassive)->take_overrun();
   if (!error) return std::nullopt;
   return {{error->what(), error->min_budget}};
 }
 
 std::optional<EndedStep> last_step(Swapper& swapper) {
-  const Exclusive engine(swapper);
+  const Exclusive engine(swapper, Exclusive::kStayingPassive);
   return engine->last_step().recording ? std::optional(engine->last_step()) : std::nullopt;
 }
 
 py::tuple trace_of(Swapper& swapper, const EndedStep& step) {
-  const Exclusive engine(swapper);
+  const Exclusive engine(swapper, Exclusive::kStayingPassive);
   swapper.while_waiting([&] { step.recording->measure(); });
   return trace_fields(step.recording->measure().trace);
 }
@@ -287,7 +296,7 @@ std::pair<std::vector<TemporaryFields>, bool> temporaries_at_peak(const EndedSte
 }
 
 py::dict summary(Swapper& swapper, const EndedStep& step) {
-  const Exclusive engine(swapper);
+  const Exclusive engine(swapper, Exclusive::kStayingPassive);
   const auto [forecast, link, host_bytes, min_budget_so_far] = engine->summarise(step);
   const Measured& measured = step.recording->measure();
   return py::dict(**report_fields(measured.timeline, *forecast, link), "host_bytes"_a = host_bytes,
@@ -336,6 +345,7 @@ void bind_swapper(py::module_& module) {
           "temporaries_since", [](Swapper& self, int op) { return Exclusive(self)->temporaries_since(op); },
           "op"_a)
       .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
+      .def_property_readonly("is_passive", [](const Swapper& self) { return self.engine().is_passive(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })
       .def(
           "assume_link", [](Swapper& self, double speed) { Exclusive(self)->plans().assume_link(speed); },

@@ -56,9 +56,11 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   ~Swapper() override;
 
   // The engine, for one thread at a time. Its mutex is taken with the GIL, which is released during waits.
+  // A passive step first becomes active, unless the call is one that it can make.
   class Exclusive {
    public:
-    explicit Exclusive(Swapper& swapper);
+    enum Mode { kActive, kStayingPassive };
+    explicit Exclusive(Swapper& swapper, Mode mode = kActive);
     Exclusive(const Exclusive&) = delete;
     ~Exclusive();
     budget::Engine* operator->() const { return swapper_.engine_.get(); }
@@ -67,6 +69,9 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
     Swapper& swapper_;
   };
   const budget::Engine& engine() const { return *engine_; }
+
+  // As Engine::sample. If that returns false, the step is active afterwards.
+  bool sample(uint64_t details);
 
   // The caller then adds the buffer to the engine.
   HandleRef add_slot(std::unique_ptr<Slot> slot);
@@ -87,7 +92,8 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   const Device device;
   const py::object allocate_memory, locate_memory, out_of_memory;
   std::function<budget::Temporaries(budget::Bytes, budget::Bytes)> find_temporaries;  // may be empty
-  Ledger unmanaged;  // memory that is no buffer, with a budget::Kind for an account
+  std::function<void()> become_active;  // of a front end that begins sampling; it calls Engine::end_passive
+  Ledger unmanaged;                     // memory that is no buffer, with a budget::Kind for an account
 
  private:
   void remove_queued() noexcept;

@@ -28,33 +28,28 @@ void announce_saves(py::handle /* context */, const py::args& tensors) {
 }
 
 bool take_announcement(py::handle tensor) {
-  const auto found = announced.find(tensor.ptr());
+  const auto found = announced.empty() ? announced.end() : announced.find(tensor.ptr());
   return found != announced.end() && (announced.erase(found), true);
 }
 
-class SavedTensor {
+class SavedTensor final : public SampledSaves::Save {
  public:
   SavedTensor(const Hooks& hooks, py::handle tensor) : next_node_(invoke(api().next_node_number)) {
-    const bool is_wanted = hooks.step && hooks.step->wants_saves();
-    const py::object shard = is_wanted && !is_plain_tensor(tensor) ? hooks.shard_to_save(tensor) : py::none();
-    view_.emplace(shard.is_none() ? tensor : py::handle(shard));
-    if (!shard.is_none()) dtensor_ = hooks.origins.attr("SavedDTensor")(tensor);
-    if (is_wanted) {
-      step_ = hooks.step;
-      if (dtensor_ || is_plain_tensor(tensor))
-        step_->save(*view_, dtensor_ ? py::handle(shard) : tensor, tensor);
-      else
-        weights_ = step_->adopt_views_in(view_->tensor());
-      layer_ = step_->note_saved(tensor, *view_);
+    if (hooks.step && hooks.step->wants_saves()) step_ = hooks.step;
+    const bool is_announced = take_announcement(tensor);
+    if (step_ && step_->sample_save(tensor)) {
+      view_.emplace(tensor, false);
+      layer = step_->layer();
+    } else {
+      give_to_step(hooks, tensor);
     }
-    if (take_announcement(tensor)) origin(hooks.origins, tensor);
-    if (view_->is_the_given_tensor()) return;
-    // Python gives the same weak reference each time, so that stands for the tensor for as long as it is
-    // kept.
-    given_ = checked(PyWeakref_NewRef(tensor.ptr(), nullptr));
-    PyObject_GC_UnTrack(given_.ptr());  // it has no callback, so it is in no cycle
-    next_alike_ = std::exchange(by_given()[given_.ptr()], this);
-    if (next_alike_) next_alike_->previous_alike_ = this;
+    if (is_announced || !step_ || !step_->keeps_given_tensors()) {
+      const OutsideCompiler untraced;
+      if (is_announced) origin(hooks.origins, tensor);
+      view_->detach();
+      if (!view_->is_the_given_tensor()) note_given(tensor);
+    }
+    if (step_) step_->add_sampled(*this);
   }
   SavedTensor(const SavedTensor&) = delete;
   ~SavedTensor() {
@@ -64,29 +59,41 @@ class SavedTensor {
     } else if (given_) {
       next_alike_ ? void(by_given()[given_.ptr()] = next_alike_) : void(by_given().erase(given_.ptr()));
     }
+    drop_view();
   }
 
   static SavedTensor& in(py::handle capsule) {
-    void* const saved = PyCapsule_GetPointer(capsule.ptr(), kName);
+    void* const saved = PyCapsule_GetPointer(capsule.ptr(), nullptr);
     if (!saved) throw py::error_already_set();
     return *static_cast<SavedTensor*>(saved);
   }
   static PyObject* pack(const Hooks& hooks, py::handle tensor) {
-    return PyCapsule_New(new SavedTensor(hooks, tensor), kName, [](PyObject* self) { delete &in(self); });
+    return PyCapsule_New(new SavedTensor(hooks, tensor), nullptr, [](PyObject* self) { delete &in(self); });
   }
 
   py::object unpack(const Hooks& hooks) const {
+    const bool is_skipped = step_ && step_->sample_restore(layer);
+    const bool is_simple = view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
+    if (is_skipped && is_simple && !view_->has_changed()) return view_->lend();
+    const OutsideCompiler untraced;
     if (replacement_) return replacement_();
     // Hooks switch off autograd's own check for changes.
     if (view_->has_changed()) refuse(hooks);
     if (weights_) step_->fetch(weights_);
-    py::object tensor = step_ ? step_->restore(*view_, layer_) : view_->lend();
+    py::object tensor = step_ && !is_skipped ? step_->restore(*view_, layer) : view_->lend();
     if (dtensor_) tensor = dtensor_.attr("around")(tensor);
     return origin_ ? origin_.attr("as_restored")(tensor) : tensor;
   }
 
+  py::object detach() override {
+    py::object given = view_->detach();
+    if (given) note_given(given);
+    return given;
+  }
+  KeptView& view() override { return *view_; }
+
   // From now on `unpack()` gives the tensor.
-  void replace(py::object unpack) { replacement_ = std::move(unpack), view_.reset(); }
+  void replace(py::object unpack) { replacement_ = std::move(unpack), drop_view(); }
   bool is_replaced() const { return !view_; }
 
   // The origin of each saved tensor that was made of this one.
@@ -94,22 +101,44 @@ class SavedTensor {
     py::list found;
     const auto first = by_given().find(checked(PyWeakref_NewRef(tensor.ptr(), nullptr)).ptr());
     if (first == by_given().end()) return found;
-    // The collector, which making an origin may start, could free the others.
-    const int was_collecting = PyGC_Disable();
-    const std::shared_ptr<void> enable(nullptr, [&](void*) { was_collecting&& PyGC_Enable(); });
+    const CollectorPaused no_other_dies;
     for (SavedTensor* each = first->second; each; each = each->next_alike_)
       found.append(each->origin(origins, tensor));
     return found;
   }
 
  private:
-  static constexpr const char* kName = "stepkit's saved tensor";
-
   // The latest saved tensor of each weak reference. It is leaked, since graphs are freed until the process
   // ends.
   static std::unordered_map<PyObject*, SavedTensor*>& by_given() {
     static auto& all = *new std::unordered_map<PyObject*, SavedTensor*>;
     return all;
+  }
+
+  void give_to_step(const Hooks& hooks, py::handle tensor) {
+    const OutsideCompiler untraced;
+    const py::object shard = step_ && !is_plain_tensor(tensor) ? hooks.shard_to_save(tensor) : py::none();
+    view_.emplace(shard.is_none() ? tensor : py::handle(shard));
+    if (!step_) return;
+    if (!shard.is_none()) dtensor_ = hooks.origins.attr("SavedDTensor")(tensor);
+    if (dtensor_ || is_plain_tensor(tensor))
+      step_->save(*view_, dtensor_ ? py::handle(shard) : tensor, tensor);
+    else
+      weights_ = step_->adopt_views_in(view_->tensor());
+    layer = step_->note_saved(tensor, *view_);
+  }
+
+  // Python gives the same weak reference each time, so that stands for the tensor for as long as it is kept.
+  void note_given(py::handle tensor) {
+    given_ = checked(PyWeakref_NewRef(tensor.ptr(), nullptr));
+    PyObject_GC_UnTrack(given_.ptr());  // it has no callback, so it is in no cycle
+    next_alike_ = std::exchange(by_given()[given_.ptr()], this);
+    if (next_alike_) next_alike_->previous_alike_ = this;
+  }
+
+  void drop_view() {
+    if (step_) step_->remove_sampled(*this);
+    view_.reset();
   }
 
   const py::object& origin(const py::object& origins, py::handle tensor) {
@@ -126,7 +155,6 @@ class SavedTensor {
 
   std::shared_ptr<Step> step_;
   std::optional<KeptView> view_;
-  Address layer_ = 0;
   py::object next_node_;  // the number that autograd's next node was to get
   py::object given_;      // a weak reference, since a strong one would keep its memory on the device
   py::object weights_;    // that a tensor of a subclass has inside it
@@ -138,7 +166,6 @@ class SavedTensor {
 py::tuple functions_of(const std::shared_ptr<Hooks>& hooks) {
   const auto hook = [](auto body) {
     return callable([body](const Arguments& arguments) {
-      const OutsideCompiler untraced;
       const OutsideModes unrecorded;
       return body(arguments.first());
     });
@@ -161,6 +188,15 @@ void bind_saved_tensors(py::module_& module) {
   module.def(
       "is_replaced", [](py::handle packed) { return SavedTensor::in(packed).is_replaced(); }, "packed"_a);
   module.def("announce_saves", announce_saves, "context"_a);
+  // Returns a function that calls `set_data`. It is native, for the reason that `followed_by` is.
+  module.def(
+      "after_detaching_saves",
+      [](const py::object& set_data) {
+        return callable([set_data](const Arguments& arguments) {
+          return SampledSaves::detach_in_all_steps(), arguments.pass_to(set_data);
+        });
+      },
+      "set_data"_a);
   module.def("origins_of", SavedTensor::origins_of, "origins"_a, "tensor"_a);
   module.def(
       "replace_saved_tensor",

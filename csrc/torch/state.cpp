@@ -144,7 +144,7 @@ HandleRef State::add_storage(const py::object& storage, budget::Kind kind, const
       !on_host && (swapper_->device == kCpu ? memory::Overflow::instance().owns(address)
                                             : fields.deleter == LooseMemory::release_owner);
   HandleRef handle;
-  const Swapper::Exclusive engine(*swapper_);
+  const Swapper::Exclusive engine(*swapper_, Swapper::Exclusive::kStayingPassive);
   handle = storages_->add(std::move(record));
   engine->add_state(handle->slot.id, fields.bytes, kind, handle->slot.misalignment, on_host ? address : 0);
   return handle;

@@ -31,7 +31,10 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
   phase_ = "before forward";
   temporaries.begin_step();
   left_ = restored_ = 0;
+  skips_gradients_ = false;
   awaits_first_save_ = tape_ != nullptr, was_following_ = false;
+  has_tried_sampling_ = has_dropped_graph_ = false, passes_before_step_ = backward_passes;
+  swapper_->become_active = [this] { become_active(); };
   is_ordinary_type_.clear();
   for (auto at = layers_.begin(); at != layers_.end();) {
     const Layer& each = at->second;
@@ -42,7 +45,8 @@ void Step::begin(py::object accounting, py::object weights, py::object recompute
 
 void Step::end() {
   accounting_ = weights_ = recomputer_ = layer_names_ = special_layers_ = py::object();
-  calls_.clear(), passes_.clear();
+  swapper_->become_active = nullptr;
+  calls_.clear(), passes_.clear(), sampled_.clear();
   phase_ = "outside a step";
   temporaries.enter("", 0);
 }
@@ -62,6 +66,12 @@ bool Step::is_activation(py::handle base) const {
   if (is_true(base, attribute().is_leaf)) return false;
   return to_int(call_method(base, attribute().element_size)) != 2 ||
          !parts_.attr("is_cast_weight")(base).cast<bool>();
+}
+
+// Memory that PyTorch does not own, such as a view of a mapped dataset, is not its tensors' memory.
+bool Step::is_tensors_memory(py::handle storage, const StorageMemory& memory) const {
+  return storages_->is_on_device(memory) && memory.data &&
+         (memory.is_allocator_s_own() || call_method(storage, attribute().resizable).ptr() == Py_True);
 }
 
 void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
@@ -84,9 +94,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const StorageMemory& memory = storages_->layout.memory_of(storage);
     saw_own_device |= storages_->is_on_device(memory);
     if (!saw_own_device) other_device = tensor.attr("device");
-    // Memory that PyTorch does not own, such as a view of a mapped dataset, is not its tensors' memory.
-    if (!storages_->is_on_device(memory) || !memory.data) return;
-    if (!memory.is_allocator_s_own() && call_method(storage, attribute().resizable).ptr() != Py_True) return;
+    if (!is_tensors_memory(storage, memory)) return;
     const bool is_older = storages_->count(storage, memory);
     is_older ? temporaries.note_input(tensor, storage) : temporaries.note_saved(tensor, storage);
     if (memory.bytes >= smallest_noted && !swapper_->engine().is_following() &&
@@ -123,7 +131,7 @@ py::object Step::adopt_views_in(py::handle tensor) {
 
 void Step::fetch(const py::object& weights) {
   if (const std::shared_ptr<State> state = state_.lock(); state && is_here())
-    state->lock(weights, budget_ / 2, false, !passes_.empty());
+    require_active(), state->lock(weights, budget_ / 2, false, !passes_.empty());
 }
 
 // Under a budget each would have begun an op as it was saved, and all but the largest could have left by now.
@@ -241,13 +249,14 @@ void Step::lock_weights(py::list weights) {
 }
 
 void Step::enter(py::handle module, const Arguments& inputs, size_t number) {
+  if (passes_.empty()) phase_ = "in forward";
+  left_ = 0;
+  if (sample(Hook::kModuleCall)) return calls_.push_back({number, module, false});
   const OutsideCompiler untraced;
   const OutsideModes unrecorded;
   if (!PyDict_Contains(layer_names_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr()))
     accounting_.attr("see_module")(module);
-  if (passes_.empty()) phase_ = "in forward";
-  left_ = 0;
-  bool reads_own_weights = is_ordinary(module);
+  const bool reads_own_weights = is_ordinary(module);
   calls_.push_back({number, module, reads_own_weights});
   if (tape_) tape_->note_depth(calls_.size());
   const char* const work = reads_own_weights ? "the forward pass" : Py_TYPE(module.ptr())->tp_name;
@@ -261,7 +270,12 @@ void Step::enter(py::handle module, const Arguments& inputs, size_t number) {
   if (recomputer_ &&
       (has_turned || !reads_own_weights || (calls_.size() == 1 && (!is_following || tape_->has_deferred))))
     recomputer_.attr(calls_.size() == 1 ? "enter_model" : "update_mode")();
-  if (!weights_) return;
+  if (weights_) lock_weights_of(module);
+  begin_sampling();
+}
+
+void Step::lock_weights_of(py::handle module) {
+  bool reads_own_weights = calls_.back().is_ordinary;
   if (calls_.size() == 1) storages_->memory.attr("refuse_capture")();
   calls_.back().first_node = invoke(api().next_node_number);
   if ((reads_own_weights &= !(calls_.back().is_special = is_special(module)))) {
@@ -282,6 +296,8 @@ void Step::leave(size_t number, const py::object& output) {
   if (call && output) temporaries.note_module_output(call->module, output);
   temporaries.enter(nullptr, layer());
   if (call) left_ = reinterpret_cast<Address>(call->module.ptr());
+  if (call && !calls_.empty()) ++calls_.back().children;
+  if (is_passive()) return;
   const bool updates_mode = recomputer_ && !(call && call->is_ordinary);
   const bool notes_output = accounting_ && call && output && !swapper_->engine().is_following();
   if (!updates_mode && !notes_output && !weights_) return;
@@ -289,9 +305,10 @@ void Step::leave(size_t number, const py::object& output) {
   const OutsideModes unrecorded;
   if (updates_mode) recomputer_.attr("update_mode")();
   if (notes_output) accounting_.attr("note_output")(output, call->module);
-  if (weights_ && call && output && (call->is_special || state_.lock()->has_views_of_locked()))
+  if (weights_ && call && output && (call->is_special || state_.lock()->has_views_of_locked())) {
+    require_active();
     weights_.attr("after_call")(call->module, output, call->first_node, py::cast(this));
-  if (call && !calls_.empty()) ++calls_.back().children;
+  }
   if (weights_ && (output || calls_.empty())) lock_weights(py::list());
 }
 
@@ -314,7 +331,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
-    passes_.push_back(number);
+    passes_.push_back({number, py::reinterpret_borrow<py::object>(arguments.first())});
     ++backward_passes;
     phase_ = "in backward";
     temporaries.enter("the backward pass", 0);
@@ -325,7 +342,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
     }
     // Without a model the accounting finds the gradients. The reference of a followed step has found them.
-    if (weights_ || !swapper_->engine().is_following())
+    if (weights_ ? !skips_gradients_ : !swapper_->engine().is_following())
       (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
   };
   const auto run_pass = [&] {
@@ -336,7 +353,8 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     }));
   };
   return around(begin_pass, run_pass, [&](const py::object& result) {
-    passes_.erase(std::remove(passes_.begin(), passes_.end(), number), passes_.end());
+    const auto is_own = [&](const BackwardPass& pass) { return pass.number == number; };
+    passes_.erase(std::remove_if(passes_.begin(), passes_.end(), is_own), passes_.end());
     if (!passes_.empty() || !accounting_) return;
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
@@ -361,7 +379,7 @@ py::object Step::checkpoint(py::object recompute) {
 void Step::state_dict(py::handle module) {
   const OutsideModes unrecorded;
   if (weights_ && is_here())
-    weights_.attr("prepare_for_holders")(module.attr(parameters_name_).attr("values")());
+    require_active(), weights_.attr("prepare_for_holders")(module.attr(parameters_name_).attr("values")());
 }
 
 // In backward an op begins with its layer's unpacking; in forward it ends with its layer's save.
@@ -394,6 +412,7 @@ void bind_step(py::module_& module) {
            }),
            "state"_a, "tape"_a, "parts"_a)
       .def("begin", &Step::begin, "accounting"_a, "weights"_a, "recomputer"_a)
+      .def("finish", &Step::finish, "succeeded"_a)
       .def("end", &Step::end)
       .def("watch", &Step::watch, "tensors"_a)
       .def("restore", &Step::restore, "view"_a, "layer"_a)

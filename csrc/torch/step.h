@@ -2,6 +2,7 @@
 // them back, and says when weights are about to be used. Python is told only of what is rare or slow.
 #pragma once
 
+#include "torch/sampled_saves.h"
 #include "torch/state.h"
 #include "torch/tape.h"
 #include "torch/temporary_finder.h"
@@ -16,6 +17,8 @@ class Step : public Subscriber {
 
   // The three are the budget's MemoryAccounting, and its WeightHooks and Recomputer or None.
   void begin(py::object accounting, py::object weights, py::object recomputer);
+  // Comes before the engine's step ends. Returns whether the step has been passive to its end.
+  bool finish(bool succeeded);
   void end();
 
   // Whether the step wants what is saved now. It does not in a forked child.
@@ -33,6 +36,20 @@ class Step : public Subscriber {
   // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
   std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
   Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
+
+  // For the passive mode; see passive.cpp.
+  // These come before each save and each restore. If they return true, the engine is not to be told of it.
+  bool sample_save(py::handle tensor);
+  bool sample_restore(Address saved_by) { return sample(Hook::kRestore) && (restored_ = saved_by, true); }
+  // Whether saved tensors need not be detached yet.
+  bool keeps_given_tensors() const { return is_passive() && !swapper_->engine().expects_dropped_graph(); }
+  // These take every saved tensor.
+  void add_sampled(SampledSaves::Save& save) {
+    swapper_->engine().is_sampling() ? sampled_.add(save) : void();
+  }
+  void remove_sampled(const SampledSaves::Save& save) {
+    has_dropped_graph_ |= sampled_.remove(save) && passes_.empty();
+  }
 
   py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override;
   py::object backward(const Arguments& arguments, const Proceed& proceed) override;
@@ -63,10 +80,10 @@ class Step : public Subscriber {
   struct ModuleCall {
     size_t number;
     py::handle module;
-    bool is_ordinary;         // see `is_ordinary`
-    int children = 0;         // the calls that it has made so far
-    bool is_special = false;  // see `is_special`
-    py::object first_node{};  // the number that autograd's next node was to get at its start
+    bool is_ordinary;                     // see `is_ordinary`
+    int children = 0;                     // the calls that it has made so far
+    bool is_special = false;              // see `is_special`
+    py::object first_node = py::int_(0);  // the number that autograd's next node was to get at its start
   };
   struct Layer {
     std::shared_ptr<SavedBytes> saved = std::make_shared<SavedBytes>();
@@ -74,7 +91,21 @@ class Step : public Subscriber {
     std::unordered_map<int, std::vector<PyObject*>> borrowed_weights{};
   };
 
+  struct BackwardPass {
+    size_t number;
+    py::object outputs;
+  };
+  enum class Hook { kSave = 1, kRestore, kModuleCall, kEnd };
+
+  bool is_passive() const { return swapper_->engine().is_passive(); }
+  void begin_sampling();
+  bool sample(Hook hook, Bytes bytes = 0);
+  void require_active();
+  void become_active();
+  void register_sampled_saves();
+
   bool is_own_thread() const;
+  bool is_tensors_memory(py::handle storage, const StorageMemory& memory) const;
   bool is_ordinary(py::handle module);
   bool is_ordinary_type(py::handle module);
   bool is_special(py::handle module) const;
@@ -83,6 +114,7 @@ class Step : public Subscriber {
   void enter(py::handle module, const Arguments& inputs, size_t number);
   void leave(size_t number, const py::object& output);
   void lock_weights(py::list weights);
+  void lock_weights_of(py::handle module);
 
   const std::shared_ptr<Swapper> swapper_;
   const std::shared_ptr<Storages> storages_;
@@ -99,8 +131,12 @@ class Step : public Subscriber {
   int forks_ = 0;
   const char* phase_ = "outside a step";
   std::vector<ModuleCall> calls_;
-  std::vector<size_t> passes_;  // the numbers of the running backward passes
-  size_t count_ = 0;
+  std::vector<BackwardPass> passes_;  // that are running
+  size_t count_ = 0, passes_before_step_ = 0;
+  SampledSaves sampled_{storages_->without_transforms};
+  bool has_tried_sampling_ = false;
+  bool has_dropped_graph_ = false;  // a sampled save has died outside backward
+  bool skips_gradients_ = false;    // a passive step neither hooks them nor gives them to the engine
   // The latest layers to return and to get a saved tensor back, and the one that is getting one back.
   Address left_ = 0, restored_ = 0;
   std::optional<Address> restoring_;

@@ -150,11 +150,10 @@ class Storage : public Slot {
 // A tensor that stepkit keeps for backward or for a replay, with the version that it has to have then.
 class KeptView {
  public:
-  // A weight is kept as it is, as autograd would keep it. Anything else could lead back to the graph.
-  explicit KeptView(py::handle given)
-      : is_own_(!has_type(given, api().parameter_type) || !is_true(given, attribute().is_leaf)),
-        tensor_(is_own_ ? call_method(given, attribute().detach) : py::reinterpret_borrow<py::object>(given)),
-        version_(version_of(given)) {}
+  explicit KeptView(py::handle given, bool detaches = true)
+      : tensor_(py::reinterpret_borrow<py::object>(given)), version_(version_of(given)) {
+    if (detaches) detach();
+  }
   // For a step that only watches: the very tensor that autograd keeps, or the one that this is a view of.
   struct Watched {};
   KeptView(py::handle kept, Watched)
@@ -166,6 +165,15 @@ class KeptView {
     Storage::of(handle_).lent_.erase(this);
   }
 
+  // A weight is kept as it is, as autograd would keep it. Anything else could lead back to the graph.
+  // Returns the given tensor, if it has let go of that now. It comes before `attach`.
+  py::object detach() {
+    if (is_own_ || (has_type(tensor_, api().parameter_type) && is_true(tensor_, attribute().is_leaf)))
+      return {};
+    py::object given = std::exchange(tensor_, call_method(tensor_, attribute().detach));
+    is_own_ = true;
+    return given;
+  }
   // From now on the view does not hold its storage on the device. Nor can the garbage collector list it.
   void attach(HandleRef handle) {
     if (!(handle_ = std::move(handle)) || !is_own_) return;
@@ -202,8 +210,8 @@ class KeptView {
 
  private:
   HandleRef handle_;
-  const bool is_own_;
-  const py::object tensor_;
+  bool is_own_ = false;
+  py::object tensor_;
   const int64_t version_;
 };
 

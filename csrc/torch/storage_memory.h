@@ -88,9 +88,13 @@ class StorageLayout {
     const auto impl = py::getattr(tensor, names.attr("tensor_handle_name")).cast<Address>();
     while (tensor_offset_ <= kLastOffset && reinterpret_cast<Address>(impl_of(tensor)) != impl)
       tensor_offset_ += sizeof(void*);
+    while (tensor_offset_ <= kLastOffset && storage_offset_ <= kLastOffset &&
+           storage_under(tensor) != handle_of(storage))
+      storage_offset_ += sizeof(void*);
     const py::object slice = storage[py::slice(0, 1, 1)];
     const auto users = names.attr("storage_use_count")(py::getattr(storage, handle_name_)).cast<size_t>();
-    if (std::max(offset_, tensor_offset_) > kLastOffset || users_of(handle_of(storage)) != users)
+    if (std::max({offset_, tensor_offset_, storage_offset_}) > kLastOffset ||
+        users_of(handle_of(storage)) != users)
       names.attr("refuse_storage_layout")();
 
     if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
@@ -112,6 +116,12 @@ class StorageLayout {
   std::optional<size_t> materializer_flag;
 
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
+
+  // Of a tensor's storage, with no Python object made for that. Null if it has none.
+  const StorageMemory* memory_under(py::handle tensor) const {
+    void* const handle = storage_under(tensor);
+    return handle ? &memory_at(handle) : nullptr;
+  }
 
   // PyTorch's own object, on which the next two are quick.
   void* handle_of(py::handle storage) const {
@@ -197,6 +207,9 @@ class StorageLayout {
   void* impl_of(py::handle tensor) const {
     return *reinterpret_cast<void**>(reinterpret_cast<char*>(tensor.ptr()) + tensor_offset_);
   }
+  void* storage_under(py::handle tensor) const {
+    return *reinterpret_cast<void**>(static_cast<char*>(impl_of(tensor)) + storage_offset_);
+  }
   // The count follows the pointer to the virtual table. It is polled too often to ask Python for it.
   static size_t users_of(void* handle) {
     return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(handle) + sizeof(void*)),
@@ -204,7 +217,7 @@ class StorageLayout {
   }
 
   py::object handle_name_, is_private_file_;
-  size_t offset_ = 0, tensor_offset_ = sizeof(PyObject);
+  size_t offset_ = 0, tensor_offset_ = sizeof(PyObject), storage_offset_ = 0;
   void (*slice_deleter_)(void*) = nullptr;
   void (*lender_deleter_)(void*) = nullptr;
   std::vector<void*> lender_kinds_;

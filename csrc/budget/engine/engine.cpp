@@ -13,7 +13,7 @@ Bytes sum_of(const ByKind& kinds) { return std::accumulate(kinds.begin(), kinds.
 
 void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
-  const Stream stream = client_.stream();
+  const Stream stream = passive_ ? passive_->stream : client_.stream();
   if (recording_) recording_->note_new_id(buffer);
   if (borrowed_.count(buffer)) take_borrowed(buffer);
   if (origin == Origin::kBlank) return admit(buffer, bytes, kOther, stream, false);
@@ -240,8 +240,8 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
 void Engine::follow_plan(Recording::Entry& next) {
   PlanFollower& follower = mover_.follower;
   std::vector<Recording::Entry>& entries = recording_->entries;
-  follower.follow(plans_.match(follower.plan(), *recording_, next), static_cast<int>(entries.size()),
-                  *recording_, store_.state());
+  follower.follow(recording_->has_gap ? nullptr : plans_.match(follower.plan(), *recording_, next),
+                  static_cast<int>(entries.size()), *recording_, store_.state());
   if (!follower.is_new()) return;
   // Planning is no part of any op or stall.
   if (!entries.empty()) {
@@ -310,6 +310,7 @@ std::optional<Engine::Reading> Engine::read_peak() {
   const Bytes surely = known || now->peak > before->peak ? most : at_ends;
   meter_.note_level(surely);
   peak_since_request_ = std::max(peak_since_request_, surely);
+  peak_since_sample_ = std::max(peak_since_sample_, surely);
   return Reading{most, surely, before->current};
 }
 

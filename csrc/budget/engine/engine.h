@@ -83,6 +83,24 @@ class Engine {
   // Measures and plans the step, if that has not been done.
   Summary summarise(const EndedStep& step);
 
+  // For the passive mode; see passive.cpp.
+  // Comes at most once in a step, and at the same point in every step of a kind.
+  void begin_sampling();
+  // Whether the step is passive, or is being recorded as the reference of passive steps.
+  bool is_sampling() const { return records_samples_ || passive_; }
+  bool is_passive() const { return passive_.has_value(); }
+  // `details` is a hash of what the front end is about to do. Returns true if the step is passive, and that
+  // can be skipped. The last sample must differ from all others, and come just before `end_step`.
+  bool sample(uint64_t details);
+  // The program has let go of a graph with no backward pass. A passive step can ask whether its reference
+  // did.
+  void note_dropped_graph() { recording_->has_dropped_graph = true; }
+  bool expects_dropped_graph() const { return recording_->reference->has_dropped_graph; }
+  // Steps that follow this one are not to be passive.
+  void drop_samples();
+  // Comes once the front end has added its saved buffers, and before any other call but `add_state`.
+  void end_passive();
+
   // For a front end that recomputes; see replays.cpp.
   // Once the step has saved a buffer: returns whether its calls are wanted, and if so takes them from `log`.
   bool begin_calls(std::shared_ptr<CallLog> log);
@@ -125,6 +143,11 @@ class Engine {
     std::optional<Bytes> unexpected_peak{};
   };
 
+  struct Passive {
+    size_t samples;  // that have been confirmed
+    Stream stream;
+  };
+
   // `details` is a hash of a request's arguments, or one of these.
   static constexpr uint64_t kEnd = ~uint64_t{0}, kResume = kEnd - 1, kPause = kEnd - 2;
   uint64_t signature_of_request(uint64_t details) const;
@@ -134,6 +157,7 @@ class Engine {
   // Returns false, and stops following, if the step has departed from its reference.
   bool repeat_request(uint64_t details, const std::vector<Use>& uses = {});
   bool repeat_move(const Recording::PlacedMove& move);
+  bool reads_level_at(size_t place, size_t places) const;
   bool confirm_level(const Usage& expected);
   void stop_following(bool is_whole = false);
 
@@ -200,8 +224,10 @@ class Engine {
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;
   uint64_t request_signature_ = 0;
-  Bytes peak_since_request_ = 0;
+  Bytes peak_since_request_ = 0, peak_since_sample_ = 0;
+  bool records_samples_ = false;
   std::optional<Following> following_;
+  std::optional<Passive> passive_;             // only while following
   std::shared_ptr<CachedPlan> departed_from_;  // in this step
   EndedStep last_;
 };

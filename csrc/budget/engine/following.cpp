@@ -44,9 +44,14 @@ void Engine::start_following() {
   const std::vector<Recording::Request>& known = plan->reference->requests;
   if (done > known.size() || known[done - 1].signature != request_signature_) return;
   client_.while_waiting([&] { plan->reference->measure(); });
+  drop_samples();
   following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2,
                 recording_->requests.back().before.ever_allocated - known[done - 1].before.ever_allocated};
   recording_->begin_following(plan->reference);
+}
+
+bool Engine::reads_level_at(size_t place, size_t places) const {
+  return policy_.is_on_cpu || place + 1 == places || place % (1 + places / kGpuReadingsInStep) == 0;
 }
 
 // Whether the device's memory is as it was in the reference, and has stayed within the budget.
@@ -94,8 +99,7 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
   const auto is_served = [&] {
     if (place == known.size() || known[place].signature != signature) return false;
     const Recording::Request& request = known[place];
-    const bool reads =
-        policy_.is_on_cpu || details == kEnd || place % (1 + known.size() / kGpuReadingsInStep) == 0;
+    const bool reads = details == kEnd || reads_level_at(place, known.size());
     if (reads && !confirm_level(request.before)) return false;
     const Bytes moved_before = recording_->moved_bytes;
     const bool has_moved = std::all_of(request.moves.begin(), request.moves.end(), [&](const auto& move) {
@@ -133,7 +137,8 @@ void Engine::stop_following(bool is_whole) {
 
   // The current op is recorded from here on.
   Recording::Entry& op = recording_->entries.back();
-  level_from_pauses_ = store_.resident_bytes() - op.resident;
+  // A passive step has left its gradients outside the buffers, where the reference had them inside.
+  level_from_pauses_ = recording_->was_passive ? 0 : store_.resident_bytes() - op.resident;
   sure_other_ = op.other_bytes - op.uncertainty;
   if (followed.unexpected_peak && (pauses_ == 0 || *followed.unexpected_peak > meter_.ceiling())) {
     const bool is_op_s_own = is_exact && op.replay_peak <= op.other_at_start;

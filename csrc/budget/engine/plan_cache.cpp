@@ -136,9 +136,17 @@ bool PlanCache::wants_calls(const CachedPlan* current, const Recording& step) co
              });
 }
 
+bool PlanCache::has_other_kind_beginning_as(const Recording& step, const CachedPlan& current) const {
+  return std::any_of(plans_.begin(), plans_.end(), [&](const std::shared_ptr<CachedPlan>& cached) {
+    return cached.get() != &current && (cached->runs >= 2 || !cached->fits) &&
+           begins_with(*cached, step.entries.size() - 1, step.entries.back()) &&
+           starts_near(*cached, step.baseline);
+  });
+}
+
 std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& recording) {
   const size_t count = recording->entries.size();
-  if (!recording->complete || count == 0) return entry_for(recording, limits_.budget);
+  if (!recording->complete || recording->has_gap || count == 0) return entry_for(recording, limits_.budget);
   const Recording::Entry& last = recording->entries.back();
   const auto is_like = [&](const auto& cached) {
     return cached->ops() == count && begins_like(*cached, count - 1, last);
@@ -167,7 +175,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   }
   if (runs > 2) {
     plans_.front()->growth = repeated->growth;
-    note_growth(*plans_.front(), *recording);
+    if (!recording->was_passive) note_growth(*plans_.front(), *recording);
   }
   return repeated;
 }

@@ -29,6 +29,7 @@ struct CachedPlan {
   std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning without swapping does worse
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
   bool fits = false, uses_last_resorts = false;
+  bool has_departed_passively = false;  // then no run is passive until the next plan
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // what the ops took in all, in the latest few runs that were timed
   std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first
@@ -59,6 +60,8 @@ class PlanCache {
                                     const Recording::Entry& next);
   // Whether a step that has come so far, with this plan or none, should write down its calls.
   bool wants_calls(const CachedPlan* current, const Recording& step) const;
+  // Whether the step could still turn out to be of another kind that recurs, or that does not fit.
+  bool has_other_kind_beginning_as(const Recording& step, const CachedPlan& current) const;
   // Takes a finished step. Returns the entry that it repeated, or a new one.
   std::shared_ptr<CachedPlan> insert(const std::shared_ptr<Recording>& recording);
   // Makes the forecast, unless there is one.

@@ -111,6 +111,23 @@ void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes exc
   op_is_open = true;
 }
 
+void Recording::take_buffers_of_reference() {
+  for (size_t number = lives_.size(); number < reference->lives_.size(); ++number)
+    ids.push_back(-1), lives_.push_back({reference->lives_[number].bytes, 0});
+}
+
+void Recording::take_ops_of_reference(size_t ops) {
+  for (size_t op = entries.size(); op < ops; ++op)
+    entries.push_back({static_cast<const Figures&>(reference->entries[op])});
+  saved_so_far = entries.back().saved_so_far;
+  if (was_passive) std::copy(reference->lives_.begin(), reference->lives_.end(), lives_.begin());
+}
+
+bool Recording::has_moves() const {
+  return std::any_of(requests.begin(), requests.end(),
+                     [](const Request& each) { return !each.moves.empty(); });
+}
+
 void Recording::count_untimed(const std::vector<std::shared_ptr<Copy>>& copies) {
   for (const std::shared_ptr<Copy>& copy : copies) moved_bytes += copy->outward ? copy->bytes : 0;
 }

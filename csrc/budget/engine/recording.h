@@ -104,6 +104,13 @@ class Recording {
     std::vector<Place> freed{};  // the borrowed buffers that were found to be free before the next request
   };
 
+  // What a passive step has to confirm at one hook; see passive.cpp.
+  struct Sample {
+    uint64_t details;
+    Usage before;  // the peak is that since the sample before
+    size_t ops;    // that had begun
+  };
+
   void add_buffer(Id id, Bytes bytes);
   void note_new_id(Id id) { first_new_id = first_new_id.value_or(id), ++new_ids; }
   void remove_buffer(Id id);
@@ -119,11 +126,15 @@ class Recording {
   // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
   void begin_following(std::shared_ptr<Recording> earlier_run);
   void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
+  // A passive step stands in the reference's buffers for its own, and later its ops, up to so many.
+  void take_buffers_of_reference();
+  void take_ops_of_reference(size_t ops);
   void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
   // From here to the end the step only waits for copies.
   void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
   void finish(cuda::Queue queue) { ended_.set(queue); }
   Peaks peaks() const;
+  bool has_moves() const;
   bool has_calls() const { return calls || earlier || (measured_ && measured_->calls); }
   // Waits for the step's work and copies.
   const Measured& measure();
@@ -131,6 +142,12 @@ class Recording {
 
   std::vector<Entry> entries;
   std::vector<Request> requests;
+  std::vector<Sample> samples;
+  size_t ops_before_samples = 0;
+  bool has_dropped_graph = false;  // see Engine::note_dropped_graph
+  bool was_passive = false;        // to its end
+  // It departed from the passive mode. Its buffers are then numbered as no other step's, so it has no plan.
+  bool has_gap = false;
   std::vector<Id> ids;                  // the buffers, by number
   std::unordered_map<Id, int> numbers;  // while the step runs: of those that are alive
   // These three are given up once it has been measured. An `earlier` run of the same step lends its calls,

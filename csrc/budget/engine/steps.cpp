@@ -27,11 +27,12 @@ void Engine::end_step(Ending ending, Bytes request) {
   const bool has_evicted_all = ran_out_, shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
   ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
   bool was_followed = false;
+  records_samples_ = false;
   std::exception_ptr failure;
   try {
     strict_ = false;
     store_.use_current_stream();
-    was_followed = is_following() && repeat_request(kEnd);
+    was_followed = is_following() && (recording_->was_passive || repeat_request(kEnd));
     stop_following(was_followed);
     end_pause();
     // The optimizer may have stepped by now, and an error must mean that it has not.
@@ -40,7 +41,7 @@ void Engine::end_step(Ending ending, Bytes request) {
     if (!succeeded) overrun_.reset();
     if (shows_ceiling) meter_.note_out_of_memory(request, mover_.follower.plan() != nullptr);
     uses_.locked.clear();
-    if (succeeded) admit_borrowed({}, {}, OpKind::kSave);
+    if (succeeded && !recording_->was_passive) admit_borrowed({}, {}, OpKind::kSave);
     uses_.end_finished();
     if (const size_t ops = recording_->entries.size();
         succeeded && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
@@ -80,6 +81,7 @@ void Engine::end_step(Ending ending, Bytes request) {
   } else if (plan == last_.plan && !was_followed && !has_evicted_all && !plan->refusal && !overrun_ &&
              (!meter_.usage() || meter_.reached() <= meter_.ceiling())) {
     plan->reference = ended;
+    if (ended->has_moves()) ended->samples.clear();
   }
   min_budget_so_far_ = std::max(min_budget_so_far_, ended->peaks().min_budget);
   if (store_.host().tier()) store_.host().tier()->expect_direct_use();

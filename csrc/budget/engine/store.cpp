@@ -73,6 +73,13 @@ Bytes Store::absent_bytes() const {
   return total;
 }
 
+bool Store::is_at_rest() const {
+  return streams_.size() == 1 && std::all_of(buffers_.begin(), buffers_.end(), [](const auto& each) {
+           const Buffer& buffer = each.second;
+           return buffer.resident && !buffer.prefetched && (buffer.is_state || !buffer.has_host_copy());
+         });
+}
+
 // Work in the old stream may still use a host copy, so later copies wait for that stream too.
 void Store::use_current_stream() {
   const Stream stream = client_.stream();

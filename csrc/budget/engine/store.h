@@ -103,6 +103,10 @@ class Store {
   // room; returns its bytes.
   Bytes close();
 
+  // Whether all buffers are resident, and using one would take no bookkeeping: there is no copy to wait for
+  // or to drop, and no other stream to order it with.
+  bool is_at_rest() const;
+
   IdleQueue& idle() { return idle_; }
   // The absent buffers that have contents, least recently used first. State is never among them.
   const ByAge& absent() const { return absent_; }

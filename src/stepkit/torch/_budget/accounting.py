@@ -82,9 +82,11 @@ class MemoryAccounting:
         for optimizer in optimizers:
             self._see_optimizer(optimizer)
 
-    def end_step(self) -> StepFigures:
+    def end_step(self) -> None:
         self._gradient_hooks.cancel()
         self._node_hooks.cancel()
+
+    def figures(self) -> StepFigures:
         return StepFigures(
             self.step.saved_by_layer(),
             self.names,

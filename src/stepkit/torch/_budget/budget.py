@@ -299,9 +299,11 @@ class Budget(Swapping):
 
     def _end_step(self, error: type[BaseException] | None, request: int = 0) -> None:
         assert self._state
+        was_passive = False
         try:
             if self._recomputer:
                 self._recomputer.end_step(succeeded=error is None)
+            was_passive = self._step.finish(succeeded=error is None)
         except BaseException as failure:
             error, request = type(failure), 0
             raise
@@ -313,7 +315,9 @@ class Budget(Swapping):
                 self._step.end()
                 if self._weights:
                     self._weights.unhook_gradients()
-                self._figures = self._accounting.end_step()
+                self._accounting.end_step()
+                if not was_passive:  # a passive step has the figures of the one before it
+                    self._figures = self._accounting.figures()
                 if self._recomputer:
                     changes = self._recomputer.chunker.end_step() + self._recomputer.cutter.end_step()
                     self._figures = self._figures._replace(approximations=changes)

@@ -80,6 +80,10 @@ class Recomputer:
         self.begin_trial, self.end_trial = verifier.begin_call, verifier.end_call
         self._patches = Subscription()
 
+    @property
+    def sees_calls(self) -> bool:
+        return self._mode.is_on
+
     def begin_step(self) -> None:
         if self.tape.distrust_suspects():
             self._verifier.forget()

@@ -185,6 +185,9 @@ class UpdateHooks:
         self._state.memory.refuse_capture()
         self._failure, self._made = None, 0
         self.adopt()
+        if not self._state.swapper.in_step:  # a passive step has not given its gradients to the engine
+            weights = (p for group in optimizer.param_groups for p in group["params"])
+            self._state.adopt_gradients(filter(self._state.knows, weights))
         if compiled or not self._sliceable:
             # Nothing says what such an update takes, so assume Adam's state and one temporary.
             parameters = (p for group in optimizer.param_groups for p in group["params"])

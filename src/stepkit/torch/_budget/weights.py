@@ -100,6 +100,9 @@ class WeightHooks:
             id(p) for module in scripted for p in module.parameters(recurse=False)
         )
 
+    def adopt_gradients(self) -> None:
+        self._state.adopt_gradients(filter(self._state.knows, self._model.parameters()))
+
     def _let_go_of(self, parameters: Iterable[Tensor]) -> None:
         for parameter in filter(self._state.knows, parameters):
             self._state.forget(parameter)

@@ -137,7 +137,8 @@ class _DataProperty(property):
 
 
 def wrap_data(found: Any) -> property:
-    return _DataProperty(found.__get__, _core.followed_by(found.__set__, _after_new_data))
+    setter = _core.followed_by(_core.after_detaching_saves(found.__set__), _after_new_data)
+    return _DataProperty(found.__get__, setter)
 
 
 def wrap_register_hooks(found: Any) -> Any:

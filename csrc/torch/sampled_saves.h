@@ -1,0 +1,69 @@
+// The tensors that autograd has saved since a step began sampling. See budget/engine/passive.cpp.
+//
+// A passive step keeps each tensor as autograd gave it, which is much quicker than detaching it. But a node's
+// own output then refers to that node and is kept by it, and it would follow a later `tensor.data = ...`. So
+// the tensors are detached as soon as the step departs, ends, or gives any tensor new data.
+#pragma once
+
+#include "torch/storage.h"
+
+namespace stepkit::torch {
+
+class SampledSaves {
+ public:
+  struct Save {
+    // Makes it as an active step would have. Returns the tensor that it has let go of, if any.
+    virtual py::object detach() = 0;
+    virtual KeptView& view() = 0;
+    Address layer = 0;
+    size_t place = SIZE_MAX;
+
+   protected:
+    ~Save() = default;
+  };
+
+  explicit SampledSaves(py::object without_transforms) : without_transforms_(std::move(without_transforms)) {
+    all().insert(this);
+  }
+  SampledSaves(const SampledSaves&) = delete;
+  ~SampledSaves() { all().erase(this); }
+
+  void add(Save& save) { save.place = saves_.size(), saves_.push_back(&save), ++alive_; }
+  // Takes any save, and returns whether it was one of these.
+  bool remove(const Save& save) {
+    if (save.place >= saves_.size() || saves_[save.place] != &save) return false;
+    return saves_[save.place] = nullptr, --alive_, true;
+  }
+  void clear() { saves_.clear(), detached_ = 0, alive_ = 0; }
+  int64_t alive() const { return alive_; }
+  // The oldest comes first. Those that have died are null.
+  const std::vector<Save*>& saves() const { return saves_; }
+
+  // Any of them may die meanwhile, with a graph that only kept itself alive.
+  void detach_all() {
+    if (alive_ == 0 || detached_ == saves_.size()) return;
+    const OutsideCompiler untraced;
+    const OutsideModes unrecorded;
+    const Entered untransformed(invoke(without_transforms_));
+    while (detached_ < saves_.size()) {
+      if (Save* const save = saves_[detached_++]) save->detach();
+    }
+  }
+  static void detach_in_all_steps() {
+    for (SampledSaves* const each : std::set(all())) all().count(each) ? each->detach_all() : void();
+  }
+
+ private:
+  // It is leaked, since budgets are freed until the process ends.
+  static std::set<SampledSaves*>& all() {
+    static auto& instances = *new std::set<SampledSaves*>;
+    return instances;
+  }
+
+  const py::object without_transforms_;
+  std::vector<Save*> saves_;
+  size_t detached_ = 0;
+  int64_t alive_ = 0;
+};
+
+}  // namespace stepkit::torch
