@@ -171,6 +171,8 @@ HandleRef State::refresh(py::handle tensor, budget::Kind kind) {
     if (storage_of(tensor).is(record->object) && !is_outdated(*record)) return record->add(tensor), known;
     record->remove(tensor);
   }
+  // Optimizers count steps in scalars, which would be asked about again in every step.
+  if (is_plain_tensor(tensor) && to_int(py::getattr(tensor, attribute().ndim)) == 0) return nullptr;
   if (!storages_->memory.attr("can_adopt")(tensor).cast<bool>()) return nullptr;
   const py::object storage = storage_of(tensor);
   HandleRef handle = storages_->find(storage);

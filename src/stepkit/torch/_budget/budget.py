@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -149,7 +149,7 @@ class Budget(Swapping):
 
     def _place_state(self) -> None:
         """With no `device`, a model that fits waits for the first step: the program may yet move it."""
-        index, parameters = self._choose_device(), self._parameters()
+        index, parameters = self._choose_device(), list(self._parameters())
         size = sum(p.numel() * p.element_size() for p in parameters if not is_lazy(p))
         overflows = self._model is not None and size > self._sizes[0].on(index)
         if self._device is not None or overflows:
@@ -158,10 +158,10 @@ class Budget(Swapping):
             self._weights.adopt()
             self._weights.prepare_for_holders(parameters)
 
-    def _parameters(self) -> list[torch.Tensor]:
+    def _parameters(self) -> Iterable[torch.Tensor]:
         if self._model is not None:
-            return list(self._model.parameters())
-        return [p for each in self._optimizers() for group in each.param_groups for p in group["params"]]
+            return self._model.parameters()
+        return (p for each in self._optimizers() for group in each.param_groups for p in group["params"])
 
     def _optimizers(self) -> list[Any]:
         return [] if self._optimizer is None else [self._optimizer]
@@ -221,14 +221,17 @@ class Budget(Swapping):
     def _choose_device(self) -> int:
         if self._device is not None:
             return self._device
-        if parameters := self._parameters():
-            return resolve(self._name, next((p.device for p in parameters if p.is_cuda), "cpu"))
         # Another framework may be on a GPU while PyTorch is not.
-        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        return resolve(self._name, None if on_gpu else "cpu")
+        if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return CPU
+        device = None
+        for parameter in self._parameters():
+            if (device := parameter.device).type == "cuda":
+                return resolve(self._name, device)
+        return CPU if device else resolve(self._name, None)
 
     def _move_to(self, index: int, take_from_cpu: bool = False) -> None:
-        memory, parameters = self._memory_on(index), self._parameters()
+        memory, parameters = self._memory_on(index), list(self._parameters())
         takes = take_from_cpu and self._model is not None and any(map(memory.is_on_host, parameters))
         if parameters and not takes and all(p.device != memory.device for p in parameters):
             raise ValueError(

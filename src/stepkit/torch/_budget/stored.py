@@ -15,11 +15,12 @@ from .._compat import private, sharding
 # A smaller buffer or scale stays on the device: moving it would take more time than its room is worth.
 _SMALLEST_EXTRA = 16 << 10
 _DEEPEST_ATTRIBUTE = 3  # as in weight.quant_state.state2.absmax
+_PLAIN_TYPES = Tensor, nn.Parameter
 _NOT_SEARCHED = nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType
 
 
 def is_subclass(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and type(tensor) not in (Tensor, nn.Parameter)
+    return type(tensor) not in _PLAIN_TYPES and isinstance(tensor, Tensor)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -52,6 +53,8 @@ def has_subclass_weight(module: nn.Module) -> bool:
 
 def extras_of(module: nn.Module) -> list[Tensor]:
     """The module's own large tensors that are not its parameters: buffers, inner tensors and scales."""
+    if not (private.own_buffers(module) or has_subclass_weight(module)):
+        return []
     found = [
         part for each in private.own_buffers(module).values() if each is not None for part in unwrapped(each)
     ]

@@ -49,15 +49,14 @@ def _new_state_per_byte(optimizer: Optimizer, group: dict[str, Any]) -> int:
 
 
 def _shards(tensor: Any) -> int:
-    if not sharding.is_dtensor(tensor):
-        return 1
     sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
+def _bytes(tensor: Tensor) -> int:
     """A DTensor counts as an even shard, so that all ranks cut alike: an update may have collectives."""
-    return sum(-(-tensor.numel() // _shards(tensor)) * tensor.element_size() for tensor in tensors)
+    is_sharded = type(tensor) is not Parameter and sharding.is_dtensor(tensor)
+    return (-(-tensor.numel() // _shards(tensor)) if is_sharded else tensor.numel()) * tensor.element_size()
 
 
 def _inseparable(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
@@ -192,7 +191,7 @@ class UpdateHooks:
             # Nothing says what such an update takes, so assume Adam's state and one temporary.
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             coming = sum(
-                _bytes([p]) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
+                _bytes(p) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
             )
             self._state.swapper.before_update(0, coming if self._state.memory.usage else 0)
             return None
@@ -223,9 +222,15 @@ class UpdateHooks:
         most = self._state.budget // (_SLICES_IN_BUDGET * (2 if maps_pages else 1))
         per_byte = _new_state_per_byte(self._optimizer, group)
         part = _Slice()
-        for together in _inseparable([p for p in group["params"] if p.grad is not None]):
-            new = _bytes(p for p in together if not self._optimizer.state.get(p))
-            own = new if is_fused(self._optimizer, group) and not maps_pages else _bytes(together)
+        counts_all = maps_pages or not is_fused(self._optimizer, group)
+        parameters = [p for p in group["params"] if p.grad is not None]
+        is_cut = sum(map(_bytes, parameters)) > most
+        for together in _inseparable(parameters) if is_cut else ([p] for p in parameters):
+            whole = new = 0
+            for p in together:
+                whole += (size := _bytes(p))
+                new += 0 if self._optimizer.state.get(p) else size
+            own = whole if counts_all else new
             if part.parameters and own and part.size + own > most:
                 yield part
                 part = _Slice()
