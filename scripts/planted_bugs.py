@@ -71,6 +71,21 @@ BUGS = {
         "  if (op != SIZE_MAX) return 0;\n  if (ran_out_)",
         "swap_models cuda and test_models and not managed",
     ),
+    "a passive step that keeps its graph alive": Bug(
+        "csrc/torch/passive.cpp", "    sampled_.detach_all();\n", "", "passive is_freed"
+    ),
+    "a passive step whose outputs follow new data": Bug(
+        "csrc/torch/saved_tensors.cpp",
+        "SampledSaves::detach_in_all_steps(), ",
+        "",
+        "passive as_autograd_does",
+    ),
+    "a passive step that never gives up its gradients": Bug(
+        "csrc/torch/passive.cpp",
+        "backward_passes > passes_before_step_",
+        "backward_passes < passes_before_step_",
+        "passive departs_in_backward",
+    ),
     "any driver will do": Bug(
         "csrc/cuda/inventory.cpp", "driver_version < kOldestDriver", "driver_version < 0", "driver old", False
     ),

@@ -307,3 +307,22 @@ def test_a_plan_swaps_where_logging_its_calls_would_cost_more(on, small_calls, r
     report = run.reports[-1]
     assert (report.recomputed_bytes > report.moved_bytes) == recomputes
     assert recomputes or report.recomputed_bytes == 0 < report.moved_bytes
+
+
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+def test_a_plan_without_swapping_leaves_room_for_the_most_that_a_call_has_taken(on):
+    """The temporary is in run 3 alone, and the plan for run 5 on is made from run 4."""
+
+    def middle(x, layer):
+        if layer in greedy_layers:
+            torch.ones(8 * x.numel())
+        return x
+
+    def step(model, batch, block, number):
+        greedy_layers[:] = model.layers[-1:] if number == 2 and isinstance(block, MemoryBudget) else []
+        return plain_step(model, batch, block, number)
+
+    greedy_layers = []
+    (run,) = on.compare(layers(middle, depth=12), step, shares=(0.4,), steps=7, swap=False)
+    assert run.reports[2].overshoot_bytes > 0
+    assert [report.moved_bytes for report in run.reports[4:]] == [0] * 3

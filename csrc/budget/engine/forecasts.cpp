@@ -15,6 +15,8 @@ constexpr double kUnmeasuredGbPerS = 10;
 
 // With its own run, a plan takes the machine's speed from five.
 constexpr size_t kMostEarlierTimes = 4;
+// Logging is quicker than its estimate in a step of tiny calls, so no more of a run's time is put down to it.
+constexpr double kMostLoggingShare = 0.25;
 // A scaled plan is made while its step waits, and serves only that step.
 constexpr double kEffortOfScaledPlans = 0.1;
 
@@ -41,10 +43,6 @@ double work_ms_of(const Trace& trace) {
 double undragged_share(const Trace& trace, double drag_ms) {
   const double total_ms = work_ms_of(trace);
   return total_ms > 0 ? std::max(1 - drag_ms / total_ms, 0.5) : 1;
-}
-
-double undragged_share(const Measured& run, double drag) {
-  return undragged_share(run.trace, drag * std::max(run.timeline.copying_ms() - run.timeline.stall_ms, 0.0));
 }
 
 // A shared machine's speed wanders, so a run's times are scaled to the median of its own and earlier runs'.
@@ -86,10 +84,19 @@ std::vector<double> PlanCache::latest_work_ms(const CachedPlan& cached) const {
   std::vector<double> times = cached.earlier_work_ms;
   for (const std::shared_ptr<Recording>& run : {cached.recording, cached.reference}) {
     if (!run || !run->if_measured()) continue;
-    times.push_back(work_ms_of(run->if_measured()->trace) * undragged_share(*run->if_measured(), drag()));
+    times.push_back(work_ms_of(run->if_measured()->trace) * own_work_share(*run->if_measured()));
     if (times.size() > kMostEarlierTimes) times.erase(times.begin());
   }
   return times;
+}
+
+// The share of a run's ops' time that is left without the drag of its copies and the logging of its calls.
+double PlanCache::own_work_share(const Measured& run) const {
+  const double copying_ms = std::max(run.timeline.copying_ms() - run.timeline.stall_ms, 0.0);
+  const double share = undragged_share(run.trace, drag() * copying_ms),
+               work_ms = share * work_ms_of(run.trace);
+  if (!policy_.is_on_cpu || !run.was_logged || !(work_ms > 0)) return share;
+  return share * (1 - std::min(run.calls->logging_ms / work_ms, kMostLoggingShare));
 }
 
 // On the CPU a copy shares the memory's bandwidth with the step. With no core to spare it also delays one
@@ -137,7 +144,7 @@ void PlanCache::prepare(CachedPlan& cached) {
 
 void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& measured) {
   const Link link = cached.link = update_link(measured.traffic);
-  const double share = undragged_share(measured, link.drag);
+  const double share = own_work_share(measured);
   for (Op& op : trace.ops) op.ms *= share;
   scale_to_usual_speed(trace, cached.earlier_work_ms);
   if (cached.fits) trace.calls.clear();
@@ -199,6 +206,10 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
   } else if (cached.recording->has_uncounted_growth) {
     forecast = postpone_fetches(trace, std::move(*forecast), limits, link);
+  }
+  if (policy_.is_on_cpu && measured.calls && (cached.calls || cached.runs < 2)) {
+    const double most_ms = work_ms_of(whole) * kMostLoggingShare / (1 - kMostLoggingShare);
+    forecast->logging_ms = std::min(measured.calls->logging_ms, most_ms);
   }
   cached.uses.assign(trace.sizes.size(), {-1, -1});
   for (size_t op = 0; op < trace.ops.size(); ++op) {

@@ -95,6 +95,7 @@ class PlanCache {
                                     const Recording::Entry& next);
   void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured);
   std::vector<double> latest_work_ms(const CachedPlan& cached) const;
+  double own_work_share(const Measured& run) const;
   double drag() const;
   Link update_link(const Traffic& traffic);
 

@@ -204,6 +204,7 @@ void Recording::measure_calls(Measured& result) {
       return start_ms[op] + own_ms(entries[op], moment.mark, static_cast<size_t>(moment.pauses));
     };
     result.calls = std::make_shared<CallIndex>(add_calls(*calls, ids, work_ms, trace));
+    result.was_logged = true;
     const CallIndex* const known = before ? before->calls.get() : nullptr;
     for (size_t c = 0; known && c < std::min(trace.calls.size(), known->sources.size()); ++c) {
       const auto source = static_cast<size_t>(known->sources[c]);

@@ -29,6 +29,7 @@ struct Measured {
   double forward_ms;
   double planning_ms;
   std::shared_ptr<const CallIndex> calls;  // null if the trace has none
+  bool was_logged = false;                 // if not, any calls are an earlier run's
 };
 
 // An op lasts from one call of the engine to the next. Buffers are numbered as in the trace: first those that

@@ -8,9 +8,10 @@ struct Forecast {
   Plan plan;
   Timeline timeline;  // simulated
   double lower_bound_ms;
-  double drag_ms = 0;  // by which copies slow the ops, beyond the stalls
+  double drag_ms = 0;     // by which copies slow the ops, beyond the stalls
+  double logging_ms = 0;  // to write the calls down, where the trace's times leave that out
 
-  double predicted_ms() const { return timeline.total_ms + drag_ms; }
+  double predicted_ms() const { return timeline.total_ms + drag_ms + logging_ms; }
 };
 
 // Keeps, swaps or recomputes each buffer. If it may swap, it throws BudgetError only if some op's buffers and
