@@ -227,7 +227,7 @@ std::pair<int64_t, int64_t> count_copies(Swapper& swapper, const Handle& handle)
 // Comes before a part of an update, which will take `coming` bytes. The last part made `made` bytes of state.
 // For `indivisible`, see Engine::note_divisible.
 void before_update(Swapper& swapper, Bytes made, Bytes coming, double indivisible) {
-  if (swapper.sample(mix_hash(0, coming))) return;
+  if (swapper.sample(static_cast<uint64_t>(coming))) return;
   const Exclusive engine(swapper);
   engine->note_avoidable(made);
   engine->use({}, OpKind::kUpdate, coming);

@@ -1,4 +1,5 @@
 // The step's part in the passive mode: see budget/engine/passive.cpp.
+#include "torch/graph.h"
 #include "torch/step.h"
 
 namespace stepkit::torch {
@@ -16,7 +17,8 @@ void Step::begin_sampling() {
   skips_gradients_ = weights_ && is_passive();
 }
 
-// For work that a passive step could not make up for later.
+// For work that a passive step could not make up for later. A passive step departs, and a recorded one will
+// have no passive followers.
 void Step::require_active() {
   if (swapper_->engine().is_sampling()) Swapper::Exclusive(*swapper_)->drop_samples();
 }
@@ -39,6 +41,19 @@ bool Step::sample_save(py::handle tensor) {
     if (storage && is_tensors_memory(storage, *memory)) storages_->count(storage, *memory);
   }
   return is_skipped;
+}
+
+// Gradients can be made with no saved tensor between them, and so with no other sample.
+void Step::sample_backward(py::handle outputs) {
+  if (!weights_ || !swapper_->engine().is_sampling()) return;
+  Bytes leaf_bytes = 0;
+  for (const py::object& node : Graph(outputs).accumulators) {
+    const py::object leaf = py::getattr(node, variable_name_, py::none());
+    const StorageMemory* const memory =
+        is_plain_tensor(leaf) ? storages_->layout.memory_under(leaf) : nullptr;
+    leaf_bytes += memory ? memory->bytes : 1;
+  }
+  sample(Hook::kBackward, leaf_bytes);
 }
 
 bool Step::finish(bool succeeded) {
@@ -68,8 +83,8 @@ void Step::become_active() {
   if (failure) std::rethrow_exception(failure);
 }
 
-// The tensor that autograd gave may be gone, and with it what would tell an input from an activation. Both
-// are taken for activations, which move only once the program has let go of them.
+// An input is registered as an activation is, since the tensor that would tell them apart may be gone.
+// Neither moves before the program has let go of it.
 void Step::register_sampled_saves() {
   const CollectorPaused no_view_dies;
   const Swapper::Exclusive engine(*swapper_, Swapper::Exclusive::kStayingPassive);

@@ -17,6 +17,7 @@ class SampledSaves {
     virtual KeptView& view() = 0;
     Address layer = 0;
     size_t place = SIZE_MAX;
+    bool was_restored = false;
 
    protected:
     ~Save() = default;
@@ -49,6 +50,7 @@ class SampledSaves {
       if (Save* const save = saves_[detached_++]) save->detach();
     }
   }
+  // A graph that dies may take a budget with it, and so change the set.
   static void detach_in_all_steps() {
     for (SampledSaves* const each : std::set(all())) all().count(each) ? each->detach_all() : void();
   }

@@ -71,8 +71,8 @@ class SavedTensor final : public SampledSaves::Save {
     return PyCapsule_New(new SavedTensor(hooks, tensor), nullptr, [](PyObject* self) { delete &in(self); });
   }
 
-  py::object unpack(const Hooks& hooks) const {
-    const bool is_skipped = step_ && step_->sample_restore(layer);
+  py::object unpack(const Hooks& hooks) {
+    const bool is_skipped = step_ && step_->sample_restore(*this);
     const bool is_simple = view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
     if (is_skipped && is_simple && !view_->has_changed()) return view_->lend();
     const OutsideCompiler untraced;

@@ -331,6 +331,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
+    sample_backward(arguments.first());
     passes_.push_back({number, py::reinterpret_borrow<py::object>(arguments.first())});
     ++backward_passes;
     phase_ = "in backward";

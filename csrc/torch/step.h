@@ -40,7 +40,10 @@ class Step : public Subscriber {
   // For the passive mode; see passive.cpp.
   // These come before each save and each restore. If they return true, the engine is not to be told of it.
   bool sample_save(py::handle tensor);
-  bool sample_restore(Address saved_by) { return sample(Hook::kRestore) && (restored_ = saved_by, true); }
+  bool sample_restore(SampledSaves::Save& save) {
+    save.was_restored = true;
+    return sample(Hook::kRestore) && (restored_ = save.layer, true);
+  }
   // Whether saved tensors need not be detached yet.
   bool keeps_given_tensors() const { return is_passive() && !swapper_->engine().expects_dropped_graph(); }
   // These take every saved tensor.
@@ -48,7 +51,7 @@ class Step : public Subscriber {
     swapper_->engine().is_sampling() ? sampled_.add(save) : void();
   }
   void remove_sampled(const SampledSaves::Save& save) {
-    has_dropped_graph_ |= sampled_.remove(save) && passes_.empty();
+    has_dropped_graph_ |= sampled_.remove(save) && (passes_.empty() || !save.was_restored);
   }
 
   py::object module_call(py::handle module, const Arguments&, const Proceed& proceed) override;
@@ -95,11 +98,12 @@ class Step : public Subscriber {
     size_t number;
     py::object outputs;
   };
-  enum class Hook { kSave = 1, kRestore, kModuleCall, kEnd };
+  enum class Hook { kSave = 1, kRestore, kModuleCall, kBackward, kEnd };
 
   bool is_passive() const { return swapper_->engine().is_passive(); }
   void begin_sampling();
   bool sample(Hook hook, Bytes bytes = 0);
+  void sample_backward(py::handle outputs);
   void require_active();
   void become_active();
   void register_sampled_saves();
@@ -123,6 +127,7 @@ class Step : public Subscriber {
   const std::shared_ptr<Tape> tape_;
   const py::object parts_, is_autocast_on_, running_node_, is_ignored_, is_capturing_, are_hooks_enabled_,
       parameters_name_, children_name_;
+  const py::str variable_name_ = interned("variable");
   const Bytes budget_;
   py::object accounting_, weights_, recomputer_, layer_names_, special_layers_;  // null outside a step
   bool moves_casts_ = false;
@@ -135,7 +140,7 @@ class Step : public Subscriber {
   size_t count_ = 0, passes_before_step_ = 0;
   SampledSaves sampled_{storages_->without_transforms};
   bool has_tried_sampling_ = false;
-  bool has_dropped_graph_ = false;  // a sampled save has died outside backward
+  bool has_dropped_graph_ = false;  // a sampled save has died, and not by backward's use of it
   bool skips_gradients_ = false;    // a passive step neither hooks them nor gives them to the engine
   // The latest layers to return and to get a saved tensor back, and the one that is getting one back.
   Address left_ = 0, restored_ = 0;

@@ -326,3 +326,24 @@ def test_a_plan_without_swapping_leaves_room_for_the_most_that_a_call_has_taken(
     (run,) = on.compare(layers(middle, depth=12), step, shares=(0.4,), steps=7, swap=False)
     assert run.reports[2].overshoot_bytes > 0
     assert [report.moved_bytes for report in run.reports[4:]] == [0] * 3
+
+
+@pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+@pytest.mark.parametrize("kind", ["fits", "swaps"])
+@pytest.mark.parametrize("default", [None, "cpu"])
+def test_a_step_that_departs_in_a_device_s_block_does_not_leave_that_device_on(on, kind, default):
+    def step(model, batch, block, number):
+        with block:
+            loss = model(batch)
+            with torch.device("meta"):
+                for _ in range(2 * (number == 10)):
+                    torch.nn.Tanh()(model.layers[0].up.weight.exp().exp())
+            assert torch.ones(1).is_cpu
+            loss.backward()
+        return [loss.detach()]
+
+    torch.set_default_device(default)
+    try:
+        on.compare(layers(), step, steps=12, **KINDS[kind])
+    finally:
+        torch.set_default_device(None)

@@ -9,6 +9,7 @@ import torch
 from same_bits import Layers, layers, plain_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from stepkit.torch import MemoryBudget
 
@@ -28,9 +29,9 @@ def is_passive(block):
 class Program:
     """`odd(x, kept)` runs in one layer of one step. `passive` says whether each step still was at its end."""
 
-    def __init__(self, odd=None, layer=DEPTH - 1, **sizes):
+    def __init__(self, odd=None, layer=DEPTH - 1):
         self.odd, self.layer, self.passive, self.kept = odd, layer, [], []
-        self.build = layers(self.middle, **sizes)
+        self.build = layers(self.middle)
 
     def middle(self, x, layer):
         return self.odd(x, self.kept) if layer is self.odd_layer else x
@@ -93,34 +94,58 @@ def test_the_tensors_that_were_saved_before_a_departure_are_swapped(on, gives_mo
     assert run.reports[-1].moved_bytes == 0
 
 
-@pytest.mark.parametrize("layer", [DEPTH - 1, 2])
+@pytest.mark.parametrize("layer", [DEPTH - 1, DEPTH // 2, 0])
 def test_the_gradients_of_a_step_that_departs_in_backward_are_swapped(on, layer):
-    """They are most of the step's memory, and the program takes most of their room."""
-    gradient_bytes = DEPTH * 2 * 256 * 512 * 4
-
-    def keep_in_each_node(x, kept):
-        def keep(gradient):
-            kept.append(torch.ones(gradient_bytes // 4 // 16, device=gradient.device))
-
-        for _ in range(24):
-            (x := x.sin()).register_hook(lambda gradient: keep(gradient) if program.is_odd else None)
-        return x
+    """The weights and their gradients are most of the step's memory. The program takes more than the weights'
+    room, before the gradients are made, between them or after them.
+    """
+    weight_bytes, pieces = DEPTH * 2 * 256 * 512 * 4, 24
 
     class InBackward(Program):
+        def keep(self, gradient):
+            if self.is_odd:
+                self.kept.append(torch.ones(2 * weight_bytes // pieces // 4, device=gradient.device))
+
         def middle(self, x, own):
-            return keep_in_each_node(x, self.kept) if own is self.hooked else x
+            for _ in range(pieces if own is self.hooked else 0):
+                (x := x.sin()).register_hook(self.keep)
+            return x
 
         def step(self, model, batch, block, number):
             self.is_odd, self.hooked = number == ODD_STEP, model.layers[layer]
             return super().step(model, batch, block, number)
 
-    program = InBackward()
-    program.build = lambda: (Layers(program.middle, width=256), torch.randn(8, 256))
-    run = program.compare(on, share=2, gives_model=True)
+    if on.tier.name != "cpu":
+        pytest.skip("a GPU's count is read only a few times in a step")
+    (program := InBackward()).build = lambda: (Layers(program.middle, width=256), torch.randn(8, 256))
+    run = program.compare(on, share=0.2, gives_model=True)
     assert program.passive[ODD_STEP - 1 : ODD_STEP + 1] == [True, False]
-    # A GPU's count is read only a few times in a step, so there the departure is found later.
-    assert run.peaks[ODD_STEP] <= run.budget < run.plain_peaks[ODD_STEP] or on.tier.name != "cpu"
-    assert run.reports[ODD_STEP].moved_bytes > 0
+    assert run.peaks[ODD_STEP] <= run.budget < run.plain_peaks[ODD_STEP] - weight_bytes
+
+
+def test_weights_that_begin_to_train_with_no_new_saved_tensor_are_a_departure(on):
+    class Tables(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+            self.tables = nn.ParameterDict({f"t{n}": torch.randn(4096, 64) for n in range(12)})
+
+        def forward(self, x):
+            x = self[2](self[1](self[0](x)))
+            return sum((table[:8] for table in self.tables.values()), x).square().mean()
+
+    class Unfreezing(Program):
+        def step(self, model, batch, block, number):
+            model.tables.requires_grad_(number == ODD_STEP)
+            return super().step(model, batch, block, number)
+
+    (program := Unfreezing()).build = lambda: (Tables(), torch.randn(8, 64))
+    model, batch = (each.to(on.name) for each in program.build())
+    budget = on.budget(size := on.level() + 6 * 2**20, model)
+    for number in range(ODD_STEP + 1):
+        peak = on.watch_peak()
+        program.step(model, batch, budget, number)
+    assert program.passive[-2:] == [True, False]
+    assert peak() <= size + model.tables.t0.nbytes  # it may pass the budget by what one call allocates
 
 
 def give_an_output_new_data(x, kept):
@@ -250,6 +275,17 @@ def test_a_step_that_always_drops_a_graph_stays_passive(on, outputs):
     with budget:
         model(batch).backward()
         assert is_passive(budget)
+
+
+def test_a_step_that_always_drops_a_graph_in_backward_stays_passive(on):
+    def with_unused_branch(x):
+        x.exp()
+        return x.sin()
+
+    program = Program()
+    program.build = layers(lambda x, _: checkpoint(with_unused_branch, x, use_reentrant=True))
+    program.compare(on, share=4, steps=7)
+    assert program.passive[-2:] == [True, True]
 
 
 def test_a_dispatch_mode_sees_nothing_of_a_departure(on):

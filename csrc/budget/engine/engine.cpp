@@ -240,8 +240,9 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
 void Engine::follow_plan(Recording::Entry& next) {
   PlanFollower& follower = mover_.follower;
   std::vector<Recording::Entry>& entries = recording_->entries;
-  follower.follow(recording_->has_gap ? nullptr : plans_.match(follower.plan(), *recording_, next),
-                  static_cast<int>(entries.size()), *recording_, store_.state());
+  follower.follow(
+      recording_->has_departed_passively ? nullptr : plans_.match(follower.plan(), *recording_, next),
+      static_cast<int>(entries.size()), *recording_, store_.state());
   if (!follower.is_new()) return;
   // Planning is no part of any op or stall.
   if (!entries.empty()) {

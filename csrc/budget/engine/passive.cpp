@@ -1,7 +1,7 @@
 // The passive mode, for a followed step whose reference moved nothing. The front end then registers no saved
-// tensor and locks no weight. At each hook it only asks for a *sample*: the engine confirms that the hook and
-// the memory in use are as they were in the reference. At the first difference the front end registers all
-// that is alive, and the rest of the step runs with no plan.
+// tensor and locks no weight. At each hook it only takes a *sample* of the step: the engine confirms that the
+// hook and the memory in use are as they were in the reference. At the first difference the front end
+// registers all that is alive, and the rest of the step runs with no plan.
 #include "budget/engine/engine.h"
 
 namespace stepkit::budget {
@@ -20,8 +20,8 @@ void Engine::begin_sampling() {
   const bool is_comparable = !reference.samples.empty() && reference.ops_before_samples == ops &&
                              reference.inherited == recording_->inherited;
   // A passive step that departs loses its plan, so it has to be likely to be of this kind.
-  const bool is_expected = last_.plan == plan && !plan->has_departed_passively &&
-                           !plans_.has_other_kind_beginning_as(*recording_, *plan);
+  const bool is_expected =
+      last_.plan == plan && !plan->forbids_passive && !plans_.has_other_kind_beginning_as(*recording_, *plan);
   if (!is_comparable || !is_expected || !store_.is_at_rest()) return;
   recording_->take_buffers_of_reference();
   uses_.locked.clear();
@@ -58,7 +58,7 @@ void Engine::end_passive() {
   if (!passive_) return;
   const size_t ops = recording_->reference->samples[std::exchange(passive_, std::nullopt)->samples].ops;
   recording_->take_ops_of_reference(ops);
-  recording_->has_gap = mover_.follower.plan()->has_departed_passively = true;
+  recording_->has_departed_passively = mover_.follower.plan()->forbids_passive = true;
   // Any saved buffer may have been handed out since it was last found idle.
   for (const Id id : store_.ids()) {
     if (!store_.at(id).is_state) store_.begin_use(store_.at(id), true);

@@ -146,7 +146,8 @@ bool PlanCache::has_other_kind_beginning_as(const Recording& step, const CachedP
 
 std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& recording) {
   const size_t count = recording->entries.size();
-  if (!recording->complete || recording->has_gap || count == 0) return entry_for(recording, limits_.budget);
+  if (!recording->complete || recording->has_departed_passively || count == 0)
+    return entry_for(recording, limits_.budget);
   const Recording::Entry& last = recording->entries.back();
   const auto is_like = [&](const auto& cached) {
     return cached->ops() == count && begins_like(*cached, count - 1, last);

@@ -29,7 +29,7 @@ struct CachedPlan {
   std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning without swapping does worse
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
   bool fits = false, uses_last_resorts = false;
-  bool has_departed_passively = false;  // then no run is passive until the next plan
+  bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // what the ops took in all, in the latest few runs that were timed
   std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first

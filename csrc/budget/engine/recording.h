@@ -127,7 +127,8 @@ class Recording {
   // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
   void begin_following(std::shared_ptr<Recording> earlier_run);
   void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
-  // A passive step stands in the reference's buffers for its own, and later its ops, up to so many.
+  // A passive step records nothing, so it copies the reference's buffers, and later the first `ops` of its
+  // ops.
   void take_buffers_of_reference();
   void take_ops_of_reference(size_t ops);
   void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
@@ -147,8 +148,8 @@ class Recording {
   size_t ops_before_samples = 0;
   bool has_dropped_graph = false;  // see Engine::note_dropped_graph
   bool was_passive = false;        // to its end
-  // It departed from the passive mode. Its buffers are then numbered as no other step's, so it has no plan.
-  bool has_gap = false;
+  // Then its buffers are numbered as no other step's are, so no plan matches it and none is made from it.
+  bool has_departed_passively = false;
   std::vector<Id> ids;                  // the buffers, by number
   std::unordered_map<Id, int> numbers;  // while the step runs: of those that are alive
   // These three are given up once it has been measured. An `earlier` run of the same step lends its calls,

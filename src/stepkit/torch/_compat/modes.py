@@ -16,6 +16,13 @@ from . import private
 FUSED_LAYERS = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder
 
 
+def _must_be_lowest(mode: object) -> bool:
+    """The mode of `set_default_device` must. That of `with torch.device(...)` is of the same class, but its
+    `__enter__` is never called, and the block's end takes off whichever mode is on top.
+    """
+    return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
+
+
 class CallMode(TorchFunctionMode):
     """Gives each call to `record(function, args, kwargs)`.
 
@@ -40,8 +47,7 @@ class CallMode(TorchFunctionMode):
         others = [mode for mode in modes if mode is not self]
         self.is_on = on or (len(others) == len(modes) and self.is_on)
         if on:
-            # PyTorch insists that the mode of `with torch.device(...)` be the lowest.
-            others.insert(bool(others) and type(others[0]).__name__ == "DeviceContext", self)
+            others.insert(bool(others) and _must_be_lowest(others[0]), self)
         for mode in others:
             private.push_mode(mode)
 
