@@ -142,12 +142,14 @@ def test_host_bound(one_thread, show, seconds):
     steps = Steps(host_bound_llama)
     steps.add("plain")
     steps.add(EVERY, lambda: checkpointing(steps.blocks))
+    hooks = functools.partial(torch.autograd.graph.saved_tensors_hooks, lambda x: x, lambda x: x)
+    steps.add(bare := "hooks on saved tensors that do nothing", hooks)
     steps.add_budget(fits := "a budget that fits", MemoryBudget("100%"), warm_up=8)
     report = steps.budgets[fits].report()
     size = (report.min_budget + report.unswapped_peak_bytes) // 2
     steps.add_budget(half := "swap=False, halfway to the minimum", MemoryBudget(size, swap=False), warm_up=8)
     turns = steps.compare(seconds)
-    for way in ("plain", EVERY):
+    for way in ("plain", EVERY, bare):
         show(f"host-bound, {steps.line(way)}", {})
     show(f"host-bound, {steps.line(fits)}", {"1.25x": at_most(slowdown(turns, fits, "plain"), 1.25)})
     if half in steps.budgets:

@@ -37,18 +37,16 @@ class SavedTensor final : public SampledSaves::Save {
   SavedTensor(const Hooks& hooks, py::handle tensor) : next_node_(invoke(api().next_node_number)) {
     if (hooks.step && hooks.step->wants_saves()) step_ = hooks.step;
     const bool is_announced = take_announcement(tensor);
-    if (step_ && step_->sample_save(tensor)) {
+    const bool is_skipped = step_ && step_->sample_save(tensor);
+    if (is_skipped && !is_announced && step_->keeps_given_tensors()) {
       view_.emplace(tensor, false);
-      layer = step_->layer();
     } else {
-      give_to_step(hooks, tensor);
-    }
-    if (is_announced || !step_ || !step_->keeps_given_tensors()) {
       const OutsideCompiler untraced;
+      is_skipped ? void(view_.emplace(tensor)) : give_to_step(hooks, tensor);
       if (is_announced) origin(hooks.origins, tensor);
-      view_->detach();
       if (!view_->is_the_given_tensor()) note_given(tensor);
     }
+    if (is_skipped) layer = step_->layer();
     if (step_) step_->add_sampled(*this);
   }
   SavedTensor(const SavedTensor&) = delete;
@@ -73,8 +71,8 @@ class SavedTensor final : public SampledSaves::Save {
 
   py::object unpack(const Hooks& hooks) {
     const bool is_skipped = step_ && step_->sample_restore(*this);
-    const bool is_simple = view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
-    if (is_skipped && is_simple && !view_->has_changed()) return view_->lend();
+    const bool is_simple = is_skipped && view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
+    if (is_simple && !view_->has_changed()) return view_->lend();
     const OutsideCompiler untraced;
     if (replacement_) return replacement_();
     // Hooks switch off autograd's own check for changes.
@@ -116,7 +114,6 @@ class SavedTensor final : public SampledSaves::Save {
   }
 
   void give_to_step(const Hooks& hooks, py::handle tensor) {
-    const OutsideCompiler untraced;
     const py::object shard = step_ && !is_plain_tensor(tensor) ? hooks.shard_to_save(tensor) : py::none();
     view_.emplace(shard.is_none() ? tensor : py::handle(shard));
     if (!step_) return;

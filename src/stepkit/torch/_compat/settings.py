@@ -110,12 +110,16 @@ def _precision(backend: str) -> Setting:
     return Setting(read, change)
 
 
-def _attribute(module: object, name: str) -> Setting:
+def _attribute(module: Any, name: str) -> Setting:
     """A setting of a module in `torch.backends` that falls back on the module which it wraps."""
+    own, is_of_class = vars(module), hasattr(type(module), name)
+
+    def read() -> Any:
+        # Before `getattr` falls back it builds an AttributeError, which takes longer than all other settings.
+        return getattr(module, name) if is_of_class or name in own else module.__getattr__(name)
 
     @contextlib.contextmanager
     def change(value: Any) -> Iterator[None]:
-        own = vars(module)
         before = {name: own[name]} if name in own else {}
         try:
             own[name] = value
@@ -124,7 +128,7 @@ def _attribute(module: object, name: str) -> Setting:
             own.pop(name, None)
             own.update(before)
 
-    return Setting(functools.partial(getattr, module, name), change)
+    return Setting(read, change)
 
 
 @functools.cache
