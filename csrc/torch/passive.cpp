@@ -27,14 +27,18 @@ bool Step::sample(Hook hook, Bytes bytes) {
   if (!swapper_->engine().is_sampling() || !wants_saves()) return false;
   std::optional<OutsideCompiler> untraced;
   if (swapper_->device != kCpu) untraced.emplace();  // Python is asked for the stream
+  if (hook == Hook::kEnd) return swapper_->sample(budget::Engine::kLastSample);
   return swapper_->sample(mix_hash(mix_hash(static_cast<uint64_t>(hook), bytes), sampled_.alive()));
 }
 
 bool Step::sample_save(py::handle tensor) {
   if (!swapper_->engine().is_sampling()) return false;
+  std::optional<OutsideCompiler> untraced;
+  if (is_capturing_) untraced.emplace();
   const StorageMemory* const memory =
       is_plain_tensor(tensor) ? storages_->layout.memory_under(tensor) : nullptr;
-  if (!memory) return require_active(), false;
+  // What a CUDA graph saves must never be registered, and a departure could not tell it from the rest.
+  if (!memory || (is_capturing_ && holds(is_capturing_))) return require_active(), false;
   const bool is_skipped = sample(Hook::kSave, memory->bytes);
   if (is_skipped && storages_->counts_cpu && !memory->is_allocator_s_own()) {
     const py::object storage = storage_of(tensor);

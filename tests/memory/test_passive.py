@@ -12,9 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from stepkit.torch import MemoryBudget
+from stepkit.torch._budget.memory import TorchMemory
 
-pytestmark = pytest.mark.parametrize(
+on_both = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+on_cpu = pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+on_emulator = pytest.mark.parametrize(
+    "tier", [pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.emulator])], indirect=True
 )
 with_and_without_the_model = pytest.mark.parametrize("gives_model", [False, True])
 DEPTH = 6
@@ -64,6 +69,7 @@ class Program:
 
 
 @with_and_without_the_model
+@on_both
 def test_a_step_that_fits_becomes_passive_and_is_reported_as_it_was(on, gives_model):
     run = (program := Program()).compare(on, share=4, gives_model=gives_model)
     assert program.passive == [False] * 5 + [True] * 2 + [False] * 2 + [True] * 4
@@ -84,6 +90,7 @@ def keep_ever_more(x, kept):
 
 
 @with_and_without_the_model
+@on_both
 def test_the_tensors_that_were_saved_before_a_departure_are_swapped(on, gives_model):
     run = (program := Program(keep_ever_more)).compare(on, gives_model=gives_model)
     assert program.passive[ODD_STEP - 1 : ODD_STEP + 1] == [True, False]
@@ -95,9 +102,10 @@ def test_the_tensors_that_were_saved_before_a_departure_are_swapped(on, gives_mo
 
 
 @pytest.mark.parametrize("layer", [DEPTH - 1, DEPTH // 2, 0])
+@on_cpu
 def test_the_gradients_of_a_step_that_departs_in_backward_are_swapped(on, layer):
     """The weights and their gradients are most of the step's memory. The program takes more than the weights'
-    room, before the gradients are made, between them or after them.
+    room, before the gradients are made, between them or after them. A GPU's count is read too rarely for this.
     """
     weight_bytes, pieces = DEPTH * 2 * 256 * 512 * 4, 24
 
@@ -115,14 +123,13 @@ def test_the_gradients_of_a_step_that_departs_in_backward_are_swapped(on, layer)
             self.is_odd, self.hooked = number == ODD_STEP, model.layers[layer]
             return super().step(model, batch, block, number)
 
-    if on.tier.name != "cpu":
-        pytest.skip("a GPU's count is read only a few times in a step")
     (program := InBackward()).build = lambda: (Layers(program.middle, width=256), torch.randn(8, 256))
     run = program.compare(on, share=0.2, gives_model=True)
     assert program.passive[ODD_STEP - 1 : ODD_STEP + 1] == [True, False]
     assert run.peaks[ODD_STEP] <= run.budget < run.plain_peaks[ODD_STEP] - weight_bytes
 
 
+@on_both
 def test_weights_that_begin_to_train_with_no_new_saved_tensor_are_a_departure(on):
     class Tables(nn.Sequential):
         def __init__(self):
@@ -187,6 +194,7 @@ def put_hooks_on_a_saved_tensor(x, kept):
     "middle",
     [give_an_output_new_data, give_an_input_new_data, read_an_attribute_in_backward],
 )
+@on_both
 def test_a_passive_step_saves_as_autograd_does(on, middle):
     program = Program()
     program.build = layers(middle)
@@ -194,10 +202,12 @@ def test_a_passive_step_saves_as_autograd_does(on, middle):
     assert program.passive[-2:] == [True, True]
 
 
+@on_both
 def test_hooks_on_one_saved_tensor(on):
     Program(put_hooks_on_a_saved_tensor).compare(on, share=4)
 
 
+@on_both
 def test_data_that_is_given_after_a_departure_goes_by_the_tensor_that_was_saved_before(on):
     def odd(x, kept):
         y = x.sin().sigmoid()
@@ -217,6 +227,7 @@ def warmed_up(on, middle, step=plain_step):
     return model, batch, budget
 
 
+@on_both
 def test_a_change_to_a_saved_tensor_is_refused(on):
     saved = []
     model, batch, budget = warmed_up(
@@ -239,6 +250,7 @@ def outputs():
 
 
 @pytest.mark.parametrize("ending", ["the block ends", "it fails", "a module is called", "backward follows"])
+@on_both
 def test_a_graph_that_gets_no_backward_pass_in_the_block_is_freed(on, outputs, ending):
     def middle(x, layer):
         outputs.append(weakref.ref((y := x.exp()).untyped_storage()))
@@ -265,6 +277,7 @@ def test_a_graph_that_gets_no_backward_pass_in_the_block_is_freed(on, outputs, e
     assert not any(each() for each in outputs)
 
 
+@on_both
 def test_a_step_that_always_drops_a_graph_stays_passive(on, outputs):
     def middle(x, layer):
         unused = weakref.ref(x.exp().untyped_storage())
@@ -277,6 +290,7 @@ def test_a_step_that_always_drops_a_graph_stays_passive(on, outputs):
         assert is_passive(budget)
 
 
+@on_both
 def test_a_step_that_always_drops_a_graph_in_backward_stays_passive(on):
     def with_unused_branch(x):
         x.exp()
@@ -288,6 +302,7 @@ def test_a_step_that_always_drops_a_graph_in_backward_stays_passive(on):
     assert program.passive[-2:] == [True, True]
 
 
+@on_both
 def test_a_dispatch_mode_sees_nothing_of_a_departure(on):
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -307,6 +322,7 @@ def test_a_dispatch_mode_sees_nothing_of_a_departure(on):
 
 
 @pytest.mark.parametrize("is_in_block", [True, False])
+@on_both
 def test_updates(on, is_in_block):
     def run(make):
         torch.manual_seed(0)
@@ -330,11 +346,13 @@ def test_updates(on, is_in_block):
     assert passive[-2]
 
 
+@on_both
 def test_a_kind_that_departs_is_not_passive_again_before_its_next_plan(on):
     (program := Program(lambda x, kept: x.cos())).compare(on, share=4, steps=20)
     assert program.passive[ODD_STEP - 1 :] == [True] + [False] * 8 + [True] * 2
 
 
+@on_both
 def test_a_tight_kind_of_step_that_begins_the_same_way_keeps_its_plan(on):
     class Rarely(Program):
         def step(self, model, batch, block, number):
@@ -347,10 +365,8 @@ def test_a_tight_kind_of_step_that_begins_the_same_way_keeps_its_plan(on):
     assert run.peaks[12] <= run.budget
 
 
+@on_emulator
 def test_a_step_that_changes_its_stream_departs(on):
-    if on.name != "cpu" or on.tier.name == "cpu":
-        pytest.skip("for the emulator")
-
     def in_other_stream(x, kept):
         on.tier.stream = 71
         return x
@@ -362,3 +378,21 @@ def test_a_step_that_changes_its_stream_departs(on):
 
     (program := Changing(in_other_stream, layer=2)).compare(on, share=4)
     assert program.passive[ODD_STEP - 1 :] == [True, False, False, False]
+
+
+@on_emulator
+def test_a_step_that_begins_to_capture_a_graph_departs(on, monkeypatch):
+    is_capturing, construct = [], TorchMemory.__init__
+
+    def construct_with_captures(memory, *arguments, **options):
+        construct(memory, *arguments, **options)
+        memory.is_capturing = lambda: bool(is_capturing)
+
+    monkeypatch.setattr(TorchMemory, "__init__", construct_with_captures)
+    model, batch, budget = warmed_up(on, lambda x, _: x)
+    with budget:
+        model.layers[-1].down.register_forward_pre_hook(lambda *_: is_capturing.append(is_passive(budget)))
+        loss = model(batch)
+        assert (is_capturing, is_passive(budget)) == ([True], False)
+        is_capturing.clear()
+        loss.backward()

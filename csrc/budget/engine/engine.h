@@ -90,7 +90,8 @@ class Engine {
   bool is_sampling() const { return records_samples_ || passive_; }
   bool is_passive() const { return passive_.has_value(); }
   // `details` is a hash of what the front end is about to do. Returns true if the step is passive, and that
-  // can be skipped. The last sample must differ from all others, and come just before `end_step`.
+  // can be skipped. The last sample is `kLastSample`, and comes just before `end_step`.
+  static constexpr uint64_t kLastSample = ~uint64_t{0};
   bool sample(uint64_t details);
   // The program has let go of a graph with no backward pass. A passive step can ask whether its reference
   // did.
@@ -148,6 +149,8 @@ class Engine {
     Stream stream;
   };
 
+  // Asking a GPU's allocator for its count takes as long as launching several kernels.
+  static constexpr size_t kGpuReadingsInStep = 4;
   // `details` is a hash of a request's arguments, or one of these.
   static constexpr uint64_t kEnd = ~uint64_t{0}, kResume = kEnd - 1, kPause = kEnd - 2;
   uint64_t signature_of_request(uint64_t details) const;
@@ -157,8 +160,8 @@ class Engine {
   // Returns false, and stops following, if the step has departed from its reference.
   bool repeat_request(uint64_t details, const std::vector<Use>& uses = {});
   bool repeat_move(const Recording::PlacedMove& move);
-  bool reads_level_at(size_t place, size_t places) const;
   bool confirm_level(const Usage& expected);
+  void record_sample(uint64_t details);
   void stop_following(bool is_whole = false);
 
   std::vector<Use> fetchable(const std::vector<Use>& uses);

@@ -5,12 +5,6 @@
 #include "budget/engine/engine.h"
 
 namespace stepkit::budget {
-namespace {
-
-// Asking a GPU's allocator for its count takes as long as launching several kernels.
-constexpr size_t kGpuReadingsInStep = 4;
-
-}  // namespace
 
 uint64_t Engine::signature_of_request(uint64_t details) const {
   const uint64_t own = mix_hash(request_signature_ + 1, static_cast<int64_t>(details));
@@ -48,10 +42,6 @@ void Engine::start_following() {
   following_ = {done, std::max<Bytes>(meter_.ceiling() - plan->reference->peaks().peak, 0) / 2,
                 recording_->requests.back().before.ever_allocated - known[done - 1].before.ever_allocated};
   recording_->begin_following(plan->reference);
-}
-
-bool Engine::reads_level_at(size_t place, size_t places) const {
-  return policy_.is_on_cpu || place + 1 == places || place % (1 + places / kGpuReadingsInStep) == 0;
 }
 
 // Whether the device's memory is as it was in the reference, and has stayed within the budget.
@@ -99,7 +89,8 @@ bool Engine::repeat_request(uint64_t details, const std::vector<Use>& uses) {
   const auto is_served = [&] {
     if (place == known.size() || known[place].signature != signature) return false;
     const Recording::Request& request = known[place];
-    const bool reads = details == kEnd || reads_level_at(place, known.size());
+    const bool reads =
+        policy_.is_on_cpu || details == kEnd || place % (1 + known.size() / kGpuReadingsInStep) == 0;
     if (reads && !confirm_level(request.before)) return false;
     const Bytes moved_before = recording_->moved_bytes;
     const bool has_moved = std::all_of(request.moves.begin(), request.moves.end(), [&](const auto& move) {

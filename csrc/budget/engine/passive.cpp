@@ -11,6 +11,7 @@ void Engine::begin_sampling() {
   if (!has_plan() || !plan->fits || !meter_.usage() || pauses_ > 0) return;
   const size_t ops = recording_->entries.size();
   if (!is_following()) {
+    if (is_power_of_two(plan->runs + 1)) return;  // a new plan is made from this run, so it is no reference
     recording_->ops_before_samples = ops;
     peak_since_sample_ = peak_since_request_;
     records_samples_ = true;
@@ -32,20 +33,28 @@ void Engine::drop_samples() {
   if (std::exchange(records_samples_, false)) recording_->samples.clear();
 }
 
-bool Engine::sample(uint64_t details) {
-  if (records_samples_) {
+void Engine::record_sample(uint64_t details) {
+  if (pauses_ > 0 || !recording_->complete || !has_plan()) return drop_samples();
+  std::vector<Recording::Sample>& samples = recording_->samples;
+  const size_t ops = recording_->entries.size(),
+               stride = 1 + mover_.follower.plan()->ops() / kGpuReadingsInStep;
+  const bool is_due = !samples.empty() && samples.back().ops / stride != ops / stride;
+  std::optional<Usage> before;
+  if (policy_.is_on_cpu || is_due || details == kLastSample) {
     note_op_peak();
-    Usage before = *meter_.usage();
-    before.peak = std::exchange(peak_since_sample_, 0);
-    recording_->samples.push_back({details, before, recording_->entries.size()});
-    if (pauses_ > 0 || !recording_->complete) drop_samples();
+    (before = meter_.usage())->peak = std::exchange(peak_since_sample_, 0);
   }
+  samples.push_back({details, before, ops});
+}
+
+bool Engine::sample(uint64_t details) {
+  if (records_samples_) record_sample(details);
   if (!passive_) return false;
   const std::vector<Recording::Sample>& known = recording_->reference->samples;
   const size_t place = passive_->samples;
   const bool is_same = known[place].details == details && client_.stream() == passive_->stream &&
                        store_.resident_bytes() == store_.alive_bytes() &&
-                       (!reads_level_at(place, known.size()) || confirm_level(known[place].before));
+                       (!known[place].before || confirm_level(*known[place].before));
   if (!is_same) return false;
   if (++passive_->samples < known.size()) return true;
   passive_.reset();

@@ -108,8 +108,8 @@ class Recording {
   // What a passive step has to confirm at one hook; see passive.cpp.
   struct Sample {
     uint64_t details;
-    Usage before;  // the peak is that since the sample before
-    size_t ops;    // that had begun
+    std::optional<Usage> before;  // if it was read; the peak is that since the last one that was
+    size_t ops;                   // that had begun
   };
 
   void add_buffer(Id id, Bytes bytes);
