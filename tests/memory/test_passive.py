@@ -104,8 +104,9 @@ def test_the_tensors_that_were_saved_before_a_departure_are_swapped(on, gives_mo
 @pytest.mark.parametrize("layer", [DEPTH - 1, DEPTH // 2, 0])
 @on_cpu
 def test_the_gradients_of_a_step_that_departs_in_backward_are_swapped(on, layer):
-    """The weights and their gradients are most of the step's memory. The program takes more than the weights'
-    room, before the gradients are made, between them or after them. A GPU's count is read too rarely for this.
+    """The weights and their gradients are most of the step's memory. The program takes more than the
+    weights' room, before the gradients are made, between them or after them. A GPU's count is read too rarely
+    for this.
     """
     weight_bytes, pieces = DEPTH * 2 * 256 * 512 * 4, 24
 
@@ -202,6 +203,7 @@ def test_a_passive_step_saves_as_autograd_does(on, middle):
     assert program.passive[-2:] == [True, True]
 
 
+@pytest.mark.skipif(not hasattr(torch._C._autograd.SavedTensor, "data"), reason="PyTorch hides its hooks")
 @on_both
 def test_hooks_on_one_saved_tensor(on):
     Program(put_hooks_on_a_saved_tensor).compare(on, share=4)
