@@ -16,7 +16,9 @@ from stepkit import _core, _frameworks
 
 EMULATED = "emulator" in _core.cuda_build()
 BACKENDS = [*_core.supported_isas(), pytest.param("cuda", marks=pytest.mark.cuda)]
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic kernels
+# Kernels are deterministic with this, and cuBLAS takes 128 KiB where its usual 32 MiB would dwarf the models.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", "128")
 
 
 def pytest_addoption(parser):

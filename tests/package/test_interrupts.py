@@ -184,9 +184,12 @@ def interrupted_at(instruction, work):
     """Sends a real SIGINT after that many instructions of what `work` calls, if it has so many."""
     count = itertools.count(-instruction)
 
-    def trace(frame, event, _):
-        # Between the end of a block's body and its `__exit__`, Python itself handles no signal.
-        if frame.f_code is work.__code__:
+    def trace(frame, event, argument):
+        # Between the end of a block's body and its `__exit__`, Python itself handles no signal. Nor does it
+        # while it closes a generator expression.
+        is_closing = event == "exception" and argument[0] is GeneratorExit
+        if frame.f_code is work.__code__ or (is_closing and frame.f_code.co_name == "<genexpr>"):
+            frame.f_trace_opcodes = False
             return None
         frame.f_trace_opcodes = True
         if event == "opcode" and next(count) == 0:
@@ -194,6 +197,7 @@ def interrupted_at(instruction, work):
         return trace
 
     try:
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 traces instructions only if asked beforehand
         sys.settrace(trace)
         work()
         sys.settrace(None)

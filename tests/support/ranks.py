@@ -34,6 +34,7 @@ def _serve(rank, size, store, backend, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("error", UserWarning)
+    warnings.filterwarnings("ignore", "Sparse invariant checks")  # as in pyproject.toml
     timeout = datetime.timedelta(seconds=TIMEOUT)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     while job := pipe.recv():

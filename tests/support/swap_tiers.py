@@ -122,6 +122,8 @@ def prepare(name, monkeypatch):
         if tier.device == "cuda":
             torch.use_deterministic_algorithms(True)
             stack.callback(torch.use_deterministic_algorithms, False)
+            # cuBLAS takes a workspace for good in each thread that uses it, and backward has its own thread.
+            torch.nn.Linear(8, 8, device="cuda")(torch.ones(8, 8, device="cuda")).square().sum().backward()
         if tier.emulated:
             backward_thread.install(monkeypatch)
             # PyTorch's work in these streams is the host's, and comes straight after ours.

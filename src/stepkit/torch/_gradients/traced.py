@@ -20,12 +20,12 @@ def gradients_to_trace(parameters: list[Any]) -> list[Tensor] | None:
     if not all(isinstance(p, Tensor) for p in parameters) or sharding.has_fsdp1_shards(parameters):
         return None
     grads: list[Any] = [p.grad for p in {id(p): p for p in parameters}.values() if p.grad is not None]
+    if not grads:
+        return None
     meshes = [getattr(grad, "device_mesh", None) for grad in grads]
     # A parameter of FSDP2's without a gradient may be a gathered copy.
-    has_gaps = (
-        bool(grads) and meshes[0] is not None and not all(hasattr(p, "device_mesh") for p in parameters)
-    )
-    if not grads or has_gaps or any(mesh != meshes[0] for mesh in meshes):
+    has_gaps = meshes[0] is not None and not all(hasattr(p, "device_mesh") for p in parameters)
+    if has_gaps or any(mesh != meshes[0] for mesh in meshes):
         return None
     return grads if all(grad.layout == torch.strided for grad in grads) else None
 

@@ -128,13 +128,15 @@ def cut(graph: fx.GraphModule, most_merged: int) -> fx.GraphModule | None:
 
 
 class Part(nn.Module):
-    def __init__(self, run: Callable[..., Any], gives_one: bool) -> None:
+    def __init__(self, run: Callable[..., Any], gives_one: bool, leaves_grad_enabled: bool) -> None:
         super().__init__()
-        self.run, self.gives_one = [run], gives_one
+        self.run, self.gives_one, self.leaves_grad_enabled = [run], gives_one, leaves_grad_enabled
 
     def __call__(self, *inputs: Any) -> Any:
         """A part is none of the model's layers, so it avoids a module's hooks and events."""
         outputs = self.run[0](*inputs)
+        # PyTorch 2.11's back ends can forget that a part ends with gradients switched on again.
+        torch.set_grad_enabled(self.leaves_grad_enabled)
         return outputs[0] if self.gives_one else outputs
 
 
@@ -158,7 +160,7 @@ class _PartBuilder(fx.Interpreter):
         with compiler.keeping_grad_mode():
             outputs = compiler.fake_outputs(part, args)
             leaves_enabled = torch.is_grad_enabled()
-        setattr(self.module, target, Part(self._build(part, args), gives_one))
+        setattr(self.module, target, Part(self._build(part, args), gives_one, leaves_enabled))
         torch.set_grad_enabled(leaves_enabled)
         return outputs[0] if gives_one else outputs
 
