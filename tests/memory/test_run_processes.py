@@ -4,7 +4,7 @@ import re
 import socket
 
 import pytest
-from script_runs import as_plain, python, write
+from script_runs import as_plain, python, weights, write
 
 pytestmark = pytest.mark.subprocess
 
@@ -134,6 +134,49 @@ def test_data_loaders_workers_are_left_alone_and_what_cannot_be_followed_is_said
     done = python(tmp_path, "-m", "stepkit", "run", "--budget", "3MiB", "train.py")
     assert (done.returncode, "stepkit: 2 steps. " in done.stdout) == (0, True), done.stderr
     assert re.search("outside the thread.*starts Python with -I.*the script goes on", done.stderr, re.S)
+
+
+WORKER_IN_A_STEP = """
+    import contextlib
+
+    class Augmented(torch.utils.data.Dataset):
+        # A worker is a fork of the step, and does here whatever a step would take note of.
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            x = (torch.ones(1024, 256) * index).tanh() @ torch.eye(256)
+            with torch.no_grad():
+                x += model(x)
+            optimizer = torch.optim.SGD((own := nn.Linear(256, 1024)).parameters(), 1e-3)
+            own(x).square().mean().backward()
+            optimizer.step()
+            return torch.compile(torch.sin, backend="aot_eager")(own(x)[:, :256].detach())
+
+    model, block = stack(), contextlib.nullcontext()
+    if sys.argv[1:]:
+        from stepkit.torch import MemoryBudget
+
+        block = MemoryBudget(sys.argv[1], model)
+    for epoch in range(3):
+        with block:
+            loss = model(torch.ones(1024, 256)).sum()
+            for batch in torch.utils.data.DataLoader(Augmented(), None, num_workers=1):
+                loss += model(batch).sum()
+            loss.backward()
+        torch.optim.SGD(model.parameters(), 1e-6).step()
+    show(model)
+"""
+
+
+@pytest.mark.parametrize("way", ["stepkit run", "MemoryBudget"])
+@pytest.mark.slow(but="MemoryBudget")
+def test_a_worker_that_is_forked_inside_a_step_computes_as_it_would_plainly(tmp_path, way):
+    write(tmp_path, WORKER_IN_A_STEP)
+    if way == "stepkit run":
+        as_plain(tmp_path, "12MiB", "train.py")
+    else:
+        assert weights(python(tmp_path, "train.py", "12MiB")) == weights(python(tmp_path, "train.py")) != []
 
 
 def test_a_child_sees_its_own_environment_and_its_overrun_fails_the_job(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ _APPROXIMATION = "a compiled graph was cut into parts at its repeated blocks"
 
 # Compiled code outlives a budget, so a part looks for the budget of the step that it runs in.
 _this_thread = threading.local()
+os.register_at_fork(after_in_child=lambda: vars(_this_thread).clear())  # a forked child is in no step
 
 
 class GraphCutter:

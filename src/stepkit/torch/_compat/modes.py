@@ -1,6 +1,7 @@
 """A torch function mode that can come and go at any point."""
 
 import functools
+import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -52,13 +53,23 @@ class CallMode(TorchFunctionMode):
             private.push_mode(mode)
 
 
+def _modes_that_are_on() -> list[CallMode]:
+    modes = map(private.mode_at, range(private.count_modes()))
+    return [mode for mode in modes if isinstance(mode, CallMode)]
+
+
+def _switch_all_off() -> None:
+    """The calls of a forked child, such as a data loader's worker, are no part of its parent's step."""
+    for mode in _modes_that_are_on():
+        mode.switch(False)
+
+
+os.register_at_fork(after_in_child=_switch_all_off)
+
+
 def unseen_in_evaluation(forward: Any) -> Any:
     """Makes a layer's `forward`, which a program may call directly, run with no CallMode in evaluation."""
-    is_compiled, count_modes = is_compiling, private.count_modes
-
-    def find_modes() -> list[CallMode]:
-        modes = map(private.mode_at, range(count_modes()))
-        return [mode for mode in modes if isinstance(mode, CallMode)]
+    is_compiled, find_modes = is_compiling, _modes_that_are_on
 
     def wrapper(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         ours = [] if is_compiled() or self.training else find_modes()

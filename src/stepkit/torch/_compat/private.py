@@ -322,12 +322,13 @@ def function_of(node: Any) -> Any:
 
 def gradient_layouts(node: Any) -> list[Any]:
     """The shapes and types of the gradients that a node takes and makes, if this release shows them."""
-    layouts: list[Any] = []
-    # In some releases a custom Function's node raises once its graph has been freed.
-    with contextlib.suppress(RuntimeError):
-        layouts += getattr(node, "_input_metadata", ())
-        for below, place in node.next_functions:
-            layouts += getattr(below, "_input_metadata", ())[place : place + 1]
+    try:
+        edges = node.next_functions
+    except RuntimeError:  # A custom Function's graph has been freed. PyTorch 2.6 would crash on its metadata.
+        return []
+    layouts = list(getattr(node, "_input_metadata", ()))
+    for below, place in edges:
+        layouts += getattr(below, "_input_metadata", ())[place : place + 1]
     return [each for each in layouts if not each.is_nested_tensor and hasattr(each, "dtype")]
 
 
