@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from stepkit.torch._compat import private
+
 BATCH, LENGTH, WIDTH, WORDS = 3, 24, 16, 96
 
 
@@ -226,6 +228,8 @@ def test_a_loss_in_chunks_is_as_accurate_as_the_plain_one(monkeypatch, name, kin
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_a_deferred_tensor_that_has_room_gives_the_plain_bits(monkeypatch, name, kind):
+    if name == "a checkpoint of the loss" and not private.top_hooks:
+        pytest.skip("this release does not show whose hooks are on")
     with deferring(monkeypatch, runs_whole=True) as budget:
         ours, plain, _ = compare(Head(), LOSSES[name], lambda: budget, **TYPES[kind])
     assert [name for name in plain if not torch.equal(ours[name], plain[name])] == []

@@ -68,9 +68,7 @@ class Origin:
 
     def as_given(self, restored: Tensor) -> Tensor:
         """The same object if it is alive, and otherwise one with its type and attributes."""
-        if (alive := self.given()) is not None:
-            if private.revive:
-                private.revive(alive)
+        if (alive := private.referent(self.given)) is not None:
             return alive
         is_wrapper = self.kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         if type(restored) is Tensor and self.kind is not Tensor and not is_wrapper:

@@ -343,6 +343,13 @@ def set_tensor_hooks(tensor: torch.Tensor, hooks: object) -> None:
         getattr(tensor.grad_fn, _this.take_hooks_name)(tensor)
 
 
+def referent(reference: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
+    """The tensor of a weak reference, made safe to keep: until PyTorch 2.9, C++ may own its Python object."""
+    if (tensor := reference()) is not None and revive:
+        revive(tensor)
+    return tensor
+
+
 def current_hooks() -> Any:
     """The pack and unpack hooks for saved tensors. None if there are none, or this release does not tell."""
     return top_hooks and top_hooks(True)

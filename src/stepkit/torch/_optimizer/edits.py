@@ -93,7 +93,10 @@ class CodedState(dict[str, Any]):
         """Lets go of the floats that nothing else refers to, and gives the others the codes' values."""
         aliases = {name: (weakref.ref(tensor), tensor.detach()) for name, (tensor, _) in self.held.items()}
         self.held = {}
-        kept = {name: alias if (alive := ref()) is None else alive for name, (ref, alias) in aliases.items()}
+        kept = {
+            name: alias if (alive := private.referent(ref)) is None else alive
+            for name, (ref, alias) in aliases.items()
+        }
         if kept := {name: tensor for name, tensor in kept.items() if _is_shared(aliases[name][1])}:
             floats = state.decoded(_WHERE, self)
             self.held = {name: (tensor.copy_(floats[name]), floats[name]) for name, tensor in kept.items()}

@@ -264,6 +264,6 @@ def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, Stat
             private.set_node_number(node, call.node_number)
             waiting += (below for below, _ in node.next_functions)
     for reference, ordinary in zip(call.results, made, strict=True):
-        if (result := reference()) is not None and (state := state_of(result)):
+        if (result := private.referent(reference)) is not None and (state := state_of(result)):
             become(result, state, ordinary)
     call.arguments = None
