@@ -42,7 +42,7 @@ Swapper::~Swapper() {
 Swapper::Exclusive::Exclusive(Swapper& swapper, Mode mode) : swapper_(swapper) {
   if (swapper.is_inherited())
     throw std::runtime_error("swapped memory cannot be used in a forked child; it belongs to the parent");
-  if (swapper.owner_ == std::this_thread::get_id())
+  if (swapper.is_entered_by_this_thread())
     throw std::runtime_error("swapping was re-entered from a finalizer or a signal handler");
   if (mode == kActive && swapper.engine_->is_passive()) swapper.become_active();
   if (!swapper.mutex_.try_lock()) swapper.while_waiting([&] { swapper.mutex_.lock(); });
@@ -363,6 +363,7 @@ void bind_swapper(py::module_& module) {
       .def(
           "expect_growth", [](Swapper& self, Bytes bytes) { Exclusive(self)->expect_growth(bytes); },
           "bytes"_a)
+      .def_property_readonly("is_inherited", &Swapper::is_inherited)
       .def_property_readonly("has_plan", [](const Swapper& self) { return self.engine().has_plan(); })
       .def_property_readonly("has_any_plan", [](const Swapper& self) { return self.engine().has_any_plan(); })
       .def("unmovable_bytes", [](Swapper& self) { return Exclusive(self)->unmovable_bytes(); })

@@ -87,6 +87,10 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   // A forked child has the parent's file, but not its threads or streams.
   bool is_inherited() const { return tier_forks_ && *tier_forks_ != timing::count_forks(); }
 
+  // Then Python code that runs is the engine's callback, or a signal handler or finalizer that interrupts
+  // one.
+  bool is_entered_by_this_thread() const { return owner_ == std::this_thread::get_id(); }
+
   void while_waiting(const std::function<void()>& wait) override;
   budget::Stream stream() override;
   const Device device;

@@ -75,7 +75,8 @@ struct Recipe {
   std::vector<Input> inputs;
   std::vector<Product> products;
   bool is_in_place = false, has_gradients = true;
-  Bytes mask_bytes = 0;  // of the call's dropout mask, if the last input is that mask packed
+  bool has_own_generator = false;  // its replay can draw without rewinding the program's generator
+  Bytes mask_bytes = 0;            // of the call's dropout mask, if the last input is that mask packed
   int64_t order = 0;
   uint64_t key = 0;
   double growth = 1;

@@ -9,8 +9,8 @@ namespace {
 
 constexpr const char* kOtherBits =
     "its replay gave other bits: something wrote to it or to its inputs in a way that PyTorch does not "
-    "count, "
-    "autocast had cached a weight that has changed since, or a kernel is not deterministic";
+    "count, autocast had cached a weight that has changed since, another thread drew from the same random "
+    "generator, or a kernel is not deterministic";
 
 std::string name_of(const Recipe& recipe) {
   return py::str(py::getattr(recipe.function, "__name__", recipe.function));
@@ -307,13 +307,16 @@ py::object Replayer::run(Scope& scope, const Recipe& recipe, const std::vector<p
     grad_mode.emplace(set_grad_enabled_, py::bool_(true));
     invoke(set_grad_enabled_, py::bool_(false));
   }
-  if (!recipe.generator_state.is_none()) {
+  py::object mode = std::move(trial_mode);
+  if (recipe.mask_bytes > 0) {
+    mode = parts_.attr("known_mask")(tensors.back(), recipe.mask_bytes);
+  } else if (mode.is_none() && recipe.has_own_generator && !recipe.generator_state.is_none()) {
+    mode = parts_.attr("own_generator")(recipe.generator_state);
+  } else if (mode.is_none() && !recipe.generator_state.is_none()) {
     const py::object generator = parts_.attr("generator")(), set_state = generator.attr("set_state");
     generator_state.emplace(set_state, generator.attr("get_state")());
     set_state(recipe.generator_state);
   }
-  const py::object mode =
-      recipe.mask_bytes > 0 ? parts_.attr("known_mask")(tensors.back(), recipe.mask_bytes) : trial_mode;
   const Entered with_modes(mode.is_none() ? py::object() : parts_.attr("with_dispatch_modes")());
   std::optional<Undo> under_mode;
   if (!mode.is_none()) {

@@ -21,8 +21,11 @@ class Step : public Subscriber {
   bool finish(bool succeeded);
   void end();
 
-  // Whether the step wants what is saved now. It does not in a forked child.
-  bool wants_saves() const { return accounting_ && forks_ == timing::count_forks(); }
+  // Whether the step wants what is saved now. It does not in a forked child, nor in a signal handler that has
+  // interrupted the engine.
+  bool wants_saves() const {
+    return accounting_ && forks_ == timing::count_forks() && !swapper_->is_entered_by_this_thread();
+  }
   // Gives the engine the storage of a view that was made of `tensor`, if that can move. `in_graph` is the
   // tensor itself, or the DTensor that it is the shard of.
   void save(KeptView& view, py::handle tensor, py::handle in_graph);

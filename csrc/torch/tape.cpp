@@ -99,6 +99,7 @@ void Tape::log_early(const CallArguments& arguments) {
 }
 
 PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
+  if (swapper->is_entered_by_this_thread()) return PyObject_Call(function, args, kwargs);
   const size_t serial = role_of(function, args, kwargs);
   Role role = roles_[serial];
   if (role.is_last_resort && logs_last_resorts_) role.is_ignored = false, role.can_replay = true;
@@ -320,10 +321,12 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   entry.moments.push_back(std::move(*end));
   if (call.needs_verdict) {
     const int first_op = entry.moments.front().op;
-    const auto [growth, mask_position] =
-        ask("end_trial", call.recipe, first_op).cast<std::pair<double, int>>();
-    accept(verdicts_[entry.key] = {growth, mask_position, call.saves});
+    const auto [growth, mask_position, has_own_generator] =
+        ask("end_trial", call.recipe, first_op).cast<std::tuple<double, int, bool>>();
+    accept(verdicts_[entry.key] = {growth, mask_position, call.saves, has_own_generator});
   }
+  if (call.recipe)
+    call.recipe->has_own_generator = call.verdict.has_own_generator && call.saves == call.verdict.saves;
   if (!is_early_ && call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
   entry.can_replay &= !is_early_ || log->calls.empty();
   if (call.recipe && entry.can_replay) is_early_ ? keep_early_recipe(call) : keep_recipe(call);

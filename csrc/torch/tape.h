@@ -70,6 +70,7 @@ class Tape {
     double growth = 1;       // as in the log; negative if the call is not to be replayed
     int mask_position = -1;  // among the tensors that it saves
     int saves = 0;           // with other options a call saves other tensors, and then that position is wrong
+    bool has_own_generator = false;  // as in Recipe
   };
   struct Made {
     ValueRef value;

@@ -41,7 +41,8 @@ std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& 
   recipe->settings = replayer.read_settings();
   recipe->function = role.leaves_unwritten ? ask("zeroing_unwritten", function)
                                            : py::reinterpret_borrow<py::object>(function);
-  if (role.is_random) recipe->generator_state = ask("generator_state");
+  if (role.is_random)
+    recipe->generator_state = ask("generator_state", function, recipe->args, recipe->kwargs);
   recipe->is_in_place = call.is_in_place, recipe->has_gradients = call.has_gradients;
   recipe->key = call.entry.key;
   recipe->order = ++recipes_;

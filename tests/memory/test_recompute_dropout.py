@@ -57,7 +57,7 @@ def forgetting_the_generator(monkeypatch):
     def step(model, batch, block, number):
         with monkeypatch.context() as patch:
             if number > 0:
-                patch.setattr(Recomputer, "generator_state", lambda self: WRONG_STATE)
+                patch.setattr(Recomputer, "generator_state", lambda *_: WRONG_STATE)
             return plain_step(model, batch, block, number)
 
     return step

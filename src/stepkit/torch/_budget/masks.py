@@ -1,10 +1,10 @@
-"""Replays of dropout that draw no random numbers.
+"""Replays of random calls on the CPU. They leave the program's generator alone, which other threads may use.
 
 On the CPU, drawing a mask takes many times longer than the rest of dropout, and PyTorch saves it with a whole
 float for each element. So the tape packs the mask into bits (csrc/cpu/masks.h). Those give the mask back, and
 stand in for the draw when its call is replayed.
 
-The draw is inside PyTorch's own functions, where only a dispatch mode can reach it. The two here are no
+The draw is inside PyTorch's own functions, where only a dispatch mode can reach it. Those here are no
 subclasses of `TorchDispatchMode`, since those import the compiler, which takes seconds and much memory.
 """
 
@@ -28,10 +28,30 @@ def _run_unseen(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **(kwargs or {}))
 
 
-class MaskFinder:
-    """A dispatch mode for a call's trial. It tells which saved tensor, if any, is the call's only draw."""
+class OwnGenerator:
+    """A dispatch mode for a replay. It draws from a copy of the generator as the call first found it."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: Tensor) -> None:
+        self._generator = torch.Generator()
+        self._generator.set_state(state)
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return _run_unseen(func, args, kwargs)
+        if private.takes_generator(func.overloadpacket):
+            return _run_unseen(func.overloadpacket, args, {**(kwargs or {}), "generator": self._generator})
+        with private.without_transforms(), torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._generator.get_state())
+            result = func(*args, **(kwargs or {}))
+            self._generator.set_state(torch.get_rng_state())
+        return result
+
+
+class MaskFinder(OwnGenerator):
+    """The same for a call's trial. It tells which saved tensor, if any, is the call's only draw."""
+
+    def __init__(self, state: Tensor) -> None:
+        super().__init__(state)
         self._draws: list[weakref.ref[UntypedStorage] | None] = []  # None for another kind of draw
         self._position = -1
 
@@ -39,7 +59,11 @@ class MaskFinder:
         if torch.Tag.nondeterministic_seeded in func.tags:
             is_mask = func is _DRAW and args[0].is_floating_point() and args[0].element_size() in _INTEGERS
             self._draws.append(weakref.ref(args[0].untyped_storage()) if is_mask else None)
-        return _run_unseen(func, args, kwargs)
+        return super().__torch_dispatch__(func, kinds, args, kwargs)
+
+    @property
+    def has_drawn(self) -> bool:
+        return bool(self._draws)
 
     def note_saved(self, position: int, storage: UntypedStorage) -> None:
         if self._position < 0 and any(draw and draw() is storage for draw in self._draws):

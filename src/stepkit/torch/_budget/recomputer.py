@@ -198,6 +198,8 @@ class Recomputer:
             self.tape.is_logging, self._is_updating = False, True
             self.update_mode()
 
-    def generator_state(self) -> Tensor:
+    def generator_state(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """It is kept with its recipe, outside the tensors' memory, where no plan would expect it."""
+        if roles.is_attention_without_dropout(function, args, kwargs):
+            return None
         return torch.from_numpy(self._replays.generator().get_state().numpy().copy())

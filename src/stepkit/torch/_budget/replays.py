@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._frameworks.torch import inference_mode
 from .._compat import private
 from .._compat.settings import changed, kernel_settings
-from .masks import KnownMask
+from .masks import KnownMask, OwnGenerator
 
 
 class ReplayError(RuntimeError):
@@ -53,7 +53,8 @@ class _Writable(torch.autograd.Function):
 
 class ReplayParts:
     error_type, input_type, statistic_type = ReplayError, Input, Statistic
-    known_mask, with_dispatch_modes = KnownMask, staticmethod(private.with_dispatch_modes)
+    known_mask, own_generator = KnownMask, OwnGenerator
+    with_dispatch_modes = staticmethod(private.with_dispatch_modes)
     is_grad_enabled = torch.is_grad_enabled
     is_autocast_cache_enabled = torch.is_autocast_cache_enabled
     set_autocast_cache_enabled = torch.set_autocast_cache_enabled

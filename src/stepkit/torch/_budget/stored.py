@@ -63,4 +63,5 @@ def extras_of(module: nn.Module) -> list[Tensor]:
             found += unwrapped(weight) if is_wrapper(weight) else tensors_under(vars(weight))
         # A layer may keep the scales, or a second tensor on the weight's memory, in an object of its own.
         found += tensors_under({name: each for name, each in vars(module).items() if name[0] != "_"})
-    return [each for each in found if each.numel() * each.element_size() >= _SMALLEST_EXTRA]
+    made = (each for each in found if not nn.parameter.is_lazy(each))
+    return [each for each in made if each.numel() * each.element_size() >= _SMALLEST_EXTRA]

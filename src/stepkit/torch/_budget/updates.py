@@ -106,11 +106,14 @@ class _LazyGroups:
 
 
 class UpdateHooks:
-    """They stay between steps, since the update may come after the block, and are removed with `owner`."""
+    """They stay between steps, since the update may come after the block, and are removed with `owner`.
+
+    The optimizer refers to them. They do not keep it alive, so its state is freed when the program drops it.
+    """
 
     @uninterrupted
     def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
-        self._state, self._optimizer = state, optimizer
+        self._state, self._weak_optimizer = state, weakref.ref(optimizer)
         self._sliceable = _is_sliceable(optimizer) and not state.memory.only_measures
         self._made = 0
         self._failure: Exception | None = None
@@ -118,6 +121,12 @@ class UpdateHooks:
         self._subscription.add_updates(optimizer, self._before_step, self._after_step)
         self._subscription.add_handle(optimizer.register_load_state_dict_pre_hook(self._before_load))
         self._owner: object = weakref.ref(owner, self.remove)
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        optimizer = self._weak_optimizer()
+        assert optimizer is not None
+        return optimizer
 
     @uninterrupted
     def remove(self, _dead_owner: object = None) -> None:
@@ -134,7 +143,9 @@ class UpdateHooks:
                         yield sharding.local(value)
 
     def adopt(self) -> int:
-        return self._state.adopt(self._tensors(self._optimizer.state), _core.Kind.OPTIMIZER)
+        if (optimizer := self._weak_optimizer()) is None:
+            return 0
+        return self._state.adopt(self._tensors(optimizer.state), _core.Kind.OPTIMIZER)
 
     def take_from_cpu(self) -> None:
         """Loading puts each kind of state where PyTorch wants it."""
@@ -169,12 +180,13 @@ class UpdateHooks:
         except (OSError, MemoryError) as error:
             self._failure = error
 
-    def _is_captured(self) -> bool:
-        """Whether the update goes into a CUDA graph. That is refused unless nothing can move."""
-        return self._state.memory.only_measures and self._state.memory.is_capturing()
+    def _is_left_alone(self) -> bool:
+        """True in a forked child, and in a CUDA graph's capture, which is refused if anything can move."""
+        memory = self._state.memory
+        return self._state.swapper.is_inherited or (memory.only_measures and memory.is_capturing())
 
     def _before_step(self, update: Update) -> object:
-        if update[0] is not self._optimizer or self._is_captured():
+        if update[0] is not self._weak_optimizer() or self._is_left_alone():
             return None
         with dropping_scale_on_error(self._optimizer):
             return self._prepare_step(update)
@@ -207,7 +219,7 @@ class UpdateHooks:
         return (stand_in, *args[1:]), kwargs
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        if optimizer is not self._optimizer or self._is_captured():
+        if optimizer is not self._weak_optimizer() or self._is_left_alone():
             return
         with dropping_scale_on_error(optimizer):
             self._made += self.adopt()

@@ -29,6 +29,7 @@ _SMALLEST_PRODUCT = 65  # as the tape has it
 class _Verdict(NamedTuple):
     growth: float  # the most that a replay allocates for each byte of the products
     mask_position: int = -1  # of its dropout mask, among the tensors that it saves
+    has_own_generator: bool = False  # its bits repeat under the dispatch mode `OwnGenerator`
 
 
 _DISTRUSTED = _Verdict(-1)
@@ -181,26 +182,27 @@ class ReplayVerifier:
             # What the ops of the call had besides may be earlier calls', or products that were not saved yet.
             temporaries = min(self._swapper.temporaries_since(first_op), max(sizes, default=0))
             has_room = self._swapper.make_room(size + temporaries)
-            mask_position = self._try_out(recipe, self._candidate) if has_room else None
+            found = self._try_out(recipe, self._candidate) if has_room else None
         finally:
             kind, self._candidate = self._candidate.kind, None
             growth = self._swapper.resume()
-        verdict = (
-            _DISTRUSTED if mask_position is None else _Verdict(growth / size if size else 1, mask_position)
-        )
+        verdict = _DISTRUSTED if found is None else found._replace(growth=growth / size if size else 1)
         self._verdicts[kind] = verdict
         return verdict
 
-    def _try_out(self, recipe: _core.Recipe, real: _Candidate) -> int | None:
-        """Returns the position of the call's mask, or -1 for no mask. None if its bits do not repeat."""
+    def _try_out(self, recipe: _core.Recipe, real: _Candidate) -> _Verdict | None:
+        """Returns the verdict without its growth, or None if the call's bits do not repeat."""
         with private.without_modes(), private.without_transforms():
             has_drawn = not torch.equal(self._generator().get_state(), real.generator_state)
-            if has_drawn and recipe.generator_state is None:
+            is_random = recipe.generator_state is not None
+            if has_drawn and self._memory.index == CPU:
+                finder = MaskFinder(recipe.generator_state if is_random else real.generator_state)
+                if self._repeats(recipe, real, finder) and (is_random or not finder.has_drawn):
+                    return _Verdict(1, finder.position, has_own_generator=finder.has_drawn)
+                has_drawn = finder.has_drawn  # if not, it was another thread that drew
+            if has_drawn and not is_random:
                 return None
-            may_have_mask = has_drawn and real.hidden and self._memory.index == CPU
-            if may_have_mask and self._repeats(recipe, real, finder := MaskFinder()):
-                return finder.position
-            return -1 if self._repeats(recipe, real, None) else None
+            return _Verdict(1) if self._repeats(recipe, real, None) else None
 
     def _repeats(self, recipe: _core.Recipe, real: _Candidate, finder: MaskFinder | None) -> bool:
         hidden = {}

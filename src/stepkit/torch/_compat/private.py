@@ -343,6 +343,13 @@ def set_tensor_hooks(tensor: torch.Tensor, hooks: object) -> None:
         getattr(tensor.grad_fn, _this.take_hooks_name)(tensor)
 
 
+@functools.cache
+def takes_generator(op: Any) -> bool:
+    """Whether any overload of an ATen op has that argument."""
+    schemas = (_member(getattr(op, name), "_schema", "OpOverload.") for name in op.overloads())
+    return any(argument.name == "generator" for schema in schemas for argument in schema.arguments)
+
+
 def referent(reference: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
     """The tensor of a weak reference, made safe to keep: until PyTorch 2.9, C++ may own its Python object."""
     if (tensor := reference()) is not None and revive:

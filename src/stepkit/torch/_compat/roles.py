@@ -103,6 +103,11 @@ def role_of(
     )
 
 
+def is_attention_without_dropout(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    is_attention = function.__name__ == "scaled_dot_product_attention"
+    return is_attention and not (args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+
+
 def is_in_place(name: str) -> bool:
     return bool(_IN_PLACE.fullmatch(name))
 

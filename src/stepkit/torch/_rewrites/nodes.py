@@ -68,7 +68,13 @@ class Receipt(Tensor):
         receipts = [each for each in private.leaves_of((args, kwargs)) if isinstance(each, Receipt)]
         first = receipts[0]
         if function is not torch.ops.aten.add.Tensor or kwargs or not isinstance(args[1], Tensor):
-            raise first.owner.refusal(f"{function}, in backward,", "reads the gradient of", first.nbytes)
+            is_check = function is torch.ops.aten.isnan.default and torch.is_anomaly_enabled()
+            reader = (
+                "anomaly detection, unless it has check_nan=False,"
+                if is_check
+                else f"{function}, in backward,"
+            )
+            raise first.owner.refusal(reader, "reads the gradient of", first.nbytes)
         total = Receipt.like(
             first, first.device, first.owner, frozenset().union(*(r.senders for r in receipts))
         )

@@ -1,0 +1,163 @@
+"""What programs do around a step, with no thought of a budget, works as it does without one."""
+
+import contextlib
+import signal
+from types import SimpleNamespace
+
+import pytest
+import torch
+from same_bits import digest, layers
+from script_runs import as_plain, python, weights, write
+from torch import nn
+from torch.nn import functional as F
+
+from stepkit.torch import LayerProfiler, MemoryBudget
+from stepkit.torch._budget.memory import TorchMemory
+from stepkit.torch._budget.replays import ReplayParts
+from stepkit.torch._compat import private
+
+on_cpu = pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+
+
+def attention(x, **options):
+    heads = x.view(8, 2, -1, 32)
+    return F.scaled_dot_product_attention(heads, heads, heads, **options).reshape(x.shape)
+
+
+RANDOM_CALLS = {
+    "dropout": lambda x, layer: F.dropout(x, 0.2),
+    "noise": lambda x, layer: x * torch.randn_like(x),
+    "noise in place": lambda x, layer: x * x.detach().cos().uniform_(),
+    "attention": lambda x, layer: attention(x),
+    "attention with dropout": lambda x, layer: attention(x, dropout_p=0.1),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("name", RANDOM_CALLS)
+def test_replays_do_not_rewind_the_generator_that_other_threads_draw_from(on, monkeypatch, name):
+    if name == "noise" and not private.takes_generator(torch.ops.aten.randn_like):
+        pytest.skip("in this release it takes no generator")
+    rewinds, real = [], torch.default_generator
+
+    def set_state(state):
+        rewinds.append(name)
+        real.set_state(state)
+
+    spy = SimpleNamespace(get_state=real.get_state, set_state=set_state)
+    monkeypatch.setattr(ReplayParts, "generator", lambda self: spy)
+    monkeypatch.setattr(torch, "set_rng_state", set_state)
+    (run,) = on.compare(layers(RANDOM_CALLS[name]), shares=(0.4,), swap=False)
+    assert (rewinds, min(run.recomputed[2:]) > 0) == ([], True)
+
+
+@on_cpu
+def test_a_signal_handler_that_interrupts_the_engine_can_save_and_call_the_model(on, monkeypatch):
+    saved, running, allocate = [], [], TorchMemory.allocate
+
+    def interrupted(self, nbytes):
+        if running:
+            signal.raise_signal(signal.SIGUSR1)
+        return allocate(self, nbytes)
+
+    def save(model, batch):
+        return [digest(each) for each in (*model.state_dict().values(), model(batch[:4]))]
+
+    def step(model, batch, block, number):
+        expected = save(model, batch)
+        with block:
+            running.append((model, batch))
+            (loss := model(batch)).backward()
+            running.clear()
+        assert all(each == expected for each in saved)
+        return [loss.detach()]
+
+    monkeypatch.setattr(TorchMemory, "allocate", interrupted)
+    before = signal.signal(signal.SIGUSR1, lambda *_: saved.append(save(*running[0])))
+    try:
+        on.compare(layers(depth=3), step, steps=6, gives_model=True, recompute=False)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(saved) > 6
+
+
+class Probe(nn.Sequential):
+    def parameters(self):
+        return [{"params": self[-1].parameters()}]
+
+
+class WithLists(nn.Sequential):
+    def __init__(self, *parts):
+        super().__init__(*parts)
+        self.modules, self.buffers = list(parts), {}
+
+
+@pytest.mark.parametrize("block", [lambda model: MemoryBudget("100%", model), LayerProfiler])
+@pytest.mark.parametrize("kind", [Probe, WithLists])
+def test_a_model_may_override_what_lists_its_parts_and_have_lazy_buffers(kind, block):
+    def trained(block):
+        torch.manual_seed(0)
+        model = kind(nn.Linear(8, 8), nn.LazyBatchNorm1d(), nn.Linear(8, 2))
+        optimizer, entered = torch.optim.SGD(model.parameters(), 0.1), block(model)
+        for batch in torch.randn(3, 4, 8):
+            with entered:
+                model(batch).square().sum().backward()
+                optimizer.step()
+        return [digest(each) for each in model.state_dict().values()]
+
+    assert trained(block) == trained(lambda model: contextlib.nullcontext())
+
+
+@pytest.mark.subprocess
+def test_stepkit_run_follows_such_models_and_lets_dropped_optimizers_die(tmp_path):
+    write(
+        tmp_path,
+        """
+        import copy, gc, weakref
+
+        class Probe(nn.Sequential):
+            def parameters(self):
+                return list(super().parameters())
+
+        bystander = nn.Module()
+        bystander.parameters = bystander.modules = {}
+        shared = Probe(*stack(), nn.LazyBatchNorm1d())
+        shared(torch.randn(4, 256))
+        torch.optim.Adam(shared.parameters())  # the first one's imports leave garbage
+        gc.disable()
+        for fold in range(4):
+            optimizer = torch.optim.Adam((model := copy.deepcopy(shared)).parameters())
+            assert fold == 0 or earlier() is None
+            earlier = weakref.ref(optimizer)
+            for _ in range(2):
+                model(torch.randn(512, 256)).square().mean().backward()
+                optimizer.step()
+        show(model)
+        """,
+    )
+    assert "stepkit: 8 steps" in as_plain(tmp_path, "6MiB", "train.py").stdout
+
+
+@pytest.mark.subprocess
+def test_a_forked_child_trains_its_own_copy_of_a_model_that_has_been_swapped(tmp_path):
+    write(
+        tmp_path,
+        """
+        import contextlib, multiprocessing
+        from stepkit.torch import MemoryBudget
+
+        def step():
+            model(torch.ones(4, 256)).square().sum().backward()
+            optimizer.step()
+
+        optimizer = torch.optim.Adam((model := stack()).parameters())
+        with MemoryBudget(sys.argv[1], model, optimizer) if sys.argv[1:] else contextlib.nullcontext() as b:
+            step()
+        assert b is None or b.report().moved_bytes > 0
+        child = multiprocessing.get_context("fork").Process(target=lambda: (step(), show(model)))
+        child.start(), child.join(), show(model)
+        sys.exit(child.exitcode)
+        """,
+    )
+    expected = weights(python(tmp_path, "train.py"))
+    assert (weights(python(tmp_path, "train.py", "4MiB")), len(set(expected))) == (expected, 2)
