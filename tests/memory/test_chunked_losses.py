@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from stepkit.swap import BudgetError
 from stepkit.torch._compat import private
 
 BATCH, LENGTH, WIDTH, WORDS = 3, 24, 16, 96
@@ -288,3 +289,15 @@ def test_random_chains(monkeypatch, seed):
         found = outcome(model, program, budget)
     torch.testing.assert_close(found, expected, rtol=0 if is_whole else 1e-9, atol=0 if is_whole else 1e-11)
     assert bool(budget.report().approximations) != is_whole
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
+def test_anomaly_detection_is_named_where_it_would_read_a_deferred_gradient(monkeypatch):
+    def program(model):
+        return flat(model, model() * 2)
+
+    with deferring(monkeypatch) as budget:
+        with torch.autograd.detect_anomaly(), pytest.raises(BudgetError, match="check_nan=False"):
+            outcome(Head(), program, budget)
+        with torch.autograd.detect_anomaly(check_nan=False):
+            compare(Head(), program, lambda: budget)
