@@ -13,7 +13,7 @@ from .._interrupts import uninterrupted
 from ..torch import EMA
 from ..torch._compat import patches, sharding
 from ..torch._compat.events import Subscription
-from ..torch._compat.members import modules_of
+from ..torch._compat.members import all_modules
 from ..torch._gradients import weights
 from ..torch._gradients.ema_state import read_state
 from ..torch._gradients.guard import only_creates_state
@@ -75,7 +75,7 @@ class Averages:
     def start(self, model: nn.Module, decay: float, state: Mapping[str, Any] | None = None) -> None:
         """The averages start at the weights, or at an EMA's `state` that belongs to these weights."""
         fsdp = sys.modules.get("torch.distributed.fsdp")
-        if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in modules_of(model)):
+        if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in all_modules(model)):
             raise ValueError(
                 f"{NAME}: ema_decay cannot be used with FullyShardedDataParallel (FSDP1), whose shards pass "
                 "for plain tensors. Use fully_shard (FSDP2)"

@@ -14,7 +14,7 @@ from ..._interrupts import uninterrupted
 from ...swap._breakdown import OUTSIDE_MODULES
 from .._compat import private, roles, sharding
 from .._compat.events import Subscription
-from .._compat.members import buffers_of, modules_of
+from .._compat.members import all_buffers, all_modules
 from .._compat.modes import CallMode
 from .._search import kind_of, model_names
 from .largest import LargestTensors
@@ -127,9 +127,9 @@ class MemoryAccounting:
         """A single model's layers are named as by `named_modules`. Other names begin with a class."""
         parameters = dict(module.named_parameters())
         self._see_parameters(parameters.values())
-        self._see((each for part in modules_of(module) for each in extras_of(part)), _Kind.WEIGHTS)
-        self._see(buffers_of(module), None)
-        if any(id(each) not in self.names for each in modules_of(module) if private.own_parameters(each)):
+        self._see((each for part in all_modules(module) for each in extras_of(part)), _Kind.WEIGHTS)
+        self._see(all_buffers(module), None)
+        if any(id(each) not in self.names for each in all_modules(module) if private.own_parameters(each)):
             prefix = self._name_models(module)
         else:  # a loss, or a slice of a model
             self._classes[kind := type(module).__name__] += 1
@@ -149,7 +149,7 @@ class MemoryAccounting:
     def _name_models(self, new: nn.Module) -> str:
         """Returns the new one's name. A wrapper, such as DDP, leaves the model inside it its names."""
         models = [each for ref in self._models if (each := ref()) is not None]
-        if any(part is each for part in modules_of(new) for each in models):
+        if any(part is each for part in all_modules(new) for each in models):
             for name, part in new.named_modules(prefix=(kind := type(new).__name__)):
                 self.names.setdefault(id(part), name)
             return kind

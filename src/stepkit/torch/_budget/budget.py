@@ -23,7 +23,7 @@ from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
 from .._compat import patches
 from .._compat.events import Subscription
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from .._gradients.parameters import with_hooks
 from .accounting import MemoryAccounting, StepFigures
 from .diagnosis import Diagnosis, Given
@@ -106,7 +106,7 @@ class Budget(Swapping):
                 raise TypeError(
                     f"{self._name}: model is of type {type(model).__name__}; expected a torch.nn.Module"
                 )
-            refuse_wrappers(self._name, modules_of(model))
+            refuse_wrappers(self._name, all_modules(model))
         self._model = model
         self._optimizer = None if optimizer is None else with_hooks(self._name, optimizer)
         if self._has_state:
@@ -120,7 +120,7 @@ class Budget(Swapping):
         Other older budgets evict what they have. A notebook's cell that is run again makes a new model while
         the old one is alive, and the old weights would count against the new budget.
         """
-        weights = set() if self._model is None else set(map(id, parameters_of(self._model)))
+        weights = set() if self._model is None else set(map(id, all_parameters(self._model)))
         if _with_state:
             gc.collect()
         for older in list(_with_state):
@@ -138,7 +138,7 @@ class Budget(Swapping):
                 self._state.evict()
 
     def _has_any_of(self, weights: set[int], optimizer: object) -> bool:
-        has_weight = self._model is not None and not weights.isdisjoint(map(id, parameters_of(self._model)))
+        has_weight = self._model is not None and not weights.isdisjoint(map(id, all_parameters(self._model)))
         return has_weight or (optimizer is not None and optimizer is self._optimizer)
 
     def _hand_over(self) -> None:
@@ -161,7 +161,7 @@ class Budget(Swapping):
 
     def _parameters(self) -> Iterable[torch.Tensor]:
         if self._model is not None:
-            return parameters_of(self._model)
+            return all_parameters(self._model)
         return (p for each in self._optimizers() for group in each.param_groups for p in group["params"])
 
     def _optimizers(self) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import private
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from .._compat.modes import FUSED_LAYERS
 from .stored import extras_of
 
@@ -30,13 +30,13 @@ def _wrappers() -> dict[type, str]:
 
 def has_wrapper(model: nn.Module) -> bool:
     kinds = tuple(_wrappers())
-    return any(isinstance(module, kinds) for module in modules_of(model))
+    return any(isinstance(module, kinds) for module in all_modules(model))
 
 
 def held_by_ddp(module: nn.Module) -> list[Tensor]:
     """DDP's reducer refers to each trainable weight, and so holds it in place."""
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-    return [p for p in parameters_of(module) if p.requires_grad] if is_ddp else []
+    return [p for p in all_parameters(module) if p.requires_grad] if is_ddp else []
 
 
 def wrapper_refusal(caller: str, module: nn.Module) -> str | None:
@@ -61,7 +61,7 @@ def read_directly(module: nn.Module) -> list[Any]:
         module.training or torch.is_grad_enabled()
     )
     if is_fused or isinstance(module, nn.MultiheadAttention) or private.is_compiled(module):
-        parts = list(modules_of(module))
+        parts = list(all_modules(module))
     else:
         parts = [
             module,

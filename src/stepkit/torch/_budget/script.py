@@ -23,7 +23,7 @@ from ...swap._sizes import UNLIMITED, Size
 from ...swap._trace import Trace
 from .._compat import patches, private
 from .._compat.events import Subscription, Update
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from .._search import MAX_SEARCHES, activity_without_grad, kind_of, model_names, search
 from .budget import Budget, before_new_budget
 from .gpu_loading import GpuLoading
@@ -40,7 +40,7 @@ _MOST_CALLS = 512
 
 def _has_weights(module: nn.Module) -> bool:
     try:
-        return not isinstance(module, _Models) and any(not p.is_meta for p in parameters_of(module))
+        return not isinstance(module, _Models) and any(not p.is_meta for p in all_parameters(module))
     except AttributeError:  # it is still being built
         return False
 
@@ -212,13 +212,13 @@ class ScriptBudget(Budget):
         candidates = {id(each): each for each in (*self._models.alive(), model, *others)}
         models = [each for each in candidates.values() if _has_weights(each)]
         self._members = {key: ref for key, ref in self._members.items() if ref() is not None}
-        self._members |= {id(part): weakref.ref(part) for each in models for part in modules_of(each)}
+        self._members |= {id(part): weakref.ref(part) for each in models for part in all_modules(each)}
         # FSDP keeps the weights where they are. A wrapper takes the place of the model inside it.
-        wrapped = {id(p): p for each in models if has_wrapper(each) for p in parameters_of(each)}
+        wrapped = {id(p): p for each in models if has_wrapper(each) for p in all_parameters(each)}
         if wrapped and not self._only_measures:
             self._say("FSDP and DataParallel manage their weights, so those count but are not swapped")
-        inner = {id(part) for each in models for part in modules_of(each) if part is not each}
-        free = (each for each in models if not any(id(p) in wrapped for p in parameters_of(each)))
+        inner = {id(part) for each in models for part in all_modules(each) if part is not each}
+        free = (each for each in models if not any(id(p) in wrapped for p in all_parameters(each)))
         self._models.found = [weakref.ref(each) for each in free if id(each) not in inner]
         if self._state and any(map(self._state.knows, wrapped.values())):
             self._bring_back(self._state.swapper)
@@ -254,8 +254,8 @@ class ScriptBudget(Budget):
             # A loss function or a transform has no weights, and a slice of a Sequential has known ones.
             owners = [
                 part
-                for part in modules_of(module)
-                if next(parameters_of(part, recurse=False), None) is not None
+                for part in all_modules(module)
+                if next(all_parameters(part, recurse=False), None) is not None
             ]
             if not owners or not _has_weights(module):
                 return False

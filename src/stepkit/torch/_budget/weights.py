@@ -15,7 +15,7 @@ from ... import _core
 from ..._interrupts import uninterrupted
 from .._compat import private
 from .._compat.events import Subscription
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from .casts import Casts
 from .memory import State, is_plain
 from .modules import StepParts, held_by_ddp, read_directly, refuse_wrappers, wrapper_refusal
@@ -28,17 +28,17 @@ _PARTS_FOR_CASTS = 16
 def take_model_from_cpu(state: State, model: nn.Module) -> None:
     """`model.to` would put the whole model on the GPU, and have each RNN gather its weights there."""
     device = state.memory.device
-    for module in modules_of(model):
+    for module in all_modules(model):
         if has_subclass_weight(module):  # it knows how to move or quantise itself
             private.convert_own_tensors(module, lambda tensor: tensor.to(device))
-            state.adopt([*parameters_of(module, recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
+            state.adopt([*all_parameters(module, recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
             state.evict()
-    parameters = list(parameters_of(model))
-    extras = [each for module in modules_of(model) for each in extras_of(module)]
+    parameters = list(all_parameters(model))
+    extras = [each for module in all_modules(model) for each in extras_of(module)]
     state.take_from_cpu([*parameters, *extras], _core.Kind.WEIGHTS)
     state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
     state.adopt_gradients(parameters)
-    for module in modules_of(model):
+    for module in all_modules(model):
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device))
     for parameter in parameters:
@@ -80,7 +80,7 @@ class WeightHooks:
         self._gradient_hooks = Subscription()
 
     def adopt(self) -> None:
-        modules = list(modules_of(self._model))
+        modules = list(all_modules(self._model))
         refuse_wrappers(self._state.memory.caller, modules)
         held = {id(p): p for each in (*modules, *self._outer_ddp) for p in held_by_ddp(each)}
         self._let_go_of(held.values())
@@ -98,11 +98,11 @@ class WeightHooks:
         self.moves_casts = cast_bytes > self._state.budget // _PARTS_FOR_CASTS
         scripted = (module for module in modules if isinstance(module, torch.jit.ScriptModule))
         self._state.memory.script_modules = Counter(
-            id(p) for module in scripted for p in parameters_of(module, recurse=False)
+            id(p) for module in scripted for p in all_parameters(module, recurse=False)
         )
 
     def adopt_gradients(self) -> None:
-        self._state.adopt_gradients(filter(self._state.knows, parameters_of(self._model)))
+        self._state.adopt_gradients(filter(self._state.knows, all_parameters(self._model)))
 
     def _let_go_of(self, parameters: Iterable[Tensor]) -> None:
         for parameter in filter(self._state.knows, parameters):
@@ -115,7 +115,7 @@ class WeightHooks:
 
     def read_directly(self, module: nn.Module) -> list[Any]:
         refusal = wrapper_refusal(self._state.memory.caller, module)
-        if refusal and any(map(self._state.knows, parameters_of(module))):
+        if refusal and any(map(self._state.knows, all_parameters(module))):
             raise RuntimeError(refusal)
         if held := held_by_ddp(module):
             self._outer_ddp.add(module)

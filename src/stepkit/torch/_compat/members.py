@@ -5,4 +5,4 @@ A program's class may override `parameters`, as to train only its head, or use t
 
 from torch.nn import Module
 
-parameters_of, buffers_of, modules_of = Module.parameters, Module.buffers, Module.modules
+all_parameters, all_buffers, all_modules = Module.parameters, Module.buffers, Module.modules

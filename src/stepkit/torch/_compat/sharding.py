@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from . import private
-from .members import modules_of
+from .members import all_modules
 
 # A DTensor's mesh and placements. Its public properties take several times as long.
 layout_of = operator.attrgetter("_spec.mesh", "_spec.placements")
@@ -120,7 +120,7 @@ def fsdp1_group(parameters: Sequence[Tensor]) -> Any:
 
 def uses_fsdp2(model: nn.Module) -> bool:
     kinds = _loaded("torch.distributed.fsdp", "FSDPModule")
-    return bool(kinds) and any(isinstance(module, kinds) for module in modules_of(model))
+    return bool(kinds) and any(isinstance(module, kinds) for module in all_modules(model))
 
 
 def _gathering_groups() -> Iterator[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._compat import private, sharding
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from . import weights
 
 
@@ -28,8 +28,8 @@ def put_back(caller: str, model: nn.Module | None, shown: list[Shown], loaded: s
         named = weights.named_weights(model)
         present = set(map(id, named.values()))
         # With max_norm, each forward pass rescales the rows that it reads.
-        layers = [m for m in modules_of(model) if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-        rescaled = {id(p) for layer in layers if layer.max_norm is not None for p in parameters_of(layer)}
+        layers = [m for m in all_modules(model) if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        rescaled = {id(p) for layer in layers if layer.max_norm is not None for p in all_parameters(layer)}
         for name, weight, backup, average, version in shown:
             now = weight if id(weight) in present else named.get(name, weight)
             if now.shape == backup.shape:

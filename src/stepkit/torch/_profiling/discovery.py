@@ -10,7 +10,7 @@ from ..._timing.ranks import rank_in_job
 from ..._timing.tables import Unit, as_text, shortened
 from .._compat import private
 from .._compat.events import Update
-from .._compat.members import modules_of, parameters_of
+from .._compat.members import all_modules, all_parameters
 from .._search import MAX_SEARCHES, kind_of, model_names, search
 from .profiler import ModelsProfiler
 
@@ -49,7 +49,9 @@ class ScriptProfiler(ModelsProfiler):
         super()._on_new_module(module, inside_layer)
         # A slice of a Sequential is a new module around known ones.
         owners = (
-            part for part in modules_of(module) if next(parameters_of(part, recurse=False), None) is not None
+            part
+            for part in all_modules(module)
+            if next(all_parameters(part, recurse=False), None) is not None
         )
         if all((ref := self._members.get(id(part))) and ref() is part for part in owners):
             return
@@ -59,7 +61,7 @@ class ScriptProfiler(ModelsProfiler):
         if not inside_layer:
             self.disable()  # the search is no part of the step
             self._add_model(module)
-        parts = (part for model in self._roots().values() for part in modules_of(model))
+        parts = (part for model in self._roots().values() for part in all_modules(model))
         self._members = {id(part): weakref.ref(part) for part in parts}
         self._read_models()
         self.enable()
@@ -69,7 +71,7 @@ class ScriptProfiler(ModelsProfiler):
         self.rank = rank_in_job()
         if self._first_optimizer is None:
             self._timer.before_forward = None if optimizers else self._before_forward
-        parts = {id(part) for part in modules_of(model)}
+        parts = {id(part) for part in all_modules(model)}
         # A wrapper takes the place of the model inside it.
         inside = [place for place, ref in enumerate(self._models) if id(ref()) in parts]
         for place in reversed(inside):

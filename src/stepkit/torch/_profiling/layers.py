@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..._timing.figures import PHASE, Node, Profile
 from .._compat import private
-from .._compat.members import parameters_of
+from .._compat.members import all_parameters
 
 MAIN_PHASES = ("forward", "backward")
 PHASES = (*MAIN_PHASES, "recompute", "evaluation", "generation")
@@ -100,7 +100,7 @@ class LayerTree:
             original = private.compiled_original(module)
             layer.name, layer.parent, layer.depth = name, parent, parent.depth + 1 if parent else 0
             layer.type = type(module if original is None else original).__name__
-            layer.params = sum(map(_size, parameters_of(module)))
+            layer.params = sum(map(_size, all_parameters(module)))
             layer.compiled |= private.is_compiled(module)
             timed.append((module, layer))
             if not layer.compiled and (layer.depth < self._depth or _is_container(module)):
@@ -109,7 +109,7 @@ class LayerTree:
         # A garbage-collected model keeps its rows.
         gone = [layer for layer in self.listed if [layer, *layer.ancestors()][-1].module() is None]
         self.listed = gone + [layer for _, layer in timed if layer.depth <= self._depth]
-        self.has_lazy_parameters = any(is_lazy(p) for root in roots.values() for p in parameters_of(root))
+        self.has_lazy_parameters = any(is_lazy(p) for root in roots.values() for p in all_parameters(root))
         return timed
 
     def label(self, number: int, caller: int) -> str:

@@ -14,7 +14,7 @@ from ..._timing.profiler import Profiler
 from ..._timing.tables import Table, Unit
 from .._compat import patches, private, sharding
 from .._compat.events import Subscription, Update
-from .._compat.members import parameters_of
+from .._compat.members import all_parameters
 from .._gradients.parameters import with_hooks
 from .._search import activity_without_grad
 from .layer_tables import layer_table, phase_table, type_table
@@ -105,7 +105,7 @@ class ModelsProfiler(Profiler):
             self._timer.add(module, layer.number, layer.compiled)
         if any(map(sharding.uses_fsdp2, roots.values())):
             self._events.add_patches(*patches.FSDP_EXCHANGES)
-        gpus = (p.device.index for root in roots.values() for p in parameters_of(root) if p.is_cuda)
+        gpus = (p.device.index for root in roots.values() for p in all_parameters(root) if p.is_cuda)
         if self._follows_model and (gpu := next(gpus, None)) is not None and not _core.why_unusable(gpu):
             self._recording.place_on(gpu)
         self._warn_of_compiler()
