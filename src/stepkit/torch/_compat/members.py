@@ -3,6 +3,19 @@
 A program's class may override `parameters`, as to train only its head, or use these names otherwise.
 """
 
-from torch.nn import Module
+from collections.abc import Iterator
 
-all_parameters, all_buffers, all_modules = Module.parameters, Module.buffers, Module.modules
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+
+def all_parameters(module: Module, recurse: bool = True) -> Iterator[Parameter]:
+    return Module.parameters(module, recurse)
+
+
+def all_buffers(module: Module) -> Iterator[Tensor]:
+    return Module.buffers(module)
+
+
+def all_modules(module: Module) -> Iterator[Module]:
+    return Module.modules(module)
