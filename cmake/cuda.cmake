@@ -63,6 +63,9 @@ message(STATUS "stepkit: building CUDA for ${architectures}")
 target_sources(native PRIVATE ${cuda_sources} csrc/cuda/driver.cpp)
 set_source_files_properties(csrc/cuda/inventory.cpp PROPERTIES COMPILE_DEFINITIONS
   "STEPKIT_ARCHITECTURES=\"${architectures}\";STEPKIT_BUILT_FOR=\"architecture ${architectures}\"")
+# nvcc would fuse other products in the code for aligned arrays than in that for the rest, so that a weight's
+# last bits would depend on its address.
+set_source_files_properties(csrc/cuda/adamw.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 target_include_directories(native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set_target_properties(native PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"

@@ -118,7 +118,9 @@ class Weights {
   STEPKIT_TEAM_INLINE Floats get(int part) const {
     const Floats stored = weights_.get(part);
     if constexpr (!kCorrected) return stored;
-    const Floats exact = Team::floats(Team::words(stored * (1 / kUnit)) + (corrections_.get(part) << kLost));
+    Floats exact = Team::floats(Team::words(stored * (1 / kUnit)) + (corrections_.get(part) << kLost));
+    // A GPU's arithmetic gives the NaN with all bits set, which a correction would carry over into a number.
+    if constexpr (std::is_same_v<S, Float16>) exact = stored == stored ? exact : stored;
     // A weight that the user has set to 0 or infinity may still have an old correction.
     return exact == exact ? exact * kUnit : stored;
   }

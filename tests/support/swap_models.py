@@ -56,7 +56,8 @@ class ResNet(nn.Module):
 
     def forward(self, images):
         logits = self.head(self.blocks(self.stem(images)).mean((2, 3)))
-        return nn.functional.cross_entropy(logits, torch.arange(len(images), device=images.device))
+        labels = torch.arange(len(images), device=images.device) % logits.shape[1]
+        return nn.functional.cross_entropy(logits, labels)
 
 
 def resnet(batch=4, side=64, width=8, stages=(2, 2, 2), device="cpu"):

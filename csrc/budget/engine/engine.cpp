@@ -377,6 +377,8 @@ void Engine::record(Recording::Entry entry) {
   entry.other_bytes = entry.other_at_start = sure_other_ = meter_.other();
   level_from_pauses_ = 0;
   recording_->has_uncounted_growth |= !meter_.usage() && entry.kind == OpKind::kRestore;
+  if (entry.kind == OpKind::kRestore && !recording_->was_bound_by_host && !recording_->entries.empty())
+    recording_->was_bound_by_host = !policy_.is_on_cpu && recording_->entries.back().called.reached();
   recording_->entries.push_back(std::move(entry));
   recording_->op_is_open = true;
   if (recording_->entries.size() == Recording::kMostOps) {

@@ -171,6 +171,9 @@ class Recording {
   // Most of its copies out went to new pages of a spill file, which can take twenty times as long as later.
   // A plan made for that speed would swap nothing, and so never find out.
   bool wrote_new_pages = false;
+  // Once backward has begun: whether a GPU had caught up with the host by then. If so, the times of the
+  // forward pass are those of the host's recording, and too long for a step that follows.
+  std::optional<bool> was_bound_by_host;
 
  private:
   struct Life {
