@@ -4,7 +4,7 @@ project(stepkit LANGUAGES CXX)
 set(STEPKIT_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if nvcc is found), ON or OFF")
 set(STEPKIT_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
 option(STEPKIT_WERROR "Treat compiler warnings as errors" OFF)
-option(STEPKIT_EMULATE_CUDA "For tests: run the CUDA back end on the CPU" OFF)
+set(STEPKIT_EMULATE_CUDA OFF CACHE STRING "For tests: run the CUDA back end on the CPU (ON or FOR_SIMULATION)")
 option(STEPKIT_ENGINE_STRESS "For tests: build the engine's and the allocator's stress tests instead of the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 17)

@@ -9,7 +9,7 @@ NUMPY_ONLY_TESTS := cli devices mpi numpy numpy_allocator overlap process profil
 WHOLE_MODELS := test_swap_models or test_swap_training or test_recompute_models or test_recompute_hazards or test_recompute_stacks or test_recompute_last_resorts or test_streamed_weights or test_cut_graphs or test_following or test_passive
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all bench lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean
+.PHONY: demo test test-all bench simulate lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean
 
 demo: install
 	"$(BIN)/python" examples/train_text.py $(ARGS)
@@ -22,6 +22,12 @@ test-all: .venv/dev.installed install
 
 bench: .venv/dev.installed install
 	"$(BIN)/pytest" -q bench $(ARGS)
+
+# Llama-1B on the CUDA emulator, with a model of a card's time.
+simulate: .venv/dev.installed
+	$(PIP_BUILD) --upgrade --target build/simulation/site -Cbuild-dir=build/simulation/tree \
+	  -Ccmake.define.STEPKIT_EMULATE_CUDA=FOR_SIMULATION .
+	PYTHONPATH="$(CURDIR)/build/simulation/site" "$(BIN)/pytest" -q bench/test_llama_simulation.py $(ARGS)
 
 lint: .venv/dev.installed install
 	"$(BIN)/python" scripts/stubs.py --check

@@ -37,11 +37,11 @@ def llama1b(device, shrink=1, has_head=False):
         "max_position_embeddings": 4096,
         "hidden_size": 2048,
         "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
     }
     config = LlamaConfig(
         num_hidden_layers=16,
+        num_attention_heads=32 // min(shrink, 8),
+        num_key_value_heads=8 // min(shrink, 8),
         tie_word_embeddings=True,
         **{name: size // shrink for name, size in sizes.items()},
     )

@@ -27,6 +27,8 @@ PYTEST = [
     "-p",
     "no:cacheprovider",
     "-p",
+    "no:benchmark",  # where that plugin is installed, it warns of parallel runs, and warnings are errors
+    "-p",
     "report_at_once",
     "--tb=short",
 ]
@@ -131,7 +133,12 @@ def build(work: Path) -> list[Stage]:
 
 
 def tests() -> Stage:
-    return Stage({"tests": [*PYTEST, "--require-cuda", "-m", "(cuda or gpu) and not hub"]}, 6)
+    """The tests are bound by the host, and too slow for one process. So several share the card."""
+    processes = ["--numprocesses=auto", "--maxprocesses=14", "--dist=worksteal"]
+    command = [*PYTEST, *processes, "--require-cuda", "-m", "(cuda or gpu) and not hub"]
+    # Containers run as root, which Open MPI refuses unless it is told twice.
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    return Stage({"tests": command}, 8, {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", **as_root})
 
 
 def sanitizers() -> Stage:

@@ -25,6 +25,7 @@ const Inventory& inventory() {
   return none;
 }
 
+double memory_bytes_per_ms(Device) { absent(); }
 void synchronize_device(Device) { absent(); }
 void synchronize_stream(Queue) { absent(); }
 void follow(Queue, Stream) { absent(); }

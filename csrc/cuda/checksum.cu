@@ -7,7 +7,7 @@ namespace {
 
 using namespace checksum;
 
-constexpr int kThreads = 128, kWarpLanes = 32;
+constexpr int kThreads = 128, kWarpLanes = 32, kCellsAtOnce = 8;
 
 // Every thread of the block gets the result.
 __device__ __forceinline__ uint64_t sum_over_block(uint64_t value) {
@@ -31,7 +31,17 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
   // Memory that is not aligned, which is rare, is read and written a byte at a time.
   const int64_t whole_cells = (device | host) % kCellBytes == 0 ? size / kCellBytes : 0;
   uint64_t sum = 0;
-  for (int64_t cell = threadIdx.x; cell * kCellBytes < size; cell += kThreads) {
+  int64_t cell = threadIdx.x;
+  // A thread loads several cells before it uses any, so that it waits for memory only once for them all.
+  for (; cell + (kCellsAtOnce - 1) * kThreads < whole_cells; cell += kCellsAtOnce * kThreads) {
+    Cell loaded[kCellsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kCellsAtOnce; ++i)
+      loaded[i] = reinterpret_cast<const Cell*>(source)[cell + i * kThreads];
+#pragma unroll
+    for (int i = 0; i < kCellsAtOnce; ++i) sum += hash(loaded[i], cell + i * kThreads);
+  }
+  for (; cell * kCellBytes < size; cell += kThreads) {
     const int64_t at = cell * kCellBytes;
     sum += hash(cell < whole_cells ? *reinterpret_cast<const Cell*>(source + at)
                                    : load_bytewise(source + at, size - at),
@@ -43,7 +53,7 @@ __global__ void check_pieces_strided(const Address device, const int64_t bytes, 
   if (differs && threadIdx.x == 0 && stored != sum) *reinterpret_cast<int*>(differs) = 1;
   if (!host || stored == sum) return;
   auto* const target = reinterpret_cast<unsigned char*>(host) + start;
-  for (int64_t cell = threadIdx.x; cell < whole_cells; cell += kThreads)
+  for (cell = threadIdx.x; cell < whole_cells; cell += kThreads)
     reinterpret_cast<Cell*>(target)[cell] = reinterpret_cast<const Cell*>(source)[cell];
   for (int64_t at = whole_cells * kCellBytes + threadIdx.x; at < size; at += kThreads)
     target[at] = source[at];

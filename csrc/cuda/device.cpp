@@ -12,6 +12,14 @@ static void nvtxRangePop() {}
 
 namespace stepkit::cuda {
 
+// Memory transfers twice in each cycle. Some cards that share the host's memory report no clock.
+double memory_bytes_per_ms(Device device) {
+  constexpr double kLeastBytesPerMs = 5e7;
+  const double kilohertz = attribute(cudaDevAttrMemoryClockRate, device);
+  const double bytes_per_ms = 2 * kilohertz * attribute(cudaDevAttrGlobalMemoryBusWidth, device) / 8;
+  return bytes_per_ms > 0 ? bytes_per_ms : kLeastBytesPerMs;
+}
+
 void synchronize_device(Device device) {
   const DeviceScope scope(device);
   check(cudaDeviceSynchronize(), "finish the device's work");

@@ -47,6 +47,9 @@ struct Inventory {
 // Starts the driver. Never throws.
 const Inventory& inventory();
 
+// The bandwidth of a card's memory, by its specification. Asking takes up to a millisecond.
+double memory_bytes_per_ms(Device device);
+
 void synchronize_device(Device device);
 void synchronize_stream(Queue queue);
 // Makes later work in `queue` wait for what is now in `other`, a stream of the same device.

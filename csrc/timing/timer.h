@@ -13,13 +13,11 @@ namespace stepkit::timing {
 class Mark {
  public:
   void set(cuda::Queue queue) {
-    if (queue.device == kCpu) {
-      time_ = Clock::now();
-    } else {
-      event_.record(queue);
-    }
+    time_ = Clock::now();
+    if (queue.device != kCpu) event_.record(queue);
     on_cpu_ = queue.device == kCpu;
   }
+  bool is_on_cpu() const { return on_cpu_; }
   bool reached() const { return on_cpu_ || event_.done(); }
   void wait() const {
     if (!on_cpu_) event_.wait();
@@ -28,9 +26,13 @@ class Mark {
   void block_stream(cuda::Stream stream) const { event_.block_stream(stream); }
   // Waits for this mark.
   double ms_since(const Mark& start) const {
-    if (on_cpu_) return std::chrono::duration<double, std::milli>(time_ - start.time_).count();
+    if (on_cpu_) return host_ms_since(start);
     event_.wait();
     return event_.ms_since(start.event_);
+  }
+  // The time between the host's setting of the two marks.
+  double host_ms_since(const Mark& start) const {
+    return std::chrono::duration<double, std::milli>(time_ - start.time_).count();
   }
 
  private:

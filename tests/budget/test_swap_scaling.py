@@ -34,9 +34,9 @@ def test_native_work_is_linear_in_layers(name):
     """That build counts the basic blocks of stepkit's C++ that run, in the engine and the planner too."""
 
     def work(layers):
-        step, before = STEPS[name](layers), emulated.library().stepkit_emulator_blocks_run()
+        step, before = STEPS[name](layers), emulated.blocks_run()
         step(), step()
-        return emulated.library().stepkit_emulator_blocks_run() - before
+        return emulated.blocks_run() - before
 
     few, many = work(250), work(750)
     assert few < many < 4 * few

@@ -70,6 +70,7 @@ def compare(tier, monkeypatch):
     if tier.emulated:
         # oneDNN's scratch memory would count as the GPU's, and on some processors it is over these budgets.
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # its workspace is over these budgets
 
     def run(build, make_optimizer=ADAM, step=whole_update, share=0.5, steps=10, **options):
         results, reports = [], []

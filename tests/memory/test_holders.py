@@ -215,7 +215,13 @@ def test_a_tensor_that_cupy_has_been_given_stays(on, monkeypatch):
     with budget:
         model(torch.ones(WIDTH, device=on.name))
     assert addresses == {address}
-    with pytest.warns(UserWarning, match="shares their memory"):
+    # The emulator's model comes from the CPU, so it starts on the host. A card's stays on the card.
+    assert is_on_host(weight) == on.tier.emulated
+    with (
+        pytest.warns(UserWarning, match="shares their memory")
+        if on.tier.emulated
+        else contextlib.nullcontext()
+    ):
         budget.close()
 
 

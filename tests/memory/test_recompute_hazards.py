@@ -254,11 +254,12 @@ def fail_unseen_counted_write(model, monkeypatch):
 
 
 def fail_call(model, monkeypatch):
-    # A replay builds its inputs with this.
+    def failing(*given, **named):
+        is_replay_input = given == (0,) and named.get("dtype") is torch.float32
+        return empty() if is_replay_input else empty(*given, **named)
+
     empty = torch.empty
-    monkeypatch.setattr(
-        torch, "empty", lambda *given, **named: empty(*given, **named) if "device" not in named else empty()
-    )
+    monkeypatch.setattr(torch, "empty", failing)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ def library():
     loaded = ctypes.CDLL(_core.__file__)
     loaded.stepkit_emulator_journal.restype = ctypes.c_char_p
     loaded.stepkit_emulator_limit_pinning.restype = ctypes.c_size_t
-    loaded.stepkit_emulator_blocks_run.restype = ctypes.c_uint64
     return loaded
 
 
@@ -43,6 +42,12 @@ def journal():
 def limit_pinning(nbytes):
     """Returns how many bytes are pinned."""
     return library().stepkit_emulator_limit_pinning(ctypes.c_size_t(nbytes))
+
+
+def blocks_run():
+    """See emulator/work.cpp."""
+    library().stepkit_emulator_blocks_run.restype = ctypes.c_uint64
+    return library().stepkit_emulator_blocks_run()
 
 
 def finish_all():

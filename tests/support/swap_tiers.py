@@ -29,6 +29,7 @@ class Tier:
         self.stream = 70  # the emulator's current one
         self.allocator = None  # with one, a budget covers all of the device's memory
         self.readings = 0  # of the emulator's allocator
+        self.on_reading = lambda: None
 
     @property
     def exact(self):
@@ -97,6 +98,7 @@ def prepare(name, monkeypatch):
 
     def usage():
         tier.readings += 1
+        tier.on_reading()
         counter = tier.allocator
         return counter.current, counter.ever, counter.most, counter.capacity + counter.hidden_bytes
 

@@ -186,10 +186,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     const uint64_t own = mix_hash(entry.signature, 4 * coming + static_cast<Bytes>(kind));
     return mix_hash(own, call_plan() ? static_cast<int64_t>(entry.calls_key) : 0);
   };
-  if (is_following() && (admit_held(), repeat_request(details(), uses))) {
-    const Recording::Figures& known = recording_->reference->entries.at(recording_->entries.size());
-    return recording_->entries.push_back({known});
-  }
+  if (is_following() && (admit_held(), repeat_request(details(), uses))) return recording_->follow_op(queue);
   if (is_recorded) entry.called.set(queue);
   close_op();
   admit_held();
@@ -242,7 +239,7 @@ void Engine::follow_plan(Recording::Entry& next) {
   std::vector<Recording::Entry>& entries = recording_->entries;
   follower.follow(
       recording_->has_departed_passively ? nullptr : plans_.match(follower.plan(), *recording_, next),
-      static_cast<int>(entries.size()), *recording_, store_.state());
+      static_cast<int>(entries.size()), *recording_, store_);
   if (!follower.is_new()) return;
   // Planning is no part of any op or stall.
   if (!entries.empty()) {
@@ -377,8 +374,6 @@ void Engine::record(Recording::Entry entry) {
   entry.other_bytes = entry.other_at_start = sure_other_ = meter_.other();
   level_from_pauses_ = 0;
   recording_->has_uncounted_growth |= !meter_.usage() && entry.kind == OpKind::kRestore;
-  if (entry.kind == OpKind::kRestore && !recording_->was_bound_by_host && !recording_->entries.empty())
-    recording_->was_bound_by_host = !policy_.is_on_cpu && recording_->entries.back().called.reached();
   recording_->entries.push_back(std::move(entry));
   recording_->op_is_open = true;
   if (recording_->entries.size() == Recording::kMostOps) {

@@ -223,6 +223,7 @@ class Engine {
   bool has_repeated_a_step_ = false;
   Bytes most_growth_ = 0;  // of any op in the latest step
   Bytes min_budget_so_far_ = 0;
+  double gpu_bytes_per_ms_ = 0;   // of its memory, once that has been asked for
   Bytes most_host_capacity_ = 0;  // at the end of any step
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;

@@ -55,26 +55,6 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
   for (Call& call : trace.calls) call.ms *= factor;
 }
 
-// A forward pass that seems too long would be given more copies than it can hide. Its true time is taken to
-// be at most half of backward's, which does twice the arithmetic.
-void shorten_forward(Trace& trace, const Recording& run) {
-  const auto is_forward = [&](size_t op) {
-    return op + 1 < run.entries.size() && run.entries[op + 1].kind == OpKind::kSave;
-  };
-  double forward_ms = 0, backward_ms = 0;
-  for (size_t op = 0; op < trace.ops.size(); ++op) {
-    if (is_forward(op)) {
-      forward_ms += trace.ops[op].ms;
-    } else if (run.entries.at(op).kind == OpKind::kRestore) {
-      backward_ms += trace.ops[op].ms;
-    }
-  }
-  if (!(backward_ms > 0) || forward_ms <= backward_ms / 2) return;
-  const double factor = backward_ms / 2 / forward_ms;
-  for (size_t op = 0; op < trace.ops.size(); ++op) trace.ops[op].ms *= is_forward(op) ? factor : 1;
-  for (Call& call : trace.calls) call.ms *= factor;
-}
-
 }  // namespace
 
 std::vector<double> predict_ms(const Trace& measured, const std::vector<Bytes>& budgets, Limits limits,
@@ -166,8 +146,12 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const Link link = cached.link = update_link(measured.traffic);
   const double share = own_work_share(measured);
   for (Op& op : trace.ops) op.ms *= share;
-  scale_to_usual_speed(trace, cached.earlier_work_ms);
-  if (cached.recording->was_bound_by_host.value_or(false)) shorten_forward(trace, *cached.recording);
+  // The steps of a scaled plan are all recorded, so they keep their waits for the host.
+  if (measured.waits_ms.empty() || cached.is_scaled()) {
+    scale_to_usual_speed(trace, cached.earlier_work_ms);
+  } else {
+    cached.followed.set_pace(trace, measured.waits_ms, cached.runs);
+  }
   if (cached.fits) trace.calls.clear();
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);

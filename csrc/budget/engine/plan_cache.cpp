@@ -170,7 +170,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   if (planned->has_calls()) recording->earlier = planned;
   if (is_power_of_two(runs) || (recording->calls && !planned->has_calls())) {
     plans_.front() = entry_for(recording, limits_.budget);
-    plans_.front()->runs = runs;
+    plans_.front()->runs = runs, plans_.front()->followed = repeated->followed;
     if (runs > 2) plans_.front()->earlier_work_ms = latest_work_ms(*repeated);
     if (!policy_.may_swap && repeated->forecast && !repeated->refusal) plans_.front()->replaced = repeated;
   }

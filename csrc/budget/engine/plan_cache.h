@@ -2,8 +2,7 @@
 #pragma once
 
 #include "budget/engine/margins.h"
-#include "budget/engine/recording.h"
-#include "budget/planner/planner.h"
+#include "budget/engine/pace.h"
 
 namespace stepkit::budget {
 
@@ -28,6 +27,7 @@ struct CachedPlan {
   Bytes margin = 0;                        // that the engine leaves free
   std::shared_ptr<CachedPlan> replaced{};  // the fallback if replanning without swapping does worse
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
+  FollowedRuns followed{};                 // on a GPU
   bool fits = false, uses_last_resorts = false;
   bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;

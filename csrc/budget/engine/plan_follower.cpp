@@ -30,7 +30,8 @@ void PlanFollower::begin(const Recording& step, const std::set<Id>& state) {
 }
 
 void PlanFollower::follow(std::shared_ptr<CachedPlan> cached, int op, const Recording& step,
-                          const std::set<Id>& state) {
+                          const Store& store) {
+  const std::set<Id>& state = store.state();
   const bool is_new = cached != cached_;
   if (is_new) clear();
   is_new_ = is_new;
@@ -40,6 +41,10 @@ void PlanFollower::follow(std::shared_ptr<CachedPlan> cached, int op, const Reco
   for (; cursor_ < plan.actions.size() && plan.actions[cursor_].before_op <= op; ++cursor_) {
     const Action& action = plan.actions[cursor_];
     const std::optional<Id> id = action.kind == Action::kHold ? std::nullopt : find(action.buffer, step);
+    const bool is_temporary = static_cast<size_t>(action.buffer) >= cached->recording->ids.size();
+    if (is_temporary && action.kind == Action::kCopyOut && !(id && store.ids().count(*id)))
+      late_copies_.insert(action.buffer);
+    if (action.kind == Action::kCopyIn || action.kind == Action::kDiscard) late_copies_.erase(action.buffer);
     if (!id) continue;
     const bool is_past_use = action.before_op > cached->uses[static_cast<size_t>(action.buffer)].second;
     if (action.kind == Action::kRecompute) {
@@ -52,6 +57,12 @@ void PlanFollower::follow(std::shared_ptr<CachedPlan> cached, int op, const Reco
       if (!for_next_step) add_pending(action.kind, *id);
     }
   }
+}
+
+void PlanFollower::note_held(Id buffer, const Recording& step) {
+  const auto late = std::find_if(late_copies_.begin(), late_copies_.end(),
+                                 [&](int each) { return find(each, step) == buffer; });
+  if (late != late_copies_.end()) late_copies_.erase(late), add_pending(Action::kCopyOut, buffer);
 }
 
 // The live buffer that stands where the plan's does.

@@ -16,7 +16,9 @@ class PlanFollower {
   using Kind = Action::Kind;
 
   // Takes the actions up to `op`.
-  void follow(std::shared_ptr<CachedPlan> cached, int op, const Recording& step, const std::set<Id>& state);
+  void follow(std::shared_ptr<CachedPlan> cached, int op, const Recording& step, const Store& store);
+  // A buffer that is held for replays has come under the budget.
+  void note_held(Id buffer, const Recording& step);
   void clear() { *this = {}; }
 
   const std::shared_ptr<CachedPlan>& plan() const { return cached_; }
@@ -46,6 +48,9 @@ class PlanFollower {
       pending_[kMoves];  // by kind: the serial number of each buffer's pending move
   std::deque<std::pair<Id, size_t>> queues_[kMoves];
   size_t serial_ = 0;
+  // The plan's temporaries whose copies out are due, but which the program has not let go of yet. A copy that
+  // began only at its release would have to wait behind all the others, and so would the step.
+  std::set<int> late_copies_;
   std::set<Id> released_;
   std::set<Id> kept_;  // resident throughout
 };

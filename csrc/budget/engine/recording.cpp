@@ -5,11 +5,8 @@
 namespace stepkit::budget {
 namespace {
 
-// Marks in different streams need not be in order.
-double ms_between(const timing::Mark& from, const timing::Mark& to) {
-  from.wait();
-  return std::max(0.0, to.ms_since(from));
-}
+// A step with more, as with checkpoints of its own, has the rest timed as one.
+constexpr size_t kMostPhases = 8;
 
 ByKind by_kind(const Recording::Entry& entry) {
   ByKind all = entry.resident_by_kind;
@@ -27,21 +24,24 @@ const timing::Mark& start_of(const Recording::Entry& entry) {
 }
 
 // The op's own time up to a mark that comes after so many of its pauses.
-double own_ms(const Recording::Entry& entry, const timing::Mark& until, size_t pauses) {
-  double ms = ms_between(start_of(entry), until);
-  for (size_t i = 0; i < pauses; ++i) ms -= ms_between(entry.pauses[i].began, entry.pauses[i].ended);
+double own_ms(const Recording::Entry& entry, const timing::Mark& until, size_t pauses, const MarkTimes& times,
+              bool with_waits) {
+  double ms = times.between(start_of(entry), until, with_waits);
+  for (size_t i = 0; i < pauses; ++i)
+    ms -= times.between(entry.pauses[i].began, entry.pauses[i].ended, with_waits);
   return std::max(ms, 0.0);
 }
 
 // An op's pauses are shown after it. Returns when the last ends.
-double measure_pauses(const Recording::Entry& entry, double start_ms, Measured& result) {
+double measure_pauses(const Recording::Entry& entry, double start_ms, const MarkTimes& times,
+                      Measured& result) {
   Timeline& timeline = result.timeline;
   for (const Recording::Pause& pause : entry.pauses) {
-    const double stall = pause.resumed ? ms_between(pause.began, *pause.resumed) : 0;
+    const double stall = pause.resumed ? times.between(pause.began, *pause.resumed) : 0;
     Timeline::Work work = pause.work;
     work.start_ms = start_ms + stall;
     work.end_ms = start_ms =
-        work.start_ms + ms_between(pause.resumed ? *pause.resumed : pause.began, pause.ended);
+        work.start_ms + times.between(pause.resumed ? *pause.resumed : pause.began, pause.ended);
     timeline.stall_ms += stall;
     (pause.is_replay ? timeline.recompute_ms : result.planning_ms) += work.end_ms - work.start_ms;
     if (pause.is_replay) timeline.replays.push_back(work);
@@ -111,6 +111,15 @@ void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes exc
   op_is_open = true;
 }
 
+void Recording::follow_op(cuda::Queue queue) {
+  const Figures& known = reference->entries.at(entries.size());
+  const bool turns =
+      phase_starts_.empty() || (known.kind != OpKind::kUse && known.kind != phase_starts_.back().kind);
+  if (turns && queue.device != kCpu && phase_starts_.size() < kMostPhases)
+    phase_starts_.emplace_back(PhaseStart{entries.size(), known.kind}).mark.set(queue);
+  entries.push_back({known});
+}
+
 void Recording::take_buffers_of_reference() {
   for (size_t number = lives_.size(); number < reference->lives_.size(); ++number)
     ids.push_back(-1), lives_.push_back({reference->lives_[number].bytes, 0});
@@ -160,13 +169,38 @@ Peaks Recording::peaks() const {
   return most;
 }
 
-// Only the whole of the followed ops was timed. That time is shared out as the reference's was.
+MarkTimes Recording::read_marks() const {
+  std::vector<const timing::Mark*> marks{&ended_};
+  if (leaving_) marks.push_back(&*leaving_);
+  for (const Entry& entry : entries) {
+    marks.push_back(&entry.called);
+    if (entry.resumed) marks.push_back(&*entry.resumed);
+    for (const Pause& pause : entry.pauses) {
+      marks.insert(marks.end(), {&pause.began, &pause.ended});
+      if (pause.resumed) marks.push_back(&*pause.resumed);
+    }
+  }
+  for (size_t c = 0; calls && c < calls->calls.size(); ++c) {
+    for (const Moment& moment : calls->calls[c].moments) marks.push_back(&moment.mark);
+  }
+  return MarkTimes(std::move(marks));
+}
+
+// The followed ops were not timed one by one. Their whole time is shared out as the reference's was.
 void Recording::measure_followed(Measured& result) const {
   const Measured& known = reference->measure();
   const std::vector<Timeline::Work>& ops = known.timeline.ops;
   const double until_ms = followed_ops_ < ops.size() ? ops[followed_ops_].start_ms : ops.back().end_ms;
   Timeline& timeline = result.timeline;
-  timeline.total_ms = ms_between(*began_, entries[followed_ops_ - 1].called);
+  const MarkTimes times;
+  timeline.total_ms = times.between(*began_, entries[followed_ops_ - 1].called);
+  for (size_t i = 0; i <= phase_starts_.size(); ++i) {
+    const bool is_last = i == phase_starts_.size();
+    const timing::Mark &from = i ? phase_starts_[i - 1].mark : *began_,
+                       &to = is_last ? entries[followed_ops_ - 1].called : phase_starts_[i].mark;
+    result.phases.push_back({i ? phase_starts_[i - 1].op : 0, is_last ? followed_ops_ : phase_starts_[i].op,
+                             times.between(from, to), to.host_ms_since(from)});
+  }
   const double scale = until_ms > known.planning_ms ? timeline.total_ms / (until_ms - known.planning_ms) : 0;
   const auto moved = [&](auto span) {
     for (double* ms : {&span.start_ms, &span.end_ms}) *ms = scale * std::max(*ms - known.planning_ms, 0.0);
@@ -192,16 +226,19 @@ void Recording::measure_followed(Measured& result) const {
   if (until_ms > 0) timeline.stall_ms = scale * known.timeline.stall_ms * until_ms / known.timeline.total_ms;
 }
 
-void Recording::measure_calls(Measured& result) {
+void Recording::measure_calls(Measured& result, const MarkTimes& times) {
   Trace& trace = result.trace;
   const Measured* const before = earlier ? &earlier->measure() : nullptr;
   if (calls) {
     std::vector<double> start_ms{0};
-    for (const Op& op : trace.ops) start_ms.push_back(start_ms.back() + op.ms);
+    for (size_t op = 0; op < trace.ops.size(); ++op)
+      start_ms.push_back(start_ms.back() + trace.ops[op].ms -
+                         (result.waits_ms.empty() ? 0 : result.waits_ms[op]));
     const auto work_ms = [&](const Moment& moment) {
       const auto op = static_cast<size_t>(moment.op);
       if (op < followed_ops_) return start_ms[op];
-      return start_ms[op] + own_ms(entries[op], moment.mark, static_cast<size_t>(moment.pauses));
+      return start_ms[op] +
+             own_ms(entries[op], moment.mark, static_cast<size_t>(moment.pauses), times, false);
     };
     result.calls = std::make_shared<CallIndex>(add_calls(*calls, ids, work_ms, trace));
     result.was_logged = true;
@@ -230,13 +267,15 @@ const Measured& Recording::measure() {
   timeline.moved_bytes = moved_bytes, timeline.recomputed_bytes = recomputed_bytes;
   if (followed_ops_ > 0) measure_followed(result);
   Bytes sure_peak = followed_ops_ > 0 && reference->measure().timeline.peak_is_exact ? peaks().peak : 0;
+  const bool has_waits = followed_ops_ == 0 && !ended_.is_on_cpu();
+  const MarkTimes times = has_waits ? read_marks() : MarkTimes();
   std::vector<size_t> used_until(lives_.size());
   for (size_t i = 0; i < entries.size(); ++i) {
     const Entry& entry = entries[i];
     for (const std::shared_ptr<Copy>& copy : entry.copies) {
       if (!copy->wait()) continue;
-      const double start = timeline.total_ms + ms_between(entry.called, copy->started);
-      const double ms = ms_between(copy->started, copy->ended);
+      const double start = timeline.total_ms + times.between(entry.called, copy->started);
+      const double ms = times.between(copy->started, copy->ended);
       timeline.copies.push_back({copy->outward, start, start + ms, copy->bytes});
       timeline.moved_bytes += copy->outward ? copy->bytes : 0;
       if (copy->outward && wrote_new_pages) continue;
@@ -244,11 +283,14 @@ const Measured& Recording::measure() {
       result.traffic.ms[copy->outward] += ms;
     }
     if (i + 1 >= followed_ops_) {
-      const double stall = entry.resumed ? ms_between(entry.called, *entry.resumed) : 0;
+      const double stall = entry.resumed ? times.between(entry.called, *entry.resumed) : 0;
       const timing::Mark& end = i + 1 < entries.size() ? entries[i + 1].called
                                 : leaving_             ? *leaving_
                                                        : ended_;
-      const double start = timeline.total_ms + stall, ms = own_ms(entry, end, entry.pauses.size());
+      const double start = timeline.total_ms + stall,
+                   ms = own_ms(entry, end, entry.pauses.size(), times, true);
+      if (has_waits)
+        result.waits_ms.push_back(ms - std::min(own_ms(entry, end, entry.pauses.size(), times, false), ms));
       if (i >= followed_ops_) {
         result.trace.ops.push_back({0, entry.reads, entry.writes, entry.other_bytes, entry.other_at_start});
         timeline.ops.push_back({start, start, entry.resident + entry.other_bytes,
@@ -257,7 +299,7 @@ const Measured& Recording::measure() {
       result.trace.ops[i].ms += ms;
       timeline.ops[i].end_ms += ms;
       timeline.stall_ms += stall;
-      timeline.total_ms = measure_pauses(entry, start + ms, result);
+      timeline.total_ms = measure_pauses(entry, start + ms, times, result);
     }
     const Op& op = result.trace.ops[i];
     const bool leads_to_save = i + 1 < entries.size() && entries[i + 1].kind == OpKind::kSave;
@@ -272,7 +314,7 @@ const Measured& Recording::measure() {
   timeline.peak_bytes = most.peak;
   timeline.unswapped_peak_bytes = most.unswapped;
   timeline.min_budget = most.min_budget;
-  const double leaving_ms = leaving_ ? ms_between(*leaving_, ended_) : 0;
+  const double leaving_ms = leaving_ ? times.between(*leaving_, ended_) : 0;
   timeline.total_ms += leaving_ms;
   timeline.stall_ms += leaving_ms;
   timeline.peak_is_exact = exact_peak || sure_peak == timeline.peak_bytes;
@@ -287,9 +329,9 @@ const Measured& Recording::measure() {
     const bool lingers = end > used_until[i] && (end == SIZE_MAX || !held.count(ids[i]));
     if (static_cast<int>(i) < inherited || lingers) result.trace.persistent.push_back(static_cast<int>(i));
   }
-  measure_calls(result);
+  measure_calls(result, times);
   calls = nullptr, earlier = nullptr, reference = nullptr;
-  began_.reset();
+  began_.reset(), phase_starts_.clear();
   // The events go back to their pool.
   for (Entry& entry : entries) {
     entry.called = {};

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "budget/engine/call_log.h"
+#include "budget/engine/mark_times.h"
 #include "budget/engine/store.h"
 
 namespace stepkit::budget {
@@ -22,14 +23,22 @@ struct Peaks {
   Bytes peak = 0, unswapped = 0, min_budget = 0;
 };
 
+// A part of a step, such as a forward pass, that was timed as a whole.
+struct Phase {
+  size_t first_op, end_op;
+  double ms, host_ms;  // the second is what the host took to launch it
+};
+
 struct Measured {
-  Trace trace;
+  Trace trace;  // on a GPU, its calls' times leave out the waits for the host
   Timeline timeline;
   Traffic traffic;
   double forward_ms;
   double planning_ms;
   std::shared_ptr<const CallIndex> calls;  // null if the trace has none
   bool was_logged = false;                 // if not, any calls are an earlier run's
+  std::vector<double> waits_ms{};          // by op, for a GPU's step that was recorded whole: see MarkTimes
+  std::vector<Phase> phases{};             // of the ops that were followed
 };
 
 // An op lasts from one call of the engine to the next. Buffers are numbered as in the trace: first those that
@@ -127,6 +136,8 @@ class Recording {
   // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
   void begin_following(std::shared_ptr<Recording> earlier_run);
   void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
+  // Takes the reference's next op. On a GPU it times the step's phases, for pace.h.
+  void follow_op(cuda::Queue queue);
   // A passive step records nothing, so it copies the reference's buffers, and later the first `ops` of its
   // ops.
   void take_buffers_of_reference();
@@ -171,9 +182,6 @@ class Recording {
   // Most of its copies out went to new pages of a spill file, which can take twenty times as long as later.
   // A plan made for that speed would swap nothing, and so never find out.
   bool wrote_new_pages = false;
-  // Once backward has begun: whether a GPU had caught up with the host by then. If so, the times of the
-  // forward pass are those of the host's recording, and too long for a step that follows.
-  std::optional<bool> was_bound_by_host;
 
  private:
   struct Life {
@@ -181,10 +189,18 @@ class Recording {
     size_t ended_before = SIZE_MAX;
   };
 
+  struct PhaseStart {
+    size_t op;
+    OpKind kind;
+    timing::Mark mark{};
+  };
+
+  MarkTimes read_marks() const;
   void measure_followed(Measured& result) const;
-  void measure_calls(Measured& result);
+  void measure_calls(Measured& result, const MarkTimes& times);
 
   std::vector<Life> lives_;
+  std::vector<PhaseStart> phase_starts_;
   size_t followed_ops_ = 0;
   Bytes followed_excess_ = 0;
   std::optional<timing::Mark> began_, leaving_;

@@ -6,8 +6,8 @@
 namespace stepkit::budget {
 namespace {
 
-// Checksums run at about the speed of memory.
-constexpr double kCheckedPerMsByCore = 1.2e7, kCheckedPerMsByGpu = 1.5e9;
+// Checksums run at about the speed of memory. A GPU's short kernels reach only a share of that.
+constexpr double kCheckedPerMsByCore = 1.2e7, kShareOfGpuBandwidth = 0.55;
 
 }  // namespace
 
@@ -17,8 +17,10 @@ bool Engine::begin_calls(std::shared_ptr<CallLog> log) {
     return false;
   if (!call_plan()) stop_following();  // the calls are for another plan, which needs their times
   recording_->calls = std::move(log);
+  if (!policy_.is_on_cpu && gpu_bytes_per_ms_ == 0)
+    gpu_bytes_per_ms_ = cuda::memory_bytes_per_ms(store_.queue().device);
   const double bytes_per_ms =
-      policy_.is_on_cpu ? kCheckedPerMsByCore * cpu::num_threads() : kCheckedPerMsByGpu;
+      policy_.is_on_cpu ? kCheckedPerMsByCore * cpu::num_threads() : kShareOfGpuBandwidth * gpu_bytes_per_ms_;
   recording_->calls->pass_ms_per_byte = 1 / bytes_per_ms;
   return true;
 }
@@ -49,6 +51,7 @@ void Engine::admit_held() {
   for (const Id id : freed) {
     const Borrowed found = take_borrowed(id);
     store_.add_held(id, found.bytes, found.alloc_stream);
+    if (recording_) mover_.follower.note_held(id, *recording_);
   }
   if (!freed.empty() && !is_following()) meter_.read();
 }
@@ -66,8 +69,7 @@ void Engine::pause(bool before_op) {
     uses_.end_finished();
     PlanFollower& follower = mover_.follower;
     if ((is_before_op_ = before_op && follower.plan())) {
-      follower.follow(follower.plan(), static_cast<int>(recording_->entries.size()), *recording_,
-                      store_.state());
+      follower.follow(follower.plan(), static_cast<int>(recording_->entries.size()), *recording_, store_);
       mover_.discard_planned();
       mover_.start_planned_copies();
     }

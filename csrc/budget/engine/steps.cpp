@@ -45,7 +45,7 @@ void Engine::end_step(Ending ending, Bytes request) {
     uses_.end_finished();
     if (const size_t ops = recording_->entries.size();
         succeeded && mover_.follower.plan() && mover_.follower.plan()->ops() == ops) {
-      mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_.state());
+      mover_.follower.follow(mover_.follower.plan(), static_cast<int>(ops), *recording_, store_);
       mover_.start_planned_copies();
       mover_.prefetch_planned(0);
     }
@@ -75,6 +75,8 @@ void Engine::end_step(Ending ending, Bytes request) {
   ended->complete &= succeeded && !failure;
   last_ = {ended, plans_.insert(ended)};
   has_repeated_a_step_ |= last_.plan && last_.plan->runs >= 2;
+  if (was_followed && ended->complete && plan == last_.plan && !policy_.is_on_cpu)
+    plan->followed.add(plan->forecast, ended);
   // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
   if (std::exchange(departed_from_, nullptr) == last_.plan) {
     last_.plan->reference = nullptr;

@@ -3,7 +3,6 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <atomic>
-#include <chrono>
 #include <cstdlib>
 #include <mutex>
 
@@ -49,7 +48,10 @@ cudaError_t call(const char* what, std::initializer_list<const void*> streams, B
     for (const void* stream : streams) journal += stepkit::concat(" ", reinterpret_cast<uintptr_t>(stream));
     journal += '\n';
   }
+  pause_host();
   const cudaError_t status = body();
+  resume_host();
+  if (speeds() && what) host_waits_until(host_ns() + static_cast<int64_t>(speeds()->call_ns));
   return std::exchange(fault_is_unreported, false) ? cudaErrorLaunchFailure : status;
 }
 
@@ -113,6 +115,23 @@ const char* stepkit_emulator_finish_device(int device, cudaStream_t handle) {
   return on_stream(device, handle, [&](Stream&) { return run_everything(device), cudaSuccess; });
 }
 
+// These five are for the model of time. `given` is null to switch it off.
+void stepkit_emulator_set_speeds(const Speeds* given) {
+  set_speeds(given ? std::optional(*given) : std::nullopt);
+}
+int64_t stepkit_emulator_host_ns() { return host_ns(); }
+void stepkit_emulator_delay_host(int64_t ns) { host_waits_until(host_ns() + ns); }
+void stepkit_emulator_pause_host() { pause_host(); }
+// Ends a pause, in which the host has done the work of a kernel that takes `ns`, or of none if that is 0.
+void stepkit_emulator_resume_host(cudaStream_t handle, double ns) {
+  if (ns > 0) {
+    const std::lock_guard lock(mutex);
+    host_waits_until(host_ns() + static_cast<int64_t>(speeds()->call_ns));
+    emulator::stream_of(0, handle).occupy(speeds()->kernel_ns + ns);
+  }
+  resume_host();
+}
+
 const char* stepkit_emulator_set_eager(int device, cudaStream_t handle, size_t on) {
   return on_stream(device, handle, [&](Stream& stream) { return answer(&stream.is_eager, on != 0); });
 }
@@ -169,6 +188,7 @@ cudaError_t launch_grid(dim3 grid, dim3 block, cudaStream_t stream, std::functio
   if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > 1024) return cudaErrorInvalidValue;
   return call("launch", {stream}, [&] {
     if (current_device() == kOldDevice) return cudaErrorNoKernelImageForDevice;
+    if (speeds()) stream_of(stream).occupy(speeds()->kernel_ns + speeds()->block_ns * grid.x);
     return submit(stream_of(stream), [=] {
       if (std::string fault = run_grid(grid, block, thread); !fault.empty()) {
         kernel_fault = std::move(fault);
@@ -178,9 +198,7 @@ cudaError_t launch_grid(dim3 grid, dim3 block, cudaStream_t stream, std::functio
   });
 }
 
-long long clock64() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+long long clock64() { return real_ns(); }
 
 const char* cudaGetErrorName(cudaError_t status) {
 #define STEPKIT_NAME(name) #name,
@@ -193,6 +211,10 @@ const char* cudaGetErrorString(cudaError_t status) {
 cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  // With a bus of four bits, the memory's clock in kHz is its bytes in a millisecond.
+  if (which == cudaDevAttrGlobalMemoryBusWidth) return answer(value, 4);
+  if (which == cudaDevAttrMemoryClockRate)
+    return answer(value, static_cast<int>(speeds() ? 1e6 * speeds()->memory_bytes_per_ns : 2e9));
   return answer(value, which == cudaDevAttrMultiProcessorCount ? 3 : 1'000'000);
 }
 
@@ -218,7 +240,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
   return unsafe_call("wait", {handle}, [&] {
     Stream& stream = stream_of(handle);
     if (stream.capture) return spoil_captures(), cudaErrorStreamCaptureUnsupported;
-    return run_until(stream.end()), cudaSuccess;
+    return host_waits_until(stream.busy_until_ns), run_until(stream.end()), cudaSuccess;
   });
 }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* out) {
@@ -255,13 +277,13 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return unsafe_call(nullptr, {}, [&] {
     if (event->node) return refuse_captured_event();
-    return event->last && !event->last->point.reached() ? cudaErrorNotReady : cudaSuccess;
+    return event->last && !event->last->is_done() ? cudaErrorNotReady : cudaSuccess;
   });
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return unsafe_call("wait", {reinterpret_cast<void*>(event->stream)}, [&] {
     if (event->node) return refuse_captured_event();
-    if (event->last) run_until(event->last->point);
+    if (event->last) host_waits_until(*event->last->nanoseconds), run_until(event->last->point);
     return cudaSuccess;
   });
 }
@@ -301,6 +323,8 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
               [&] { return submit(stream_of(stream), [=] { std::memset(memory, value, bytes); }); });
 }
 cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
-  return call("copy", {stream},
-              [&] { return submit(stream_of(stream), [=] { std::memcpy(dst, src, bytes); }); });
+  return call("copy", {stream}, [&] {
+    if (speeds()) stream_of(stream).occupy(static_cast<double>(bytes) / speeds()->link_bytes_per_ns);
+    return submit(stream_of(stream), [=] { std::memcpy(dst, src, bytes); });
+  });
 }

@@ -92,6 +92,8 @@ void run_until(Point point) {
 }
 
 void run_everything(int device) {
+  for (const auto& [key, stream] : streams)
+    host_waits_until(stream.device == device ? stream.busy_until_ns : 0);
   for (Stream* stream : std::set(busy)) {
     if (stream->device == device) run_until(stream->end());
   }
@@ -148,8 +150,8 @@ cudaError_t EmulatedEvent::record(emulator::Stream& in, bool is_external) {
     return cudaSuccess;
   }
   if (is_external) return cudaErrorInvalidValue;
-  const auto nanoseconds = std::make_shared<long long>();
-  emulator::enqueue(in, [nanoseconds] { *nanoseconds = clock64(); }, {}, false);
+  const auto nanoseconds = std::make_shared<long long>(emulator::speeds() ? in.occupy(0) : 0);
+  emulator::enqueue(in, [nanoseconds] { *nanoseconds ? void() : void(*nanoseconds = clock64()); }, {}, false);
   last = Record{in.end(), nanoseconds};
   return cudaSuccess;
 }
@@ -172,6 +174,8 @@ cudaError_t EmulatedEvent::hold_up(emulator::Stream& waiting) {
       waiting.progress[other] = std::max(waiting.progress[other], count);
   } else if (last) {
     emulator::enqueue(waiting, nullptr, {last->point}, false);
+    if (emulator::speeds())
+      waiting.busy_until_ns = std::max<int64_t>(waiting.busy_until_ns, *last->nanoseconds);
   }
   return cudaSuccess;
 }

@@ -3,10 +3,13 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <optional>
 #include <vector>
+
+#include "clock.h"
 
 namespace emulator {
 
@@ -50,8 +53,13 @@ struct Stream {
   size_t slots_taken = 0;
   std::shared_ptr<Capture> capture{};
   Progress progress{};
+  int64_t busy_until_ns = 0;  // by the model of time; see clock.h
 
   Point end() { return {this, finished + backlog.size()}; }
+  // By the model of time: queues work of this length, and returns when that ends.
+  int64_t occupy(double ns) {
+    return busy_until_ns = std::max(busy_until_ns, host_ns()) + static_cast<int64_t>(ns);
+  }
 };
 
 // A stream is made when its handle is first seen.
@@ -75,6 +83,11 @@ struct EmulatedEvent {
   struct Record {
     emulator::Point point;
     std::shared_ptr<long long> nanoseconds;
+
+    bool is_done() const {
+      if (!emulator::speeds()) return point.reached();
+      return *nanoseconds <= emulator::host_ns() && (emulator::run_until(point), true);
+    }
   };
   // What a plain record during capture leaves: a place in the graph, and no moment.
   struct Node {

@@ -5,6 +5,7 @@ off the device its storage has its host copy, a mapped file or pinned memory tha
 So the hooks that fetch it decide only how fast it is.
 """
 
+import functools
 import re
 import threading
 from collections import Counter
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
-from ... import _core, _frameworks
+from ... import _core
 from ..._devices import CPU
 from ..._frameworks.torch import inference_mode
 from ..._interrupts import uninterrupted
@@ -51,6 +52,12 @@ class TorchMemory:
         self.usage: Callable[[], tuple[int, int, int, int]] | None = (
             self._usage if index != CPU or counts_cpu else None
         )
+        # A step asks for these two at every call and saved tensor, so they run no Python.
+        self.stream: Callable[[], int] = int
+        self.is_capturing: Callable[[], bool] = bool
+        if index != CPU and torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+            self.stream = functools.partial(private.find("_C._cuda_getCurrentRawStream"), index)
+            self.is_capturing = private.find("_C._cuda_isCurrentStreamCapturing")
         self.set_data = private.set_data
         self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)
@@ -129,12 +136,6 @@ class TorchMemory:
     def is_on_host(self, tensor: Tensor) -> bool:
         """Whether it would have to cross to this device."""
         return self.index != CPU and tensor.is_cpu
-
-    def stream(self) -> int:
-        return 0 if self.index == CPU else _frameworks.named("torch").stream(self.index) or 0
-
-    def is_capturing(self) -> bool:
-        return self.index != CPU and torch.cuda.is_current_stream_capturing()
 
     def is_ignored(self) -> bool:
         """Whether what runs now is only being recorded for later, and so is no part of the step."""

@@ -79,7 +79,13 @@ inline unsigned __float_as_uint(float value) {
 enum cudaError_t { STEPKIT_EMULATED_ERRORS(STEPKIT_LIST) };
 #undef STEPKIT_LIST
 
-enum cudaDeviceAttr { cudaDevAttrClockRate, cudaDevAttrL2CacheSize, cudaDevAttrMultiProcessorCount };
+enum cudaDeviceAttr {
+  cudaDevAttrClockRate,
+  cudaDevAttrGlobalMemoryBusWidth,
+  cudaDevAttrL2CacheSize,
+  cudaDevAttrMemoryClockRate,
+  cudaDevAttrMultiProcessorCount
+};
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
