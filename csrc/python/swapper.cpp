@@ -368,11 +368,11 @@ void bind_swapper(py::module_& module) {
       .def_property_readonly("has_any_plan", [](const Swapper& self) { return self.engine().has_any_plan(); })
       .def("unmovable_bytes", [](Swapper& self) { return Exclusive(self)->unmovable_bytes(); })
       .def(
-          "excuse_overrun",
-          [](Swapper& self, Bytes most) {
-            return !self.is_inherited() && Exclusive(self)->excuse_overrun(most);
-          },
+          "tolerate",
+          [](Swapper& self, Bytes most) { Exclusive(self, Exclusive::kStayingPassive)->tolerate(most); },
           "most"_a)
+      .def("excuse_overrun",
+           [](Swapper& self) { return !self.is_inherited() && Exclusive(self)->excuse_overrun(); })
       .def("begin_step", begin_step, "with_empty_op"_a)
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })

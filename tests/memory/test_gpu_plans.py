@@ -17,7 +17,7 @@ CARD = Card(flops_per_ns=21, bytes_per_ns=2.5, link_bytes_per_ns=0.055, host_sha
 
 
 def llama():
-    """In bfloat16 its norms copy their inputs, which each block keeps for some calls after it has read them."""
+    """In bfloat16 its norms copy their inputs, which each block keeps for some calls longer."""
     from transformers import LlamaConfig, LlamaModel
 
     torch.manual_seed(0)

@@ -7,10 +7,12 @@ import gc
 import pytest
 import torch
 from recompute_models import checkpointing
-from same_bits import plain_step
+from same_bits import layers, plain_step
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+
+from stepkit.swap import BudgetError
 
 pytestmark = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
@@ -206,3 +208,13 @@ def test_a_followed_step_that_only_swaps_runs_without_the_tape_s_mode(on):
 
     on.compare(perceptron, step, steps=14, gives_model=True, link=1e5)
     assert set(seen) == {False}
+
+
+def test_a_refusal_names_a_graph_that_is_retained_for_nothing(on):
+    def step(model, batch, block, number):
+        with block:
+            (loss := model(batch)).backward(retain_graph=True)
+        return [loss.detach()]
+
+    with pytest.raises(BudgetError, match=r"outlives its last use.*retain_graph=True"):
+        on.compare(layers(), step, shares=(0.5,), swap=False)

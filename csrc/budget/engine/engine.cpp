@@ -358,7 +358,7 @@ void Engine::close_op() {
   if (needed <= (overrun_ ? overrun_->min_budget : limits_.budget)) return;
   overrun_ = refusal(
       needed, concat("at once, of which ", size_text(needed - entry.in_use), " cannot be swapped"), true);
-  if (repeats && strict_) refuse(*overrun_);
+  if (repeats && strict_ && needed > tolerated_) refuse(*overrun_);
 }
 
 void Engine::record(Recording::Entry entry) {

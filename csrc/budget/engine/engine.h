@@ -69,8 +69,10 @@ class Engine {
   // A step that needed more than the budget, and was not stopped, leaves an error for the next step's start
   // to throw. This takes it instead.
   std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
-  // Drops that error, and returns true, if the step needed no more than this.
-  bool excuse_overrun(Bytes most) { return overrun_ && overrun_->min_budget <= most && take_overrun(); }
+  // For a front end that can make later steps smaller. Unless this one needs more than `most`, it is not
+  // stopped, and `excuse_overrun` then drops its error and returns true.
+  void tolerate(Bytes most) { tolerated_ = most; }
+  bool excuse_overrun() { return overrun_ && overrun_->min_budget <= tolerated_ && take_overrun(); }
   bool in_step() const { return recording_ != nullptr; }
   // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.
   bool is_following() const { return following_.has_value(); }
@@ -191,7 +193,8 @@ class Engine {
   Bytes headroom(size_t op, const Recording::Entry& next) const;
   Bytes margin() const;
   void limit_spare(std::optional<Bytes> bytes);
-  void require_fit(const std::vector<Use>& uses);
+  // Returns false if the buffers do not fit, and that is tolerated.
+  bool require_fit(const std::vector<Use>& uses);
   void require_room(Bytes bytes, const std::vector<Use>& uses);
   BudgetError refusal(Bytes needed, const std::string& cause, bool op_has_ended = false) const;
   [[noreturn]] void refuse(BudgetError error);
@@ -220,6 +223,7 @@ class Engine {
   bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
   bool was_refused_ = false;
   std::optional<BudgetError> overrun_;  // see take_overrun
+  Bytes tolerated_ = 0;
   bool has_repeated_a_step_ = false;
   Bytes most_growth_ = 0;  // of any op in the latest step
   Bytes min_budget_so_far_ = 0;

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "budget/engine/plan_cache.h"
+#include "core/errors.h"
 #include "cpu/parallel.h"
 
 namespace stepkit::budget {
@@ -53,6 +54,18 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
   const double factor = work_ms[(work_ms.size() - 1) / 2] / own_ms;
   for (Op& op : trace.ops) op.ms *= factor;
   for (Call& call : trace.calls) call.ms *= factor;
+}
+
+// Names the saved tensors that linger, if they are much of the reason for a refusal.
+BudgetError with_cause(const BudgetError& error, const Trace& trace, int inherited) {
+  Bytes lingering = 0;
+  for (const int buffer : trace.persistent)
+    lingering += buffer < inherited ? 0 : trace.sizes[static_cast<size_t>(buffer)];
+  if (lingering <= error.min_budget / 2) return error;
+  return {concat(error.what(), ". ", size_text(lingering),
+                 " outlives its last use, and is never recomputed: perhaps the last backward pass has "
+                 "retain_graph=True, or a forward pass with no backward lacks torch.no_grad()"),
+          error.min_budget};
 }
 
 }  // namespace
@@ -201,7 +214,8 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
         uses_last_resorts = true, kept = margin;
       } else {
-        cached.refusal = error, has_refused_ = true, uses_last_resorts = false;
+        cached.refusal = with_cause(error, whole, cached.recording->inherited), has_refused_ = true,
+        uses_last_resorts = false;
         forecast = plan_with(margin, true);
       }
     }

@@ -4,10 +4,10 @@
 
 namespace stepkit::budget {
 
-void Engine::require_fit(const std::vector<Use>& uses) {
+bool Engine::require_fit(const std::vector<Use>& uses) {
   const auto needed = [this] { return store_.in_use_bytes() + meter_.other(); };
   if (needed() > limits_.budget) uses_.end_all_finished_but(uses);
-  if (needed() <= limits_.budget) return;
+  if (needed() <= limits_.budget) return true;
   Bytes held = store_.in_use_bytes();
   for (const Use& use : uses) held -= store_.at(use.buffer).bytes;
   std::string cause = meter_.other()
@@ -19,7 +19,9 @@ void Engine::require_fit(const std::vector<Use>& uses) {
                     store_.state().empty() ? "" : ", views of the weights such as a state_dict has,",
                     " or one large compiled graph");
   }
-  refuse(refusal(needed(), cause));
+  if (!in_step() || needed() > tolerated_) refuse(refusal(needed(), cause));
+  if (!overrun_ || needed() > overrun_->min_budget) overrun_ = refusal(needed(), cause);
+  return false;
 }
 
 void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
@@ -28,8 +30,7 @@ void Engine::require_room(Bytes bytes, const std::vector<Use>& uses) {
   };
   if (closed_ || fits_budget() || !strict_) return;
   uses_.end_all_finished_but(uses);
-  if (fits_budget()) return;
-  require_fit(uses);
+  if (fits_budget() || !require_fit(uses)) return;
   const HostMemory& host = store_.host();
   const Bytes most_on_host = host.budget() < kUnlimited ? host.budget() : host.capacity();
   refuse(refusal(std::max(limits_.budget + 1, meter_.level() + store_.absent_bytes() - most_on_host),

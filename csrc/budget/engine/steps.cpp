@@ -5,7 +5,7 @@ namespace stepkit::budget {
 
 void Engine::begin_step() {
   if (const std::optional<BudgetError> overrun = take_overrun()) throw *overrun;
-  was_refused_ = false;
+  was_refused_ = false, tolerated_ = 0;
   meter_.begin_step();
   plans_.set_budget(meter_.ceiling());
   plans_.begin_step();

@@ -45,7 +45,8 @@ class Chunker:
         self.has_deferred = False  # in this step or the last
         self._serials = itertools.count()
         self._approximations: dict[str, None] = {}  # of this step
-        self._changes, self._has_warned, self._is_running_call = 0, False, False
+        self.is_running_call = False  # one that was postponed
+        self._changes, self._has_warned = 0, False
         self._groups, self._sources = weakref.WeakSet[Group](), weakref.WeakSet[Source]()
         self._stop_watching_updates: Callable[[], object] | None = None
 
@@ -65,7 +66,7 @@ class Chunker:
 
     def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Returns a product's deferred result, or None if the call is to run."""
-        layer = None if self._is_running_call else as_linear(function.__name__, args, kwargs)
+        layer = None if self.is_running_call else as_linear(function.__name__, args, kwargs)
         if not layer or isinstance(layer.x, nn.Parameter):  # two weights make a weight, as in merging LoRA
             return None
         if self._is_obstructed() or not (layers := self.policy.to_defer(layer)):
@@ -176,10 +177,10 @@ class Chunker:
         if not self._step.is_in_forward() or not self._step.is_here():
             return function(*args, **kwargs)
         try:
-            self._is_running_call = True
+            self.is_running_call = True
             return self._record(function, args, kwargs)
         finally:
-            self._is_running_call = False
+            self.is_running_call = False
 
     def expect(self, coming: int) -> None:
         """Makes room before a large call, if the step has no plan that does."""

@@ -144,7 +144,7 @@ class Recomputer:
             self.tape.has_deferred = self.chunker.has_deferred
             if result is None and not self._swapper.has_plan and self.step.is_in_forward():
                 self.chunker.expect(size := foresight.bytes_for(function.__name__, args, kwargs or {}))
-                if size > self.largest_product.nbytes:
+                if size > self.largest_product.nbytes and not self.chunker.is_running_call:
                     self.largest_product = foresight.LargestProduct(size, foresight.calling_module())
         return result
 

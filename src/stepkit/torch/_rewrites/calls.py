@@ -232,10 +232,22 @@ class Call:
         return results
 
     def compute(
-        self, formula: Formula, lead: tuple[int, ...], axis: int = -1, is_summed: bool = False
+        self,
+        formula: Formula,
+        lead: tuple[int, ...],
+        axis: int = -1,
+        is_summed: bool = False,
+        is_layer: bool = False,
     ) -> list[Tensor]:
         """Raises `Undeferrable` if the group has room, and has been made whole instead."""
         assert self.group
+        reads_most_rows = 2 * torch.Size(lead).numel() > max(self.group.layers.values())
+        has_gradient = torch.is_grad_enabled() and any(
+            each.requires_grad for each, _ in self._deferred.values()
+        )
+        # After a check, a metric or a loss of some rows, more is to come. A group that is whole stays so.
+        if not (has_gradient and reads_most_rows and (is_summed or is_layer)):
+            self.group.expect_a_loss()
         if self.owner.settle(self.group, is_cheap=is_summed or not torch.is_grad_enabled()):
             raise Undeferrable
         self.owner.fetch(list(self._operands().values()))
@@ -248,8 +260,7 @@ class Call:
         job = self._job(formula, lead, max(state.width for state in states), axis=axis, is_summed=is_summed)
         # Gradients that are made beside each chunk save a replay. But a part of the rows, as in a loop, would
         # make them as large as all do. And float16 underflows until backward has brought the loss scale.
-        is_eager = is_summed and 2 * torch.Size(lead).numel() > max(self.group.layers.values())
-        is_eager &= not self.group.has_float16
+        is_eager = is_summed and reads_most_rows and not self.group.has_float16
         return self._through_node(
             job, lambda wanted: nodes.compute(job, self._operands(), wanted if is_eager else set())
         )

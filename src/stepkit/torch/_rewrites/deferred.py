@@ -119,6 +119,10 @@ class Group:
             size = rows * kind.width * (2 if kind.has_autocast else kind.dtype.itemsize)
             self.note_need(2 * size, 3 * size * kind.has_grad_mode)
 
+    def expect_a_loss(self) -> None:
+        if any(kind.has_grad_mode for kind in self.layers):
+            self.expect_typical_use()
+
     def take_calls(self) -> list[Postponed]:
         """Those whose results may still be wanted, in their order."""
         calls, self.calls = [call for ref in self.calls if (call := ref())], []

@@ -60,11 +60,11 @@ class Policy:
     def end_step(self) -> bool:
         """Returns whether the next step is likely to defer a layer.
 
-        What a program will keep cannot be foreseen. So if a layer ran whole and the step then proved too
-        large, that layer runs in chunks from now on, in place of a refusal.
+        What a program will keep or go on to compute cannot be foreseen. So if a layer ran whole and the step
+        then proved too large, that layer runs in chunks from now on, in place of a refusal.
         """
-        need, layers = self._largest_whole
-        if layers and self._swapper.excuse_overrun(self.budget + int(need)):
+        _, layers = self._largest_whole
+        if layers and self._swapper.excuse_overrun():
             self._too_many_rows |= layers
             return True
         return any(self.answers.values())
@@ -97,6 +97,8 @@ class Policy:
             return False
         if max(need) > self._largest_whole[0]:
             self._largest_whole = max(need), dict(layers)
+            most = _MOST_COPIES * 4 * sum(rows * kind.width for kind, rows in layers.items())
+            self._swapper.tolerate(self.budget + max(int(max(need)), most))
         return True
 
     def _is_known_to_fit(self, kind: Kind, rows: int) -> bool:

@@ -34,4 +34,4 @@ def product(call: Call) -> Tensor:
     call.group.note_need(call.input_bytes + made, has_backward * (made + call.input_bytes * (1 + saves)))
     if layer.width > layer.x.shape[-1]:
         return call.defer(formula, lead, torch.empty(layer.width, dtype=dtype, device="meta"))
-    return call.compute(formula, lead)[0]
+    return call.compute(formula, lead, is_layer=True)[0]

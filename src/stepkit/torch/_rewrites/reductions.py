@@ -65,6 +65,10 @@ def along_an_axis(call: Call) -> Any:
         raise Undeferrable
     if isinstance(sample, Tensor) and sample.shape == (1, state.width):
         return call.defer(formula, state.lead, sample, state.axis)
+    if name == "logsumexp" and sample.requires_grad:
+        # Its backward has four copies, and the scores that it normalises bring a gradient of their own.
+        assert call.group
+        call.group.note_need(0, 5 * tensor.nbytes)
     has_columns = private.leaves_of(sample)[0].ndim == 2
     results = call.compute(formula, state.lead, state.axis if has_columns else -1)
     return results[0] if isinstance(sample, Tensor) else type(sample)(results)
