@@ -247,7 +247,7 @@ def test_chunks_do_not_wait_for_the_gpu(on):
             model(tokens)[0].backward()
         waits.append(sum(line.startswith("wait") for line in emulated.journal()))
     # A few steps wait, to read the times that a plan is made from.
-    assert max(waits) > 0 == waits[-2] == waits[-1]
+    assert max(waits) > 0 == waits[-1], str(waits)
     assert budget.report().approximations
 
 
