@@ -27,6 +27,7 @@ struct Slot {
     return false;
   }
   virtual bool prepare_discard() { return false; }
+  virtual bool is_frozen() { return false; }
   virtual void watch_frozen() {}
   virtual bool may_have_changed() { return true; }
 
@@ -118,6 +119,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Temporaries temporaries(budget::Bytes at_start, budget::Bytes at_peak) override {
     return find_temporaries ? find_temporaries(at_start, at_peak) : nullptr;
   }
+  bool is_frozen(budget::Id id) override { return find_slot(id) && find_slot(id)->is_frozen(); }
   void watch_frozen(budget::Id id) override { slots_.at(id)->watch_frozen(); }
   bool may_have_changed(budget::Id id) override { return slots_.at(id)->may_have_changed(); }
   std::string explain(budget::Bytes needed, bool op_has_ended) override;

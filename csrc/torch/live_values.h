@@ -47,6 +47,7 @@ class LiveValues {
       // gives a new version to what it has marked as dirty.
       const bool for_good = value->round == round && value->last_resort < 0;
       spoil(*value);
+      if (auto* entry = logged(*value); entry && value->round != round) entry->is_lasting = true;
       if (!for_good) value = nullptr;
     }
     if (value) return value;
@@ -121,7 +122,9 @@ class LiveValues {
     } else if (!value->held.expired()) {
       settle_();
     }
-    if (auto* entry = logged(*value); entry && value->round == round) entry->is_overwritten = true;
+    // A weight that is updated after backward has lasted for as long as any replay wanted it.
+    if (auto* entry = logged(*value))
+      (value->round == round ? entry->is_overwritten : entry->is_lasting) = true;
     place_of(seen.storage) = nullptr;
     if (is_volatile) of(seen)->is_volatile = true;
   }

@@ -81,13 +81,21 @@ class StateStorage : public Storage {
     return was_held_ = any_has_cpp_holder(aliases) || has_holder_besides(aliases.size());
   }
 
+  bool is_frozen() override {
+    if (kind != budget::kWeights) return false;
+    const OutsideModes unrecorded;
+    const py::list aliases = tensors();
+    return std::none_of(aliases.begin(), aliases.end(),
+                        [](py::handle each) { return is_true(each, attribute().requires_grad); });
+  }
+
   void watch_frozen() override {
-    if (kind != budget::kWeights) return;
+    if (!is_frozen()) return;
     const OutsideModes unrecorded;
     const py::list aliases = tensors();
     versions_.clear();
     for (const py::handle each : aliases) {
-      if (is_true(each, attribute().requires_grad) || holds(each.attr("is_inference"))) return;
+      if (holds(each.attr("is_inference"))) return;
       versions_.emplace_back(each.ptr(), version_of(each));
     }
     storages->memory.attr("announce_list_writes")();

@@ -20,7 +20,6 @@ def storages(monkeypatch):
         total = dict.fromkeys(("current", "allocated", "peak"), 0)
         answers = {
             "get_allocator_backend": backend,
-            "is_current_stream_capturing": False,
             "memory_reserved": 10 * GIB,
             "mem_get_info": (40 * GIB, 80 * GIB),
             "get_per_process_memory_fraction": fraction,
@@ -28,6 +27,8 @@ def storages(monkeypatch):
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer, raising=False)
+        for name in ("_cuda_getCurrentRawStream", "_cuda_isCurrentStreamCapturing"):
+            monkeypatch.setattr(torch._C, name, lambda *_: 0, raising=False)
         monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(memory, "memory_of", lambda _: 80 * GIB)
         made = memory.TorchMemory(0, "SwapScheduler")

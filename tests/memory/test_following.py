@@ -203,7 +203,8 @@ def test_a_gpu_is_asked_and_timed_a_few_times_in_a_step(on, kind):
     ops, (timed, _, followed) = len(run.trace.ops), counts[-3:]
     assert min(timed["readings"], timed["record"]) >= ops > 300
     assert followed["readings"] <= 12
-    assert followed["record"] <= 10  # three time the first layer, which runs before the step has a plan
+    # Three time the first layer, which runs before the step has a plan, and two the step's phases.
+    assert followed["record"] <= 12
     # One kernel takes a storage's checksum when it is discarded, and one checks its replay.
     plan = run.reports[-1].plan
     saved = {buffer for op in run.trace.ops for buffer in (*op.reads, *op.writes)}

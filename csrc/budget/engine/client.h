@@ -48,6 +48,8 @@ class Client {
   // `copy` is told what `may_have_changed` would return.
   using Copying = std::function<void(bool may_have_changed)>;
   virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const Copying& copy) = 0;
+  // Whether state is weights that no update will change. The buffer may have been removed.
+  virtual bool is_frozen(Id) { return false; }
   // For Store::stage. The first starts to watch state that has just been evicted, if it is frozen. The second
   // returns false only if it is watched, and the program cannot have written to it since.
   virtual void watch_frozen(Id) {}

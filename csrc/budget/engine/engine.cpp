@@ -25,7 +25,7 @@ void Engine::add(Id buffer, Bytes bytes, Origin origin) {
 void Engine::admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident) {
   store_.add(buffer, bytes, kind, alloc_stream, resident);
   if (!recording_) return;
-  recording_->add_buffer(buffer, bytes);
+  recording_->add_buffer(buffer, bytes, false);
   recording_->saved_so_far += bytes;
 }
 
@@ -37,7 +37,7 @@ void Engine::add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Ad
         concat("a model from the CPU has to fit in the host's copies whole at first, but ", host_shortage()),
         limits_.budget + 1);
   }
-  if (recording_) recording_->add_buffer(buffer, bytes);
+  if (recording_) recording_->add_buffer(buffer, bytes, true);
 }
 
 void Engine::remove(Id id) {
@@ -174,7 +174,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   const cuda::Queue queue = store_.queue();
   const bool is_recorded = recording_ && recording_->complete;
   Recording::Entry entry;
-  entry.kind = kind;
+  entry.kind = kind, entry.announced = coming;
   end_pause();
   if (is_recorded) {
     entry.signature = recording_->signature_of(uses);
@@ -200,6 +200,10 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   // Until its first buffer a step looks like any other, and planning for the wrong one would wait for the
   // GPU.
   if (is_recorded && !recording_->ids.empty()) follow_plan(entry);
+  // An update announces enough for any optimizer. Once it has been measured, no state has to leave for that.
+  if (kind == OpKind::kUpdate && is_recorded && meter_.usage() && has_plan() &&
+      mover_.follower.plan()->recording->entries.at(op).announced == coming)
+    coming = 0;
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
   const bool looks_ahead = kind != OpKind::kUpdate;

@@ -57,10 +57,11 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
 }
 
 // Names the saved tensors that linger, if they are much of the reason for a refusal.
-BudgetError with_cause(const BudgetError& error, const Trace& trace, int inherited) {
+BudgetError with_cause(const BudgetError& error, const Trace& trace, const Recording& run) {
   Bytes lingering = 0;
   for (const int buffer : trace.persistent)
-    lingering += buffer < inherited ? 0 : trace.sizes[static_cast<size_t>(buffer)];
+    lingering +=
+        buffer < run.inherited || run.life_of(buffer).is_state ? 0 : trace.sizes[static_cast<size_t>(buffer)];
   if (lingering <= error.min_budget / 2) return error;
   return {concat(error.what(), ". ", size_text(lingering),
                  " outlives its last use, and is never recomputed: perhaps the last backward pass has "
@@ -132,13 +133,14 @@ Link PlanCache::update_link(const Traffic& traffic) {
 void PlanCache::prepare(CachedPlan& cached) {
   if (cached.forecast) return;
   const bool had_refused = has_refused_;
+  const KeptState state(*cached.recording, client_);
   client_.while_waiting([&] {
     const Measured& measured = cached.recording->measure();
     Trace trace = measured.trace;
     // The engine makes room for the most that an op has grown by in any run, and would swap to get that.
     for (size_t op = 0; !policy_.may_swap && op < trace.ops.size(); ++op)
       trace.ops[op].other_bytes += cached.growth[op] - cached.recording->entries[op].growth();
-    make_forecast(cached, std::move(trace), measured);
+    make_forecast(cached, std::move(trace), measured, state);
   });
   // The search goes by measured times, so at the very limit it does not always find the same. An older plan
   // that has just run without swapping is better than one that takes more risks.
@@ -155,7 +157,8 @@ void PlanCache::prepare(CachedPlan& cached) {
   }
 }
 
-void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& measured) {
+void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& measured,
+                              const KeptState& state) {
   const Link link = cached.link = update_link(measured.traffic);
   const double share = own_work_share(measured);
   for (Op& op : trace.ops) op.ms *= share;
@@ -173,7 +176,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   bool& uses_last_resorts = cached.uses_last_resorts = false;
   const auto plan_trace = [&] {
     if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
-    return make_plan(trace, limits, link);
+    return state.plan(trace, limits, link);
   };
   const auto plan_with = [&](Bytes margin, bool may_swap) {
     // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
@@ -214,18 +217,15 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
         uses_last_resorts = true, kept = margin;
       } else {
-        cached.refusal = with_cause(error, whole, cached.recording->inherited), has_refused_ = true,
+        cached.refusal = with_cause(error, whole, *cached.recording), has_refused_ = true,
         uses_last_resorts = false;
         forecast = plan_with(margin, true);
       }
     }
   }
   cached.calls.reset();
-  if (!forecast->timeline.replays.empty()) {
+  if (!forecast->timeline.replays.empty())
     cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
-  } else if (cached.recording->has_uncounted_growth) {
-    forecast = postpone_fetches(trace, std::move(*forecast), limits, link);
-  }
   if (policy_.is_on_cpu && measured.calls && (cached.calls || cached.runs < 2)) {
     const double most_ms = work_ms_of(whole) * kMostLoggingShare / (1 - kMostLoggingShare);
     forecast->logging_ms = std::min(measured.calls->logging_ms, most_ms);

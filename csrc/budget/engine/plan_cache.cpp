@@ -58,8 +58,11 @@ std::shared_ptr<CachedPlan> PlanCache::match(const std::shared_ptr<CachedPlan>& 
   // While this may still be a step that fits, nothing is moved. And since recomputing has to be prepared
   // from the start, one odd step must not displace the usual plan.
   const auto distance = [&](const CachedPlan& cached) {
-    return std::tuple(std::abs(cached.recording->baseline - step.baseline) / (drift_of(limits_.budget) + 1),
-                      !cached.fits, policy_.may_recompute && cached.runs < 2);
+    // A first step has no gradients or optimizer state yet, and nothing else tells it from the later ones.
+    const Bytes apart = std::abs(cached.recording->baseline - step.baseline) +
+                        std::abs(cached.recording->inherited_bytes - step.inherited_bytes);
+    return std::tuple(apart / (drift_of(limits_.budget) + 1), !cached.fits,
+                      policy_.may_recompute && cached.runs < 2);
   };
   std::shared_ptr<CachedPlan> best;
   for (const std::shared_ptr<CachedPlan>& cached : plans_) {
@@ -103,16 +106,17 @@ std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& 
   if (known.empty()) return nullptr;
   ++scaled_in_step_;
   const auto made = std::make_shared<CachedPlan>();
-  client_.while_waiting([&] {
-    ScaledStep scaled = scale_step(known, op, next.saved_so_far, step.baseline);
-    for (const std::shared_ptr<CachedPlan>& cached : plans_) {
-      if (cached->recording.get() == scaled.nearest) made->recording = cached->recording;
-    }
-    made->fits = scaled.peak <= limits_.budget;
-    made->growth = std::move(scaled.growth);
-    made->expected_saved = std::move(scaled.saved_so_far);
-    make_forecast(*made, std::move(scaled.trace), scaled.nearest->measure());
-  });
+  ScaledStep scaled{};
+  client_.while_waiting([&] { scaled = scale_step(known, op, next.saved_so_far, step.baseline); });
+  for (const std::shared_ptr<CachedPlan>& cached : plans_) {
+    if (cached->recording.get() == scaled.nearest) made->recording = cached->recording;
+  }
+  made->fits = scaled.peak <= limits_.budget;
+  made->growth = std::move(scaled.growth);
+  made->expected_saved = std::move(scaled.saved_so_far);
+  const KeptState state(*made->recording, client_);
+  client_.while_waiting(
+      [&] { make_forecast(*made, std::move(scaled.trace), scaled.nearest->measure(), state); });
   return made;
 }
 

@@ -1,6 +1,7 @@
 // The kinds of step seen so far, and their plans.
 #pragma once
 
+#include "budget/engine/kept_state.h"
 #include "budget/engine/margins.h"
 #include "budget/engine/pace.h"
 
@@ -93,7 +94,7 @@ class PlanCache {
                                                  const Recording& step) const;
   std::shared_ptr<CachedPlan> scale(const std::shared_ptr<CachedPlan>& current, const Recording& step,
                                     const Recording::Entry& next);
-  void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured);
+  void make_forecast(CachedPlan& cached, Trace trace, const Measured& measured, const KeptState& state);
   std::vector<double> latest_work_ms(const CachedPlan& cached) const;
   double own_work_share(const Measured& run) const;
   double drag() const;

@@ -51,11 +51,11 @@ double measure_pauses(const Recording::Entry& entry, double start_ms, const Mark
 
 }  // namespace
 
-void Recording::add_buffer(Id id, Bytes bytes) {
+void Recording::add_buffer(Id id, Bytes bytes, bool is_state) {
   if (!complete) return;
   numbers[id] = static_cast<int>(ids.size());
   ids.push_back(id);
-  lives_.push_back({bytes});
+  lives_.push_back({bytes, SIZE_MAX, entries.size(), is_state});
 }
 
 void Recording::remove_buffer(Id id) {
@@ -223,7 +223,9 @@ void Recording::measure_followed(Measured& result) const {
   for (const Timeline::Transfer& copy : known.timeline.copies) {
     if (copy.start_ms < until_ms) timeline.copies.push_back(moved(copy));
   }
-  if (until_ms > 0) timeline.stall_ms = scale * known.timeline.stall_ms * until_ms / known.timeline.total_ms;
+  const double stall_ms = std::max(known.timeline.stall_ms - known.leaving_ms, 0.0);
+  if (until_ms > 0)
+    timeline.stall_ms = scale * stall_ms * until_ms / (known.timeline.total_ms - known.leaving_ms);
 }
 
 void Recording::measure_calls(Measured& result, const MarkTimes& times) {
@@ -314,9 +316,9 @@ const Measured& Recording::measure() {
   timeline.peak_bytes = most.peak;
   timeline.unswapped_peak_bytes = most.unswapped;
   timeline.min_budget = most.min_budget;
-  const double leaving_ms = leaving_ ? times.between(*leaving_, ended_) : 0;
-  timeline.total_ms += leaving_ms;
-  timeline.stall_ms += leaving_ms;
+  result.leaving_ms = leaving_ ? times.between(*leaving_, ended_) : 0;
+  timeline.total_ms += result.leaving_ms;
+  timeline.stall_ms += result.leaving_ms;
   timeline.peak_is_exact = exact_peak || sure_peak == timeline.peak_bytes;
   std::unordered_set<Id> held;
   for (size_t v = 0; calls && v < calls->values.size(); ++v) {

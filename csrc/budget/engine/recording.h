@@ -37,8 +37,9 @@ struct Measured {
   double planning_ms;
   std::shared_ptr<const CallIndex> calls;  // null if the trace has none
   bool was_logged = false;                 // if not, any calls are an earlier run's
-  std::vector<double> waits_ms{};          // by op, for a GPU's step that was recorded whole: see MarkTimes
-  std::vector<Phase> phases{};             // of the ops that were followed
+  double leaving_ms = 0;           // the stall at its end, while state moves to its place for the next step
+  std::vector<double> waits_ms{};  // by op, for a GPU's step that was recorded whole: see MarkTimes
+  std::vector<Phase> phases{};     // of the ops that were followed
 };
 
 // An op lasts from one call of the engine to the next. Buffers are numbered as in the trace: first those that
@@ -65,6 +66,7 @@ class Recording {
     uint64_t pattern = 0;
     uint64_t calls_key = 0;  // 0 unless calls were being written down
     Bytes saved_so_far = 0;
+    Bytes announced = 0;  // the most that the front end said it would allocate
     ByKind resident_by_kind{};
     ByKind other_by_kind{};                     // what is known of other_bytes, at the op's start or end
     Bytes other_bytes = 0, other_at_start = 0;  // as in Op
@@ -121,7 +123,15 @@ class Recording {
     size_t ops;                   // that had begun
   };
 
-  void add_buffer(Id id, Bytes bytes);
+  struct Life {
+    Bytes bytes;
+    size_t ended_before = SIZE_MAX;
+    size_t first_op = 0;
+    bool is_state = false;
+  };
+
+  void add_buffer(Id id, Bytes bytes, bool is_state);
+  const Life& life_of(int number) const { return lives_[static_cast<size_t>(number)]; }
   void note_new_id(Id id) { first_new_id = first_new_id.value_or(id), ++new_ids; }
   void remove_buffer(Id id);
   void note_freed(const std::vector<Id>& borrowed);
@@ -170,8 +180,9 @@ class Recording {
   std::optional<Id> first_new_id;
   Id new_ids = 0;  // of buffers made in the step, within the budget or not
   bool op_is_open = false;
-  int inherited = 0;   // buffers that the step inherits
-  Bytes baseline = 0;  // other bytes at the start
+  int inherited = 0;          // buffers that the step inherits
+  Bytes inherited_bytes = 0;  // of state
+  Bytes baseline = 0;         // other bytes at the start
   Bytes saved_so_far = 0, recomputed_bytes = 0;
   Bytes moved_bytes = 0;            // by the copies that are not timed
   std::optional<Bytes> exact_peak;  // of a step that has ended, where the allocator tells it
@@ -184,11 +195,6 @@ class Recording {
   bool wrote_new_pages = false;
 
  private:
-  struct Life {
-    Bytes bytes;
-    size_t ended_before = SIZE_MAX;
-  };
-
   struct PhaseStart {
     size_t op;
     OpKind kind;
