@@ -220,7 +220,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     require_room(0, uses);
     mover_.make_room(reserve);
     if (!mover_.follower.plan()) mover_.move_without_plan(kind, reserve);
-    limit_spare(spare_limit_of(limits_.budget, margin(), !store_.state().empty()) - mapped);
+    limit_spare(spare_limit_of(limits_.budget, margin(), store_.has_state_on_host()) - mapped);
     if (!in_step()) limit_spare(std::nullopt);
     const CachedPlan* const plan = mover_.follower.plan().get();
     if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);

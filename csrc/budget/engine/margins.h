@@ -43,10 +43,10 @@ inline Bytes room_for_mapped_pages(Bytes budget, Bytes absent) {
 
 // The most memory that the CPU's allocator may keep, spare pages included. What it gives back within a step
 // costs page faults in every step. So it may fill the margin, unless state's host copies need that.
-inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state) {
+inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state_on_host) {
   // A plan that does not swap may have given up some of that room. What it kept is twice the engine's margin.
   const Bytes for_libraries = std::min(room_for_libraries(budget), 2 * margin);
-  return budget - std::max(has_state ? margin : 0, for_libraries);
+  return budget - std::max(has_state_on_host ? margin : 0, for_libraries);
 }
 
 // In a step with no plan, this much is copied ahead of its eviction, and twice as much ahead of its use.

@@ -18,6 +18,7 @@ Buffer* Store::find(Id id) {
 
 void Store::count_resident(const Buffer& buffer, Bytes change) {
   resident_bytes_ += change;
+  if (buffer.is_state) resident_state_bytes_ += change;
   if (buffer.kind != kOther) resident_by_kind_[buffer.kind] += change;
 }
 
@@ -38,6 +39,7 @@ bool Store::add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address
   state_.insert(id);
   state_bytes_ += bytes;
   buffer.is_state = true;
+  if (!on_host) resident_state_bytes_ += bytes;
   buffer.misalignment = misalignment;
   if (!on_host) return true;
   if (!take_host_copy(buffer)) return false;

@@ -114,6 +114,7 @@ class Store {
   const std::set<Id>& state() const { return state_; }
   Bytes alive_bytes() const { return alive_bytes_ - held_bytes_; }
   Bytes state_bytes() const { return state_bytes_; }
+  bool has_state_on_host() const { return resident_state_bytes_ < state_bytes_; }
   Bytes resident_bytes() const { return resident_bytes_; }
   const ByKind& resident_by_kind() const { return resident_by_kind_; }
   Bytes in_use_bytes() const { return in_use_bytes_; }
@@ -161,7 +162,7 @@ class Store {
   bool waited_ = false;
   int64_t clock_ = 0;
   Bytes alive_bytes_ = 0;
-  Bytes state_bytes_ = 0;
+  Bytes state_bytes_ = 0, resident_state_bytes_ = 0;
   Bytes held_bytes_ = 0;
   Bytes resident_bytes_ = 0;
   ByKind resident_by_kind_{};
