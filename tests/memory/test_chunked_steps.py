@@ -120,6 +120,25 @@ def test_logits_that_the_program_keeps_go_to_chunks_after_one_step(on):
     assert max(peaks[1:]) <= size
 
 
+@on_both
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+def test_a_slightly_shorter_batch_does_not_pass_the_budget_again(on):
+    size, lengths = 3 * LOGITS + 5 * MiB, (ROWS, ROWS - 8, ROWS - 16)
+    _, peaks, _ = train(on, within(on, size), lengths, keeps_logits=True)
+    assert peaks[0] > size >= max(peaks[1:])
+
+
+@on_both
+def test_what_chunks_could_not_cure_is_refused(on):
+    class Model(Language):
+        def forward(self, tokens):
+            loss, _ = super().forward(tokens)
+            return (loss * torch.ones(7 * LOGITS // 4, device=loss.device)[0],)
+
+    with pytest.raises(BudgetError, match="cannot be swapped"):
+        train(on, within(on, 4 * LOGITS), lengths=(ROWS,), model=Model().to(on.name))
+
+
 def checked(logits, targets):
     assert not logits.isnan().any()
     return F.cross_entropy(logits, targets)

@@ -174,7 +174,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   const cuda::Queue queue = store_.queue();
   const bool is_recorded = recording_ && recording_->complete;
   Recording::Entry entry;
-  entry.kind = kind, entry.announced = coming;
+  entry.kind = kind;
   end_pause();
   if (is_recorded) {
     entry.signature = recording_->signature_of(uses);
@@ -200,10 +200,6 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   // Until its first buffer a step looks like any other, and planning for the wrong one would wait for the
   // GPU.
   if (is_recorded && !recording_->ids.empty()) follow_plan(entry);
-  // An update announces enough for any optimizer. Once it has been measured, no state has to leave for that.
-  if (kind == OpKind::kUpdate && is_recorded && meter_.usage() && has_plan() &&
-      mover_.follower.plan()->recording->entries.at(op).announced == coming)
-    coming = 0;
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
   const bool looks_ahead = kind != OpKind::kUpdate;

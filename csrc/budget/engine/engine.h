@@ -70,9 +70,11 @@ class Engine {
   // to throw. This takes it instead.
   std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
   // For a front end that can make later steps smaller. Unless this one needs more than `most`, it is not
-  // stopped, and `excuse_overrun` then drops its error and returns true.
-  void tolerate(Bytes most) { tolerated_ = most; }
-  bool excuse_overrun() { return overrun_ && overrun_->min_budget <= tolerated_ && take_overrun(); }
+  // stopped, and `excuse_overrun` then drops its error and returns what it needed. Otherwise that returns 0.
+  void tolerate(Bytes most) { tolerated_ = std::max(tolerated_, most); }
+  Bytes excuse_overrun() {
+    return overrun_ && overrun_->min_budget <= tolerated_ ? take_overrun()->min_budget : 0;
+  }
   bool in_step() const { return recording_ != nullptr; }
   // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.
   bool is_following() const { return following_.has_value(); }

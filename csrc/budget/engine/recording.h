@@ -66,7 +66,6 @@ class Recording {
     uint64_t pattern = 0;
     uint64_t calls_key = 0;  // 0 unless calls were being written down
     Bytes saved_so_far = 0;
-    Bytes announced = 0;  // the most that the front end said it would allocate
     ByKind resident_by_kind{};
     ByKind other_by_kind{};                     // what is known of other_bytes, at the op's start or end
     Bytes other_bytes = 0, other_at_start = 0;  // as in Op

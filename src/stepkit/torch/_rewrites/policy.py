@@ -1,6 +1,7 @@
 """Decides which linear layers are deferred, which of those run in chunks, and the chunks' size."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -63,9 +64,11 @@ class Policy:
         What a program will keep or go on to compute cannot be foreseen. So if a layer ran whole and the step
         then proved too large, that layer runs in chunks from now on, in place of a refusal.
         """
-        _, layers = self._largest_whole
-        if layers and self._swapper.excuse_overrun():
-            self._too_many_rows |= layers
+        need, layers = self._largest_whole
+        if layers and (needed := self._swapper.excuse_overrun()):
+            # A batch that is only a little shorter would not fit either.
+            share_that_fits = need / (need + needed - self.budget)
+            self._too_many_rows |= {kind: math.ceil(rows * share_that_fits) for kind, rows in layers.items()}
             return True
         return any(self.answers.values())
 
@@ -97,8 +100,9 @@ class Policy:
             return False
         if max(need) > self._largest_whole[0]:
             self._largest_whole = max(need), dict(layers)
+            # The need has room, so only the copies beyond it can pass the budget.
             most = _MOST_COPIES * 4 * sum(rows * kind.width for kind, rows in layers.items())
-            self._swapper.tolerate(self.budget + max(int(max(need)), most))
+            self._swapper.tolerate(self.budget + int(max(*need, most - max(need))))
         return True
 
     def _is_known_to_fit(self, kind: Kind, rows: int) -> bool:
