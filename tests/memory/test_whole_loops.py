@@ -80,3 +80,17 @@ def test_state_that_has_room_stays_and_activations_give_way(on, loop, link):
         report.plan.recomputed_bytes,
     )
     assert report.moved_bytes == 0 or link > 1
+
+
+def test_radam_s_later_updates_keep_the_budget(on):
+    start = on.level()
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3))).to(on.name)
+    optimizer = torch.optim.RAdam(model.parameters(), foreach=False)
+    budget = on.budget(size := start + int(14.3 * 2**20), model, optimizer, link=None)
+    for _ in range(8):  # From the sixth on it has more temporaries.
+        peak = on.watch_peak()
+        with budget:
+            model(torch.ones(8, 512, device=on.name)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert peak() <= size

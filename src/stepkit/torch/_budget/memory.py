@@ -5,7 +5,6 @@ off the device its storage has its host copy, a mapped file or pinned memory tha
 So the hooks that fetch it decide only how fast it is.
 """
 
-import functools
 import re
 import threading
 from collections import Counter
@@ -56,8 +55,7 @@ class TorchMemory:
         self.stream: Callable[[], int] = int
         self.is_capturing: Callable[[], bool] = bool
         if index != CPU and torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-            self.stream = functools.partial(private.find("_C._cuda_getCurrentRawStream"), index)
-            self.is_capturing = private.find("_C._cuda_isCurrentStreamCapturing")
+            self.stream, self.is_capturing = private.stream_queries(index)
         self.set_data = private.set_data
         self.alignment = 64 if index == CPU else 512  # of what PyTorch's allocator hands out
         self._total = self._capacity = memory_of(index)

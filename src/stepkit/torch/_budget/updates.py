@@ -28,6 +28,7 @@ from .memory import State, is_plain
 _SLICEABLE = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax ASGD Muon NAdam RAdam RMSprop Rprop"
 _SLICES_IN_BUDGET = 8
 _TEMPORARIES = 2  # that an update has at once, each as large as its parameters
+_RADAM_TEMPORARIES = 5  # from its sixth update on, so the steps that are measured first do not show them
 
 
 def _is_sliceable(optimizer: Optimizer) -> bool:
@@ -260,8 +261,9 @@ class UpdateHooks:
         # The foreach form makes each temporary for a whole slice, and the loop for one parameter at a time.
         is_foreach = part.parameters[0].is_cuda if group.get("foreach") is None else group["foreach"]
         at_once = 0 if is_fused(self._optimizer, group) else part.size if is_foreach else part.largest
-        coming = part.new_state + _TEMPORARIES * at_once
-        least = (part.new_state / part.size + _TEMPORARIES * bool(at_once)) * part.largest if coming else 0
+        temporaries = _RADAM_TEMPORARIES if isinstance(self._optimizer, torch.optim.RAdam) else _TEMPORARIES
+        coming = part.new_state + temporaries * at_once
+        least = (part.new_state / part.size + temporaries * bool(at_once)) * part.largest if coming else 0
         self._make_room(coming, min(least / coming, 1) if coming else 1)
 
     def _slices(self) -> Iterator[dict[str, Any]]:

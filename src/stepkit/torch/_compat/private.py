@@ -439,6 +439,12 @@ def is_making_subclass() -> bool:
     return "_make_subclass" in frame.f_code.co_names
 
 
+def stream_queries(device: int) -> tuple[Callable[[], int], Callable[[], bool]]:
+    """Native functions that give a GPU's current stream, and whether a graph is being captured."""
+    current = functools.partial(find("_C._cuda_getCurrentRawStream"), device)
+    return current, find("_C._cuda_isCurrentStreamCapturing")
+
+
 def is_in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
