@@ -58,7 +58,7 @@ def test_a_plain_step(show, device, name):
     with contextlib.ExitStack() as stack:
         workers = started(stack, name, ["stepkit", "tcmalloc", "jemalloc", "glibc"])
         take_turns(workers.values(), WARM_UP + ROUNDS)
-        growth = {way: worker.growth() for way, worker in workers.items()}
+        growth = {way: worker.growth.read() for way, worker in workers.items()}
     ours = workers["stepkit"]
     tensors = ours.steps[-1]["peak_bytes"]
     for way, worker in workers.items():

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import json
 import os
-import re
 import socket
 import statistics
 import subprocess
@@ -18,6 +16,7 @@ from costs import at_most, cell, compare
 from recompute_models import blocks_of, checkpointing
 from steps import MiB, Steps, budget_above
 from swap_models import CausalLoss
+from workers import Growth, figures_at_wait, go_on
 
 import stepkit
 from stepkit.torch import MemoryBudget
@@ -40,7 +39,7 @@ def checkpoint(tmp_path_factory, pytestconfig):
 
 
 class Finetune(subprocess.Popen):
-    """Runs finetune_lora.py. Its memory is all that is resident, mapped files included."""
+    """Runs finetune_lora.py. Its growth is from after its imports."""
 
     def __init__(self, budget, *arguments, **variables):
         launcher = ["-m", "stepkit", "run", "--budget", str(budget)] if budget else []
@@ -50,32 +49,16 @@ class Finetune(subprocess.Popen):
         super().__init__(command, text=True, env=os.environ | variables, **pipes)
         self.steps = []
 
-    def figures(self):
-        return json.loads(next(line for line in self.stdout if line.startswith('{"waits')))
-
-    def resident(self, field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
-
-    def begin_count(self):
-        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-        self.empty = self.resident("VmRSS")
-
-    def go_on(self):
-        print(file=self.stdin, flush=True)
-        return self.figures()
-
     def load(self, *other_ranks):
-        self.figures()
+        figures_at_wait(self)
         for each in (self, *other_ranks):
-            each.begin_count()
-        self.go_on()
+            each.growth = Growth(each.pid)
+        go_on(self)
         return self
 
     def step(self):
-        self.steps.append(self.go_on())
-
-    def growth(self):
-        return self.resident("VmHWM") - self.empty
+        self.growth.read()
+        self.steps.append(go_on(self))
 
     def __exit__(self, *error):
         self.communicate()
@@ -97,7 +80,7 @@ def test_lora_on_a_checkpoint_of_8_times_the_budget(show, checkpoint, tmp_path):
         for _ in range(1 + TURNS):
             for run in runs.values():
                 run.step()
-        growth = {way: run.growth() for way, run in runs.items()}
+        growth = {way: run.growth.read() for way, run in runs.items()}
     peer, most = runs["checkpointing, all in memory"], 1.1 * BUDGET + LARGEST_TENSOR
     for way, run in runs.items():
         assert [step["loss"] for step in run.steps] == [step["loss"] for step in peer.steps]
@@ -126,7 +109,7 @@ def test_the_same_in_4_bits_in_half_of_its_size(show, checkpoint, ranks):
         runs[0].load(*runs[1:])
         for _ in range(1 + TURNS):
             runs[0].step()
-        growth = max(run.growth() for run in runs)
+        growth = max(run.growth.read() for run in runs)
     show(
         f"the same in 4 bits, {size / MiB:.0f} MiB, on 32 tokens and {ranks} ranks, within "
         f"{size / 2 / MiB:.0f} MiB: {runs[0].steps[-1]['ms'] / 1e3:.1f} s; with loading, a process grows by "

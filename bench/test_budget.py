@@ -73,7 +73,7 @@ def test_time(show, tmp_path, threads):
         for worker in workers.values():
             worker.steps.clear()
         take_turns(workers.values(), WARM_UP + ROUNDS)
-        growth = {way: worker.growth() for way, worker in workers.items()}
+        growth = {way: worker.growth.read() for way, worker in workers.items()}
     plain = workers["plain"]
     for way, worker in workers.items():
         time, last = worker.over(plain, WARM_UP), worker.steps[-1]
@@ -114,11 +114,11 @@ def test_an_eighth_of_a_large_model(show, name):
         budget = plain.steps[-1]["peak_bytes"] // 8
         with Worker(__file__, name, budget) as ours:
             take_turns([ours], 1)
-            at_first = ours.growth()
-            ours.reset_peak()
+            at_first = ours.growth.read()
+            ours.growth.reset()
             take_turns([ours], 1)
             take_turns([plain, ours], 7)
-            growth, plain_growth = ours.growth(), plain.growth()
+            growth, plain_growth = ours.growth.read(), plain.growth.read()
     show(
         f"{name} with Adam: {plain.median('ms', WARM_UP):.0f} ms at {plain_growth >> 20} MiB; "
         f"within {budget >> 20} MiB, {ours.over(plain, WARM_UP):.2f}x the time at {growth >> 20} MiB "
@@ -145,7 +145,7 @@ def test_growth_under_a_small_budget(show, mebibytes, swap):
     """The libraries' buffers are a large share of it. The first is just below checkpointing's peak."""
     with Worker(__file__, "T5", budget := mebibytes << 20, swap) as ours:
         take_turns([ours], 10)
-        growth, faults = ours.growth(), ours.median("faults", WARM_UP)
+        growth, faults = ours.growth.read(), ours.median("faults", WARM_UP)
     show(
         f"T5 within {mebibytes} MiB, swap={swap}: grows by {growth / budget:.3f}x that, {faults:.0f} faults",
         {"1.1x": growth <= 1.1 * budget, "2,000 faults": faults < 2000},

@@ -43,26 +43,42 @@ def page_faults():
     return usage.ru_minflt + usage.ru_majflt
 
 
+class Growth:
+    """How far a process's resident memory, mapped files included, rises above what it is now.
+
+    The system may take back the pages of libraries that have not run lately, which would hide as much growth.
+    So `read` is to be called between steps, and adds what is missing of them to later peaks.
+    """
+
+    def __init__(self, pid):
+        self.folder = Path(f"/proc/{pid}")
+        self.empty, self.libraries = self.resident("VmRSS"), self.resident("RssFile")
+        self.reset()
+
+    def resident(self, field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", (self.folder / "status").read_text())[1])
+
+    def reset(self):
+        (self.folder / "clear_refs").write_text("5")
+        self.peak, self.reclaimed = 0, max(self.libraries - self.resident("RssFile"), 0)
+
+    def read(self):
+        """The peak since the last reset."""
+        peak = max(self.peak, self.resident("VmHWM") + self.reclaimed - self.empty)
+        self.reset()
+        self.peak = peak
+        return peak
+
+
 class Worker(subprocess.Popen):
-    """Runs `script`, which is to call `serve`. Its memory is all that is resident, mapped files included."""
+    """Runs `script`, which is to call `serve`. Its growth is from after the warm-up."""
 
     def __init__(self, script, *arguments, environment=None):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | (environment or {})
         command = [sys.executable, "-X", "faulthandler", script, json.dumps(arguments)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
         self.stdout.readline()
-        self.reset_peak()
-        self.empty, self.steps = self.resident("VmRSS"), []
-
-    def resident(self, field):
-        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.pid}/status").read_text())[1])
-
-    def reset_peak(self):
-        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-
-    def growth(self):
-        """The peak since the last reset, above the size after the warm-up."""
-        return self.resident("VmHWM") - self.empty
+        self.growth, self.steps = Growth(self.pid), []
 
     def step(self):
         self.begin_step()
@@ -74,6 +90,7 @@ class Worker(subprocess.Popen):
     def end_step(self):
         if not (line := self.stdout.readline()):
             raise RuntimeError(f"the worker for {self.args[-1]} ended with status {self.wait()}")
+        self.growth.read()
         self.steps.append(json.loads(line))
         return self.steps[-1]
 
@@ -93,6 +110,16 @@ def take_turns(workers, rounds):
             worker.step()
 
 
+def figures_at_wait(process):
+    """The fine-tuning scripts print their figures, and then wait for a line."""
+    return json.loads(next(line for line in process.stdout if line.startswith('{"waits')))
+
+
+def go_on(process):
+    print(file=process.stdin, flush=True)
+    return figures_at_wait(process)
+
+
 def finetune(folder, *options, shape=()):
     """The figures of finetune_smollm2.py under `stepkit run`, with its growth from after its imports.
 
@@ -101,20 +128,11 @@ def finetune(folder, *options, shape=()):
     script = Path(__file__).with_name("finetune_smollm2.py")
     command = [sys.executable, "-m", "stepkit", "run", *options, script, folder, *map(str, shape)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def when_it_waits(field):
-            figures = json.loads(next(line for line in process.stdout if line.startswith('{"waits')))
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # starts a new peak
-            print(file=process.stdin, flush=True)
-            return figures, 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
-
-        _, empty = when_it_waits("VmRSS")
-        _, loading = when_it_waits("VmHWM")
-        figures, training = when_it_waits("VmHWM")
-        report = process.stdout.read()
-    return figures | {
-        "growth": max(loading, training) - empty,
-        "training_growth": training - empty,
-        "report": report,
-    }
+        figures_at_wait(process)
+        growth = Growth(process.pid)
+        go_on(process)
+        loading = growth.read()
+        growth.reset()
+        figures, training = go_on(process), growth.read()
+        report = process.communicate("\n")[0]
+    return figures | {"growth": max(loading, training), "training_growth": training, "report": report}
