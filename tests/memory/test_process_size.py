@@ -27,6 +27,24 @@ def test_older_tensors_count_once_they_are_seen(tmp_path):
     """)
 
 
+def test_long_steps_that_never_repeat_do_not_pile_up():
+    run("""
+        import torch
+        from stepkit.torch import MemoryBudget
+
+        weight, budget = torch.ones(1, requires_grad=True), MemoryBudget("64MiB", recompute=False)
+        for length in range(1, 33):
+            with budget:
+                x = weight.expand(length)
+                for _ in range(2500):
+                    x = x.tanh()
+                x.sum().backward()
+            if length == 8:
+                early = resident("RssAnon")
+        assert resident("RssAnon") - early < 16 * MiB, (resident("RssAnon") - early) / MiB
+    """)
+
+
 @pytest.mark.slow
 def test_weights_and_state_many_times_the_budget():
     run("""

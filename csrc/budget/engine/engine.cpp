@@ -209,14 +209,14 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
   make_resident(uses, [&] { return headroom(op, entry); });
   if (!closed_) {
     const bool maps_pages = kind == OpKind::kUpdate && policy_.is_on_cpu && meter_.usage();
-    const Bytes absent = store_.state().empty() ? 0 : store_.alive_bytes() - store_.resident_bytes();
-    const Bytes mapped = maps_pages ? room_for_mapped_pages(limits_.budget, absent) : 0;
+    const Bytes mapped = maps_pages ? room_for_mapped_pages(limits_.budget, store_.absent_state_bytes()) : 0;
     const Bytes reserve = std::max(coming + margin(), headroom(op, entry)) + mapped;
     if (looks_ahead) mover_.prefetch_planned(reserve);
     require_room(0, uses);
     mover_.make_room(reserve);
     if (!mover_.follower.plan()) mover_.move_without_plan(kind, reserve);
-    limit_spare(spare_limit_of(limits_.budget, margin(), store_.has_state_on_host()) - mapped);
+    limit_spare(spare_limit_of(limits_.budget, expected_ops(), margin(), store_.absent_state_bytes() > 0) -
+                mapped);
     if (!in_step()) limit_spare(std::nullopt);
     const CachedPlan* const plan = mover_.follower.plan().get();
     if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);
@@ -269,12 +269,19 @@ void Engine::await(const std::vector<Use>& uses) {
   }
 }
 
+// In the whole step, as far as that is known.
+size_t Engine::expected_ops() const {
+  if (const CachedPlan* const plan = mover_.follower.plan().get()) return plan->ops();
+  return std::max(recording_ ? recording_->entries.size() : 0,
+                  last_.recording ? last_.recording->entries.size() : 0);
+}
+
 Bytes Engine::margin() const {
   const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan();
   if (!meter_.usage()) return 0;
   // A plan that is not to swap may use half of its margin before the engine evicts to restore it.
   if (plan && !policy_.may_swap && !plan->refusal) return plan->margin / 2;
-  return plan ? plan->margin : mover_.pressured ? policy_.margin(meter_.ceiling()) : 0;
+  return plan ? plan->margin : mover_.pressured ? policy_.margin(meter_.ceiling(), expected_ops()) : 0;
 }
 
 void Engine::limit_spare(std::optional<Bytes> bytes) {
@@ -286,7 +293,7 @@ Bytes Engine::headroom(size_t op, const Recording::Entry& next) const {
   if (!meter_.usage()) return 0;
   if (ran_out_) return limits_.budget;
   if (const std::shared_ptr<CachedPlan>& plan = mover_.follower.plan()) {
-    const Bytes growth = std::max(plan->growth[op], plans_.growth_at(op, next, recording_->baseline));
+    const Bytes growth = std::max(plan->growth_of(op), plans_.growth_at(op, next, recording_->baseline));
     return growth + margin();
   }
   // An update says what it will make. With nothing to go by, an op may take half of what can be freed.

@@ -193,6 +193,7 @@ class Engine {
   Bytes end_replay();
   void end_pause();
   Bytes headroom(size_t op, const Recording::Entry& next) const;
+  size_t expected_ops() const;
   Bytes margin() const;
   void limit_spare(std::optional<Bytes> bytes);
   // Returns false if the buffers do not fit, and that is tolerated.

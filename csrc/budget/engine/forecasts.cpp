@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "budget/engine/plan_cache.h"
+#include "budget/planner/dataflow.h"
 #include "core/errors.h"
 #include "cpu/parallel.h"
 
@@ -56,17 +57,30 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
   for (Call& call : trace.calls) call.ms *= factor;
 }
 
-// Names the saved tensors that linger, if they are much of the reason for a refusal.
+// Names the saved tensors that cannot be recomputed, if they are much of the reason for a refusal.
 BudgetError with_cause(const BudgetError& error, const Trace& trace, const Recording& run) {
-  Bytes lingering = 0;
-  for (const int buffer : trace.persistent)
-    lingering +=
-        buffer < run.inherited || run.life_of(buffer).is_state ? 0 : trace.sizes[static_cast<size_t>(buffer)];
-  if (lingering <= error.min_budget / 2) return error;
-  return {concat(error.what(), ". ", size_text(lingering),
-                 " outlives its last use, and is never recomputed: perhaps the last backward pass has "
-                 "retain_graph=True, or a forward pass with no backward lacks torch.no_grad()"),
-          error.min_budget};
+  const Dataflow flow(trace, 0);
+  Bytes lingering = 0, unrepeatable = 0;
+  for (int buffer = run.inherited; buffer < static_cast<int>(run.ids.size()); ++buffer) {
+    const Dataflow::Node& value = flow.values[buffer];
+    if (run.life_of(buffer).is_state) continue;
+    if (value.persistent) {
+      lingering += value.size;
+    } else if (value.maker < 0 || !flow.can_replay[value.maker]) {
+      unrepeatable += value.size;
+    }
+  }
+  const Bytes most = std::max(lingering, unrepeatable);
+  if (most <= error.min_budget / (most == lingering ? 2 : 4)) return error;
+  const char* const cause =
+      most == lingering
+          ? " outlives its last use, and is never recomputed: perhaps the last backward pass has "
+            "retain_graph=True, or a forward pass with no backward lacks torch.no_grad()"
+          : " of the saved tensors cannot be recomputed: perhaps they come from a custom op, compiled code, "
+            "an "
+            "RNN, vmap or fake quantisation, or from a tensor whose address or NumPy view is taken, or that "
+            "changes before backward";
+  return {concat(error.what(), ". ", size_text(most), cause), error.min_budget};
 }
 
 }  // namespace
@@ -204,7 +218,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   };
   // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
   // Last resorts come after that. A scaled plan has no need of them, since its step swaps and is not refused.
-  const Bytes margin = policy_.margin(limits_.budget);
+  const Bytes margin = policy_.margin(limits_.budget, whole.ops.size());
   std::optional<Forecast> forecast;
   cached.refusal.reset();
   for (Bytes kept = margin; !forecast;) {

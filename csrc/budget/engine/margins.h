@@ -10,18 +10,26 @@ namespace stepkit::budget {
 inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
 
 // The process is to grow by at most a tenth more than the CPU's budget. Whatever that is, the libraries'
-// buffers and the allocator's holes take about 18 MiB, so a small budget leaves what the tenth lacks. Under
-// 96 MiB that would be too much of it.
-inline Bytes room_for_libraries(Bytes budget) {
-  return budget < (96 << 20) ? 0 : std::max<Bytes>((18 << 20) - budget / 10, 0);
+// buffers and the allocator's holes take about 18 MiB. Past the first 1,000 ops of a step, autograd's graph,
+// the recordings and the planner's search take more for each. A small budget leaves what the tenth lacks, up
+// to a quarter of itself. Under 96 MiB that would be too much of it.
+inline Bytes room_for_heap(Bytes budget, size_t ops) {
+  const Bytes heap = (18 << 20) + (10 << 10) * std::max<Bytes>(static_cast<Bytes>(ops) - 1000, 0);
+  return budget < (96 << 20) ? 0 : std::clamp<Bytes>(heap - budget / 10, 0, budget / 4);
+}
+
+// Each op of a cached step takes about 2 KiB of the heap, so many long steps could outgrow a small budget.
+inline size_t most_cached_ops(Bytes budget) {
+  return static_cast<size_t>(std::max<Bytes>(budget / 16, 16 << 20) / (2 << 10));
 }
 
 // What a step that does not fit leaves free, where all tensors are counted. Besides the drift, it covers the
 // memory that libraries take from elsewhere, and on the CPU the holes between the allocator's blocks. It is
 // small where recomputing has to make all of the room.
-inline Bytes margin_of(Bytes budget, bool is_on_cpu, bool may_swap) {
+inline Bytes margin_of(Bytes budget, size_t ops, bool is_on_cpu, bool may_swap) {
   if (!is_on_cpu) return drift_of(budget + budget / 2);
-  return may_swap ? drift_of(2 * budget) : drift_of(budget + budget / 2) / 32 + room_for_libraries(budget);
+  const Bytes least = drift_of(budget + budget / 2) / 32 + room_for_heap(budget, ops);
+  return may_swap ? std::max(drift_of(2 * budget), least) : least;
 }
 
 // A plan without swapping gives up its `whole` margin in steps, each of which costs a search. Half is tried
@@ -43,10 +51,10 @@ inline Bytes room_for_mapped_pages(Bytes budget, Bytes absent) {
 
 // The most memory that the CPU's allocator may keep, spare pages included. What it gives back within a step
 // costs page faults in every step. So it may fill the margin, unless state's host copies need that.
-inline Bytes spare_limit_of(Bytes budget, Bytes margin, bool has_state_on_host) {
+inline Bytes spare_limit_of(Bytes budget, size_t ops, Bytes margin, bool has_state_on_host) {
   // A plan that does not swap may have given up some of that room. What it kept is twice the engine's margin.
-  const Bytes for_libraries = std::min(room_for_libraries(budget), 2 * margin);
-  return budget - std::max(has_state_on_host ? margin : 0, for_libraries);
+  const Bytes for_heap = std::min(room_for_heap(budget, ops), 2 * margin);
+  return budget - std::max(has_state_on_host ? margin : 0, for_heap);
 }
 
 // In a step with no plan, this much is copied ahead of its eviction, and twice as much ahead of its use.

@@ -10,7 +10,7 @@
 namespace stepkit::budget {
 namespace {
 
-constexpr size_t kMostPlans = 32;
+constexpr size_t kMostPlans = 32, kEnoughToScaleFrom = 3;
 constexpr int kMostScaledInStep = 3;
 
 // Whether its first `op + 1` ops are those that end with `entry`.
@@ -23,6 +23,17 @@ bool begins_with(const CachedPlan& cached, size_t op, const Recording::Entry& en
 bool begins_like(const CachedPlan& cached, size_t op, const Recording::Entry& entry) {
   const std::vector<Recording::Entry>& entries = cached.recording->entries;
   return op < entries.size() && entries[op].pattern == entry.pattern && entries[op].has_calls_of(entry);
+}
+
+// `next` is the step's next op. Backward saves nothing, and keeps the figure of its forward pass.
+void note_stretch(CachedPlan& scaled, const Recording& step, const Recording::Entry& next) {
+  constexpr size_t kLatestOps = 16;
+  const size_t op = step.entries.size(), earlier = op - std::min(op, kLatestOps);
+  if (op == 0 || next.kind != OpKind::kSave) return;
+  const Bytes saved = next.saved_so_far - step.entries[earlier].saved_so_far,
+              expected = scaled.expected_saved[op] - scaled.expected_saved[earlier];
+  if (expected > 0)
+    scaled.stretch = std::max(static_cast<double>(saved) / static_cast<double>(expected), 1.0);
 }
 
 void note_growth(CachedPlan& cached, const Recording& run) {
@@ -97,6 +108,7 @@ std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& 
   if (current && begins_like(*current, op, next)) {
     const Bytes expected = current->expected_saved[op], excess = next.saved_so_far - expected;
     const Bytes slack = drift_of(limits_.budget) / 4;
+    note_stretch(*current, step, next);
     if (is_spent || (excess <= expected / 50 + slack && -excess <= expected / 10 + slack)) return current;
   }
   std::vector<Recording*> known;
@@ -112,8 +124,13 @@ std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& 
     if (cached->recording.get() == scaled.nearest) made->recording = cached->recording;
   }
   made->fits = scaled.peak <= limits_.budget;
+  // Sizes that depend on the data, as a mixture of experts has, scatter around the scaled ones. A plan that
+  // may swap has the margin for that.
+  for (size_t k = 0; !policy_.may_swap && !made->fits && k < scaled.growth.size(); ++k)
+    scaled.trace.ops[k].other_bytes += scaled.growth[k] / 8, scaled.growth[k] += scaled.growth[k] / 8;
   made->growth = std::move(scaled.growth);
   made->expected_saved = std::move(scaled.saved_so_far);
+  note_stretch(*made, step, next);
   const KeptState state(*made->recording, client_);
   client_.while_waiting(
       [&] { make_forecast(*made, std::move(scaled.trace), scaled.nearest->measure(), state); });
@@ -124,7 +141,6 @@ std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& 
 // from this step. Where steps never repeat, it is tried ever more rarely.
 bool PlanCache::wants_calls(const CachedPlan* current, const Recording& step) const {
   constexpr int64_t kPatience = 8;
-  constexpr size_t kEnoughToScaleFrom = 3;
   if (!policy_.may_recompute || (new_patterns_ > kPatience && !is_power_of_two(new_patterns_))) return false;
   if (!current || current->calls) return true;
   const size_t op = step.entries.size() - 1;
@@ -163,10 +179,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
                cached->recording->inherited == recording->inherited &&
                starts_near(*cached, recording->baseline);
       });
-  if (found == plans_.end()) {
-    if (plans_.size() == kMostPlans) plans_.pop_back();
-    return *plans_.insert(plans_.begin(), entry_for(recording, limits_.budget));
-  }
+  if (found == plans_.end()) return add(entry_for(recording, limits_.budget)), plans_.front();
   std::rotate(plans_.begin(), found, found + 1);
   const std::shared_ptr<CachedPlan> repeated = plans_.front();
   const int64_t runs = ++repeated->runs;
@@ -183,6 +196,16 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
     if (!recording->was_passive) note_growth(*plans_.front(), *recording);
   }
   return repeated;
+}
+
+// The kinds that have not been seen for the longest make room for it.
+void PlanCache::add(std::shared_ptr<CachedPlan> cached) {
+  plans_.insert(plans_.begin(), std::move(cached));
+  size_t kept = 0, ops = 0;
+  for (; kept < std::min(plans_.size(), kMostPlans); ++kept) {
+    if ((ops += plans_[kept]->ops()) > most_cached_ops(limits_.budget) && kept > kEnoughToScaleFrom) break;
+  }
+  plans_.resize(kept);
 }
 
 void PlanCache::set_budget(Bytes budget) {

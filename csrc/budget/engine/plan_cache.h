@@ -12,7 +12,7 @@ struct Policy {
   bool may_swap = true;  // in a plan
   bool is_on_cpu = false;
 
-  Bytes margin(Bytes budget) const { return margin_of(budget, is_on_cpu, may_swap); }
+  Bytes margin(Bytes budget, size_t ops) const { return margin_of(budget, ops, is_on_cpu, may_swap); }
 };
 
 inline bool is_power_of_two(int64_t number) { return (number & (number - 1)) == 0; }
@@ -38,11 +38,18 @@ struct CachedPlan {
   // A *scaled* plan is for sizes that have not been seen, and its recording is of others. This is what it
   // expects to have been saved by each op.
   std::vector<Bytes> expected_saved{};
+  // How many times what it expected the latest ops have saved, as in a longer micro-batch. At least 1.
+  double stretch = 1;
 
   size_t ops() const { return recording->entries.size(); }
   // The first runs are slowed by warming up, so the 2nd, 4th, 8th and so on are timed and planned from
   // afresh.
   bool can_be_repeated() const { return reference && !is_power_of_two(runs + 1); }
+  // Attention's temporaries are quadratic in the length.
+  Bytes growth_of(size_t op) const {
+    return static_cast<Bytes>(
+        std::min(stretch * stretch * static_cast<double>(growth[op]), double{kUnlimited}));
+  }
   bool is_scaled() const { return !expected_saved.empty(); }
 };
 
@@ -89,6 +96,7 @@ class PlanCache {
   std::optional<Bytes> expected_growth(size_t op, const Recording::Entry& next) const;
 
  private:
+  void add(std::shared_ptr<CachedPlan> cached);
   bool starts_near(const CachedPlan& cached, Bytes baseline) const;
   std::vector<const CachedPlan*> of_same_pattern(size_t op, const Recording::Entry& next,
                                                  const Recording& step) const;

@@ -266,6 +266,7 @@ const Measured& Recording::measure() {
   if (measured_) return *measured_;
   Measured result{};
   Timeline& timeline = result.timeline;
+  result.trace.ops.reserve(entries.size()), timeline.ops.reserve(entries.size());
   timeline.moved_bytes = moved_bytes, timeline.recomputed_bytes = recomputed_bytes;
   if (followed_ops_ > 0) measure_followed(result);
   Bytes sure_peak = followed_ops_ > 0 && reference->measure().timeline.peak_is_exact ? peaks().peak : 0;
@@ -334,13 +335,8 @@ const Measured& Recording::measure() {
   measure_calls(result, times);
   calls = nullptr, earlier = nullptr, reference = nullptr;
   began_.reset(), phase_starts_.clear();
-  // The events go back to their pool.
-  for (Entry& entry : entries) {
-    entry.called = {};
-    entry.resumed.reset();
-    entry.copies.clear();
-    for (Pause& pause : entry.pauses) pause.began = {}, pause.ended = {}, pause.resumed.reset();
-  }
+  // Only the figures are still needed, and the events go back to their pool.
+  for (Entry& entry : entries) entry = {static_cast<const Figures&>(entry)};
   return measured_.emplace(std::move(result));
 }
 

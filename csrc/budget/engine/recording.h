@@ -154,7 +154,7 @@ class Recording {
   void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
   // From here to the end the step only waits for copies.
   void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
-  void finish(cuda::Queue queue) { ended_.set(queue); }
+  void finish(cuda::Queue queue) { ended_.set(queue), entries.shrink_to_fit(), requests.shrink_to_fit(); }
   Peaks peaks() const;
   bool has_moves() const;
   bool has_calls() const { return calls || earlier || (measured_ && measured_->calls); }

@@ -114,7 +114,7 @@ class Store {
   const std::set<Id>& state() const { return state_; }
   Bytes alive_bytes() const { return alive_bytes_ - held_bytes_; }
   Bytes state_bytes() const { return state_bytes_; }
-  bool has_state_on_host() const { return resident_state_bytes_ < state_bytes_; }
+  Bytes absent_state_bytes() const { return state_bytes_ - resident_state_bytes_; }
   Bytes resident_bytes() const { return resident_bytes_; }
   const ByKind& resident_by_kind() const { return resident_by_kind_; }
   Bytes in_use_bytes() const { return in_use_bytes_; }
