@@ -61,6 +61,14 @@ class LiveValues {
     return value;
   }
 
+  // A write through such an alias is seen as any other is, since values go by storage. A read must not be
+  // taken for a sign that the value has changed.
+  bool is_alias(const Sighting& seen) {
+    const ValueRef& value = place_of(seen.storage);
+    return value && value->has_alias && value->version != seen.version &&
+           !is_true(seen.tensor, attribute().requires_grad);
+  }
+
   ValueRef make(const Sighting& seen) const {
     const auto value = std::make_shared<Value>();
     const StorageMemory& memory = storages_.layout.memory_of(seen.storage);

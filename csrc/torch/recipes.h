@@ -23,6 +23,7 @@ struct Value {
   int round = -1;            // the backward passes that had ended when it was last read or made
   bool is_volatile = false;  // it may be written where no version counter sees it
   bool is_saved = false, is_watched = false;
+  bool has_alias = false;      // with a version counter of its own
   int readable_from = -1;      // see LiveValues::expose
   int first_reader = kNoCall;  // the first call in the log whose recipe reads it
   int last_resort = -1;  // the call that made it, if that is a last resort and no other kind has read it

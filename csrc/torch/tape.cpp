@@ -108,6 +108,11 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
   if (role.is_in_place && has_deferred && PyTuple_GET_SIZE(args) > 0)
     ask("before_write", py::handle(PyTuple_GET_ITEM(args, 0)));
+  if (role.makes_alias && values_.log && PyTuple_GET_SIZE(args) > 0 &&
+      is_plain_tensor(PyTuple_GET_ITEM(args, 0))) {
+    if (const std::optional<Sighting> seen = values_.sight(PyTuple_GET_ITEM(args, 0)))
+      values_.of(*seen)->has_alias = true;
+  }
   const bool may_start_log = may_log_early && (role.is_product || role.is_attention);
   if (role.is_ignored || !(values_.log || role.is_product || may_start_log))
     return PyObject_Call(function, args, kwargs);
@@ -139,6 +144,8 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
       call.is_in_place &= !is_target;
     } else if (escapes || (role.has_statistics && is_statistic(tensor))) {
       values_.spoil(*values_.of(*seen));
+    } else if (!is_target && values_.is_alias(*seen)) {
+      call.entry.can_replay = false;
     } else if (is_logged || is_target) {
       ValueRef value = values_.of(*seen);
       call.inputs.push_back({std::move(*seen), std::move(value)});
@@ -215,7 +222,7 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // and it is not kept alive
-  const auto flags = found.cast<std::array<bool, 13>>();
+  const auto flags = found.cast<std::array<bool, 14>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;

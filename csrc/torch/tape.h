@@ -59,7 +59,7 @@ class Tape {
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
-        is_last_resort{}, is_library_layer{};
+        is_last_resort{}, is_library_layer{}, makes_alias{};
   };
   struct Operand {
     Sighting seen;

@@ -467,8 +467,8 @@ def test_graph_capture_is_refused_by_name(tier):
 def test_arguments():
     with pytest.raises(TypeError, match="model is of type str"):
         SwapScheduler("1GiB", "cpu")
-    with pytest.raises(TypeError, match="SwapScheduler: optimizer is of type list"):
-        SwapScheduler("1GiB", nn.ReLU(), [])
+    with pytest.raises(TypeError, match="SwapScheduler: optimizer is of type Parameter"):
+        SwapScheduler("1GiB", layer := nn.Linear(1, 1), list(layer.parameters()))
     with pytest.raises(ValueError, match="the weights are on meta, but device is cpu"):
         SwapScheduler("1GiB", Chain("meta"), device="cpu")
 

@@ -113,6 +113,28 @@ def test_two_ranks(framework, wrapper, tmp_path):
         torch.testing.assert_close([averages, resumed_averages], [results[0][3]] * 2, rtol=0, atol=0)
 
 
+def test_lightning_swaps_the_state_of_every_optimizer():
+    import lightning
+
+    class TwoOptimizers(lightning.LightningModule):
+        def training_step(self, rows):
+            self.manual_backward(self.layers(torch.ones(2, 256)).square().mean())
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(part.parameters()) for part in (self.layers[:1], self.layers[1:])]
+
+    callback = callback_for("lightning", budget=ours("lightning").budget)
+    (learner := TwoOptimizers()).automatic_optimization = False
+    learner.layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(12)))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=callback, **quiet)
+    trainer.fit(learner, DataLoader(ROWS[:2], batch_size=2))
+    assert callback.report.peak_bytes <= callback.budget < callback.report.unswapped_peak_bytes
+
+
 @pytest.mark.parametrize("way", ["plain", "fused", "data parallel"])
 def test_lightning_clips_unscaled_gradients(way):
     import lightning

@@ -139,6 +139,25 @@ def test_stepkit_run_follows_such_models_and_lets_dropped_optimizers_die(tmp_pat
 
 
 @pytest.mark.subprocess
+def test_stepkit_run_follows_a_model_that_is_called_with_computed_weights(tmp_path):
+    write(
+        tmp_path,
+        """
+        import warnings
+
+        optimizer = torch.optim.SGD((model := stack()).parameters(), 0.1)
+        warnings.simplefilter("error")
+        for _ in range(3):
+            adapted = {name: 0.5 * p for name, p in model.named_parameters()}
+            torch.func.functional_call(model, adapted, torch.randn(2048, 256)).square().mean().backward()
+            optimizer.step()
+        show(model)
+        """,
+    )
+    assert "stepkit: 3 steps" in as_plain(tmp_path, "22MiB", "train.py").stdout
+
+
+@pytest.mark.subprocess
 def test_a_forked_child_trains_its_own_copy_of_a_model_that_has_been_swapped(tmp_path):
     write(
         tmp_path,

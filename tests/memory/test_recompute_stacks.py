@@ -218,3 +218,13 @@ def test_a_refusal_names_a_graph_that_is_retained_for_nothing(on):
 
     with pytest.raises(BudgetError, match=r"outlives its last use.*retain_graph=True"):
         on.compare(layers(), step, shares=(0.5,), swap=False)
+
+
+def test_a_refusal_names_tensors_that_cannot_be_recomputed(on):
+    def exposing(x, layer):
+        for tensor in (x, *layer.parameters()):
+            tensor.data_ptr()
+        return x
+
+    with pytest.raises(BudgetError, match=r"saved tensors cannot be recomputed.*whose address"):
+        on.compare(layers(exposing), shares=(0.3,), steps=5, swap=False)

@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
+import random
 
 import pytest
 import torch
-from same_bits import digest
+from same_bits import digest, layers
 from swap_tiers import is_on_host
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -94,3 +95,87 @@ def test_radam_s_later_updates_keep_the_budget(on):
             optimizer.step()
             optimizer.zero_grad()
         assert peak() <= size
+
+
+def with_a_momentum_teacher(model, batch, block, number):
+    """As in MoCo, the student's weights are read between forward and backward."""
+    with block:
+        loss = model(batch)
+        total = sum(0.1 * p.data.sum() for p in model.parameters())
+        loss.backward()
+    return [loss.detach(), total]
+
+
+def at_perturbed_weights(model, batch, block, number):
+    """As in sharpness-aware minimisation."""
+    with block:
+        model(batch).backward()
+        for p in model.parameters():
+            p.data.add_(p.grad, alpha=0.05)
+        (loss := model(batch)).backward()
+    return [loss.detach()]
+
+
+@pytest.mark.parametrize("step", [with_a_momentum_teacher, at_perturbed_weights])
+def test_taking_a_weight_s_data_does_not_hinder_recomputation(on, step):
+    (run,) = on.compare(layers(), step, shares=(0.4,), steps=7, swap=False)
+    assert run.reports[-1].moved_bytes == 0 < run.recomputed[-1]
+
+
+def test_no_room_is_made_for_an_update_between_two_backward_passes(on):
+    def build():
+        pairs = ((nn.Linear(WIDTH, WIDTH), nn.LeakyReLU()) for _ in range(DEPTH))
+        return nn.Sequential(*(layer for pair in pairs for layer in pair)), torch.randn(2048, WIDTH)
+
+    def with_gradient_penalty(model, batch, block, number):
+        with block:
+            score = model(x := batch.detach().requires_grad_()).mean()
+            (slope,) = torch.autograd.grad(score, x, create_graph=True)
+            (score + slope.square().sum()).backward()
+        return [score.detach()]
+
+    (run,) = on.compare(build, with_gradient_penalty, (0.72,), steps=6, gives_model=True, swap=False)
+    assert run.reports[-1].moved_bytes == 0 < run.recomputed[-1]
+
+
+def test_micro_batches_of_new_lengths_keep_the_budget_without_swapping(on):
+    lengths = random.Random(0)
+    rows = [[lengths.randint(1000, 4096) for _ in range(3)] for _ in range(12)]
+
+    def accumulating(model, batch, block, number):
+        with block:
+            for count in rows[number]:
+                model(batch[:count]).backward()
+        return []
+
+    (run,) = on.compare(layers(rows=4096), accumulating, shares=(0.4,), steps=len(rows), swap=False)
+    assert max(run.peaks[2:]) <= run.budget
+    assert min(run.recomputed[3:]) > 0
+
+
+def test_several_models_and_optimizers(on):
+    def train_both(room=None):
+        gc.collect()
+        start = on.level()
+        torch.manual_seed(0)
+        models = [nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).to(on.name) for _ in range(2)]
+        optimizers = [torch.optim.Adam(model.parameters(), foreach=False) for model in models]
+        budget = room and on.budget(start + room, models, optimizers)
+        for _ in range(3):
+            peak = on.watch_peak()
+            with budget or contextlib.nullcontext():
+                models[1](models[0](torch.ones(8, 256, device=on.name))).square().mean().backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        reached = peak() - start
+        return (
+            [digest(p) for model in models for p in model.parameters()],
+            reached,
+            budget and budget.report(),
+        )
+
+    weights, peak, report = train_both(room := 3 << 20)  # Each model's moments alone take 4 MiB.
+    assert weights == train_both()[0]
+    assert peak <= room
+    assert {name.partition(".")[0] for name in report.peak_by_layer} >= {"Sequential#1", "Sequential#2"}

@@ -15,6 +15,7 @@ from ..torch._budget import memory_budget
 from ..torch._budget.modules import has_wrapper
 from ..torch._gradients.ema import tensors_kept_for
 from ..torch._gradients.ema_state import checked_decay
+from ..torch._gradients.parameters import unwrapped
 from ._averages import NAME, Averages
 
 _MiB = 2**20
@@ -77,19 +78,20 @@ class CallbackBase:
             self._report, self._report_is_old = self._memory_budget.report(), False
         return self._report
 
-    def _begin_run(self, model: nn.Module, wrapped: nn.Module, optimizer: Any) -> None:
+    def _begin_run(self, model: nn.Module, wrapped: nn.Module, optimizers: list[Any]) -> None:
         """`wrapped` is what the framework calls, such as DDP or FSDP around the model."""
         self._report = None
         if self.ema_decay is not None:
             self._run.enter_context(self._averages.training())
         if self.budget is not None:
             self._swaps_weights = not has_wrapper(wrapped)
+            with_hooks = [each for each in optimizers if unwrapped(each)]
             self._memory_budget = MemoryBudget(
-                self.budget, model if self._swaps_weights else None, optimizer, exact=self.exact
+                self.budget, model if self._swaps_weights else None, with_hooks, exact=self.exact
             )
             self._run.callback(self._close_budget, self._memory_budget)
         if self.profile:
-            self.profiler = self._run.enter_context(LayerProfiler(model, optimizer))
+            self.profiler = self._run.enter_context(LayerProfiler(model, next(iter(optimizers), None)))
 
     def _close_budget(self, budget: MemoryBudget) -> None:
         try:

@@ -5,7 +5,8 @@ A script may call only parts of a model, as `generate` and Lightning do.
 
 import gc
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,24 @@ def model_names(kinds: Sequence[str]) -> list[str]:
         kind if kinds.count(kind) == 1 else f"{kind}#{kinds[: place + 1].count(kind)}"
         for place, kind in enumerate(kinds)
     ]
+
+
+class Models(Module):
+    """Stands for several models at once, and keeps none alive."""
+
+    def __init__(self, models: Sequence[Module] = ()) -> None:
+        super().__init__()
+        self.found = [weakref.ref(each) for each in models]
+
+    def alive(self) -> list[Module]:
+        return [model for ref in self.found if (model := ref()) is not None]
+
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        memo = set()
+        for model, name in zip(models := self.alive(), model_names([*map(kind_of, models)]), strict=True):
+            yield from model.named_modules(memo, name, remove_duplicate)
 
 
 def activity_without_grad() -> str:

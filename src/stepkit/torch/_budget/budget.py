@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +25,7 @@ from .._compat import patches
 from .._compat.events import Subscription
 from .._compat.members import all_modules, all_parameters
 from .._gradients.parameters import with_hooks
+from .._search import Models
 from .accounting import MemoryAccounting, StepFigures
 from .diagnosis import Diagnosis, Given
 from .memory import State, TorchMemory, failed_request
@@ -37,11 +38,17 @@ from .weights import WeightHooks, take_model_from_cpu
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+ModelOrModels = torch.nn.Module | Sequence[torch.nn.Module]
+
 _this_thread = threading.local()
 # `stepkit run` listens here, to leave a script that has a budget of its own alone.
 before_new_budget: list[Callable[[], None]] = []
 # Those that have a model or an optimizer, and have not been closed.
 _with_state: "weakref.WeakSet[Budget]" = weakref.WeakSet()
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
 
 
 def _latest_uncaught_error() -> BaseException | None:
@@ -81,7 +88,7 @@ class Budget(Swapping):
         super().__init__(budget, max_prefetch_bytes, host_budget, spill_dir)
         self._device: int | None = None
         self._model: torch.nn.Module | None = None
-        self._optimizer: Any = None
+        self._given_optimizers: list[Any] = []
         self._state: State | None = None
         self._weights: WeightHooks | None = None
         self._recomputer: Recomputer | None = None
@@ -93,22 +100,24 @@ class Budget(Swapping):
 
     @property
     def _has_state(self) -> bool:
-        return self._model is not None or self._optimizer is not None
+        return self._model is not None or bool(self._given_optimizers)
 
-    def _manage(self, model: torch.nn.Module | None, optimizer: Any, device: Any) -> None:
+    def _manage(self, model: ModelOrModels | None, optimizer: Any, device: Any) -> None:
         """Takes the arguments of a budget that the program makes."""
         for listener in list(before_new_budget):
             listener()
         _recover_from_failed_cell()
         self._device = None if device is None else resolve(self._name, device)
-        if model is not None:
-            if not isinstance(model, torch.nn.Module):
+        models = _as_list(model)
+        for each in models:
+            if not isinstance(each, torch.nn.Module):
                 raise TypeError(
-                    f"{self._name}: model is of type {type(model).__name__}; expected a torch.nn.Module"
+                    f"{self._name}: model is of type {type(each).__name__}; expected a torch.nn.Module"
                 )
-            refuse_wrappers(self._name, all_modules(model))
-        self._model = model
-        self._optimizer = None if optimizer is None else with_hooks(self._name, optimizer)
+            refuse_wrappers(self._name, all_modules(each))
+        self._model = Models(models) if len(models) > 1 else next(iter(models), None)
+        optimizers = (with_hooks(self._name, each) for each in _as_list(optimizer))
+        self._given_optimizers = list({id(each): each for each in optimizers}.values())
         if self._has_state:
             self._take_over()
             self._place_state()
@@ -124,7 +133,7 @@ class Budget(Swapping):
         if _with_state:
             gc.collect()
         for older in list(_with_state):
-            if older._has_any_of(weights, self._optimizer):
+            if older._has_any_of(weights, self._given_optimizers):
                 older._hand_over()
             elif older._state and not older._state.swapper.in_step:
                 older._make_way(self._sizes[0].on(older._state.memory.index))
@@ -137,9 +146,9 @@ class Budget(Swapping):
                 self._adopt()
                 self._state.evict()
 
-    def _has_any_of(self, weights: set[int], optimizer: object) -> bool:
+    def _has_any_of(self, weights: set[int], optimizers: list[Any]) -> bool:
         has_weight = self._model is not None and not weights.isdisjoint(map(id, all_parameters(self._model)))
-        return has_weight or (optimizer is not None and optimizer is self._optimizer)
+        return has_weight or not set(map(id, optimizers)).isdisjoint(map(id, self._given_optimizers))
 
     def _hand_over(self) -> None:
         if self._swapper and self._swapper.in_step:
@@ -165,7 +174,7 @@ class Budget(Swapping):
         return (p for each in self._optimizers() for group in each.param_groups for p in group["params"])
 
     def _optimizers(self) -> list[Any]:
-        return [] if self._optimizer is None else [self._optimizer]
+        return self._given_optimizers
 
     def _update_hooks(self) -> list[UpdateHooks]:
         return [hooks for ref in self._updates if (hooks := ref())]
@@ -200,7 +209,7 @@ class Budget(Swapping):
         self._step = self._recomputer.step if self._recomputer else make_step(None)
         self._accounting = MemoryAccounting(state, self._step, self._model)
         given = Given(
-            self._model is not None, self._finds_all_state or self._optimizer is not None, self._exact
+            self._model is not None, self._finds_all_state or bool(self._given_optimizers), self._exact
         )
         optimizers = weakref.WeakMethod(self._optimizers)
         self._diagnosis = Diagnosis(self._accounting, self._recomputer, given, lambda: optimizers()())  # type: ignore[misc]

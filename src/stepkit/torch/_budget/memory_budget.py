@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from ..._devices import CPU
 from ..._memory import use_virtual_memory
 from ...swap._sizes import Size
 from ...swap._swapping import Directory
-from .budget import Budget
+from .budget import Budget, ModelOrModels
 from .memory import TorchMemory
 
 
@@ -27,9 +25,9 @@ class MemoryBudget(Budget):
     to a file in `spill_dir`; there it calls `use_virtual_memory()`, and older tensors count once it has seen
     them.
 
-    With `model`, its weights and gradients move too, and with `optimizer` its state. They stay readable and
-    writable throughout. With `device="cuda"`, a model that is on the CPU becomes the GPU's at once, without
-    ever being there whole.
+    With `model`, its weights and gradients move too, and with `optimizer` its state. Each may be a list.
+    They stay readable and writable throughout. With `device="cuda"`, a model that is on the CPU becomes the
+    GPU's at once, without ever being there whole.
 
     A linear layer whose result is too large, such as a language model's logits, runs in chunks of rows with
     all that follows it. That changes the last bits, so by default it is done only where the step would be
@@ -48,7 +46,7 @@ class MemoryBudget(Budget):
     def __init__(
         self,
         budget: Size,
-        model: torch.nn.Module | None = None,
+        model: ModelOrModels | None = None,
         optimizer: Any = None,
         *,
         device: Any = None,
@@ -87,7 +85,7 @@ class SwapScheduler(Budget):
     def __init__(
         self,
         budget: Size,
-        model: torch.nn.Module | None = None,
+        model: ModelOrModels | None = None,
         optimizer: Any = None,
         *,
         device: Any = None,

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from ...swap._trace import Trace
 from .._compat import patches, private
 from .._compat.events import Subscription, Update
 from .._compat.members import all_modules, all_parameters
-from .._search import MAX_SEARCHES, activity_without_grad, kind_of, model_names, search
+from .._search import MAX_SEARCHES, Models, activity_without_grad, search
 from .budget import Budget, before_new_budget
 from .gpu_loading import GpuLoading
 from .graph_reader import GraphReader
@@ -40,27 +40,9 @@ _MOST_CALLS = 512
 
 def _has_weights(module: nn.Module) -> bool:
     try:
-        return not isinstance(module, _Models) and any(not p.is_meta for p in all_parameters(module))
+        return not isinstance(module, Models) and any(not p.is_meta for p in all_parameters(module))
     except AttributeError:  # it is still being built
         return False
-
-
-class _Models(nn.Module):
-    """Stands for all the models at once, and keeps none alive."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[weakref.ref[nn.Module]] = []
-
-    def alive(self) -> list[nn.Module]:
-        return [model for ref in self.found if (model := ref()) is not None]
-
-    def named_modules(
-        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, nn.Module]]:
-        memo = set()
-        for model, name in zip(models := self.alive(), model_names([*map(kind_of, models)]), strict=True):
-            yield from model.named_modules(memo, name, remove_duplicate)
 
 
 class ScriptBudget(Budget):
@@ -77,7 +59,7 @@ class ScriptBudget(Budget):
         super().__init__(budget, host_budget=0 if self._only_measures else None)
         self._may_recompute = not self._only_measures
         self._known: list[weakref.ref[Any]] = []  # optimizers
-        self._model = self._models = _Models()
+        self._model = self._models = Models()
         self._name = "stepkit run"
         self.has_seen_a_model = self.has_yielded = False
         self._subscriber = _core.PythonSubscriber(self)

@@ -87,8 +87,9 @@ class WeightHooks:
         weights = {
             id(p): p for each in modules for p in private.own_parameters(each).values() if p is not None
         }
-        parameters = [p for key, p in weights.items() if key not in held]
         with private.without_modes():
+            # Within `functional_call`, a module may have computed tensors in place of its parameters.
+            parameters = [p for key, p in weights.items() if key not in held and p.is_leaf]
             extras = {id(each): found for each in modules if (found := extras_of(each))}
             self._state.adopt(parameters, _core.Kind.WEIGHTS)
             self._state.adopt([each for found in extras.values() for each in found], _core.Kind.WEIGHTS)

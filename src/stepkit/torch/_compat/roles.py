@@ -33,6 +33,8 @@ class Role(NamedTuple):
     """While last resorts are logged, it is not ignored, and can be replayed. See engine/call_log.h."""
     is_library_layer: bool = False
     """Another library's operator that is known to have no effects. It is logged inside a Function too."""
+    makes_alias: bool = False
+    """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does."""
 
 
 _IGNORED = re.compile(
@@ -72,7 +74,10 @@ def role_of(
     """None for a function of another library's, such as a custom op. Its tensors escape."""
     name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if name in ("__get__", "__set__", "__delete__"):
-        is_exposing = getattr(function.__self__, "__name__", None) in _ESCAPING_ATTRIBUTES
+        attribute = getattr(function.__self__, "__name__", None)
+        if (name, attribute) == ("__get__", "data"):
+            return Role(is_ignored=True, makes_alias=True)
+        is_exposing = attribute in _ESCAPING_ATTRIBUTES
         return Role(is_ignored=not is_exposing, escapes=is_exposing)
     if (home, name) in _BACKWARD:
         return Role(is_ignored=True)
