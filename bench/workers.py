@@ -47,7 +47,7 @@ class Growth:
     """How far a process's resident memory, mapped files included, rises above what it is now.
 
     The system may take back the pages of libraries that have not run lately, which would hide as much growth.
-    So `read` is to be called between steps, and adds what is missing of them to later peaks.
+    So `read` is to be called between steps, and adds those that were missing both before a step and after.
     """
 
     def __init__(self, pid):
@@ -60,11 +60,12 @@ class Growth:
 
     def reset(self):
         (self.folder / "clear_refs").write_text("5")
-        self.peak, self.reclaimed = 0, max(self.libraries - self.resident("RssFile"), 0)
+        self.peak, self.files_at_reset = 0, self.resident("RssFile")
 
     def read(self):
         """The peak since the last reset."""
-        peak = max(self.peak, self.resident("VmHWM") + self.reclaimed - self.empty)
+        reclaimed = max(self.libraries - max(self.files_at_reset, self.resident("RssFile")), 0)
+        peak = max(self.peak, self.resident("VmHWM") + reclaimed - self.empty)
         self.reset()
         self.peak = peak
         return peak

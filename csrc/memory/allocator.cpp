@@ -72,8 +72,8 @@ int64_t Allocator::wanted_in_arena(int64_t coming) const {
   if (const std::optional<int64_t> limit = tightest_limit()) {
     const int64_t most = std::max(now, *limit + array_bytes_ - foreign_bytes_);
     // Punching pages costs faults at every step. But the process is to grow by at most a tenth more than the
-    // budget, and the libraries' own buffers take about 16 MiB of that.
-    const int64_t slack = std::clamp(most / 10 - 8 * kLargePage, kLargePage, 16 * kLargePage + most / 64);
+    // budget, and the libraries' own buffers take about 18 MiB of that.
+    const int64_t slack = std::clamp(most / 10 - 9 * kLargePage, kLargePage, 16 * kLargePage + most / 64);
     wanted = std::min(wanted, most + slack);
   }
   return wanted - malloced_bytes_;
