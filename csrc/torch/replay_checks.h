@@ -11,10 +11,17 @@
 
 namespace stepkit::torch {
 
+// A GPU's allocator gives at least 512 bytes, and a call of it is slow. So several checksums share a block.
+struct ChecksumBlock {
+  LooseMemory memory;
+  cuda::Stream stream;
+  int64_t used = 0;
+};
+
 struct Checksum {
-  uint64_t total = 0;    // on the CPU
-  LooseMemory pieces{};  // on a GPU, in its memory
-  cuda::Stream stream = 0;
+  uint64_t total = 0;  // on the CPU
+  std::shared_ptr<ChecksumBlock> block{};
+  Address pieces = 0;  // on a GPU, within that block
 };
 
 class ReplayChecks {
@@ -30,10 +37,13 @@ class ReplayChecks {
   Checksum take(const StorageMemory& memory) {
     const auto data = reinterpret_cast<Address>(memory.data);
     if (device_ == kCpu) return {cpu::checksum_of(data, memory.bytes, cpu::loops().quick_checksum)};
-    const py::object room = swapper_.allocate_memory(checksum::count_pieces(memory.bytes) * 8);
-    Checksum taken{0, LooseMemory(layout_.memory_of(room)), swapper_.stream()};
-    cuda::take_checksums(data, memory.bytes, address_of(taken), {device_, taken.stream});
-    return taken;
+    const int64_t bytes = checksum::count_pieces(memory.bytes) * 8;
+    const std::shared_ptr<ChecksumBlock> block = block_with_room(bytes);
+    const Address pieces =
+        reinterpret_cast<Address>(block->memory.fields().data) + static_cast<Address>(block->used);
+    block->used += bytes;
+    cuda::take_checksums(data, memory.bytes, pieces, {device_, block->stream});
+    return {0, block, pieces};
   }
 
   // Returns false for a mismatch. On a GPU an answer would stall the host, so there it is left to `finish`.
@@ -46,11 +56,11 @@ class ReplayChecks {
       *differs_ = 0;
     }
     const cuda::Queue queue{device_, swapper_.stream()};
-    if (queue.stream != before.stream) cuda::follow(queue, before.stream);
-    cuda::compare_checksums(data, memory.bytes, address_of(before), reinterpret_cast<Address>(differs_),
-                            queue);
+    const cuda::Stream taken_in = before.block->stream;
+    if (queue.stream != taken_in) cuda::follow(queue, taken_in);
+    cuda::compare_checksums(data, memory.bytes, before.pieces, reinterpret_cast<Address>(differs_), queue);
     // The checksums' memory is handed out again in the stream that took them.
-    if (queue.stream != before.stream) cuda::follow({device_, before.stream}, queue.stream);
+    if (queue.stream != taken_in) cuda::follow({device_, taken_in}, queue.stream);
     streams_.insert(queue.stream);
     return true;
   }
@@ -65,13 +75,21 @@ class ReplayChecks {
   }
 
  private:
-  static Address address_of(const Checksum& checksum) {
-    return reinterpret_cast<Address>(checksum.pieces.fields().data);
+  std::shared_ptr<ChecksumBlock> block_with_room(int64_t bytes) {
+    const cuda::Stream stream = swapper_.stream();
+    std::shared_ptr<ChecksumBlock> block = latest_.lock();
+    if (block && block->stream == stream && block->used + bytes <= block->memory.fields().bytes) return block;
+    const py::object room =
+        swapper_.allocate_memory(std::max(bytes, std::clamp<int64_t>(8 * bytes, 512, 64 << 10)));
+    latest_ = block =
+        std::make_shared<ChecksumBlock>(ChecksumBlock{LooseMemory(layout_.memory_of(room)), stream});
+    return block;
   }
 
   Swapper& swapper_;
   const StorageLayout& layout_;
   const Device device_;
+  std::weak_ptr<ChecksumBlock> latest_;
   int* differs_ = nullptr;  // pinned
   std::set<cuda::Stream> streams_;
 };

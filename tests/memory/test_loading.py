@@ -2,6 +2,7 @@
 
 import gc
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -257,7 +258,7 @@ def test_a_checkpoint_that_is_loaded_onto_a_gpu_stays_on_the_host(on, gpu_script
     # PyTorch could put nothing on the emulator's GPU, so that has had its share.
     ballast = torch.empty(MiB * on.tier.emulated, dtype=torch.uint8, device=on.name)
     state = load()
-    assert sum(map(is_on_host, state.values())) > 60
+    assert sum(map(is_on_host, state.values())) > 30  # On a card, the small biases find room.
     assert {each.device for each in state.values()} == {ballast.device}
     model = built_there("cpu").to(on.name)
     model.load_state_dict(state)
@@ -273,11 +274,14 @@ def by_transformers(folder, config, device):
 
 def by_accelerate(folder, config, device):
     import accelerate
+    import safetensors.torch
     import transformers
 
     with accelerate.init_empty_weights():
         model = transformers.LlamaModel(config)
-    accelerate.load_checkpoint_in_model(model, folder, device_map={"": device}, dtype=torch.float32)
+    # A script imports accelerate after `stepkit run` has patched this function, but the tests do so before.
+    with mock.patch("accelerate.utils.modeling.safe_load_file", safetensors.torch.load_file):
+        accelerate.load_checkpoint_in_model(model, folder, device_map={"": device}, dtype=torch.float32)
     return model
 
 

@@ -52,6 +52,8 @@ class Tier:
             budget = int(factor * parse_size("", "", budget).on(-1)) + max(
                 self.allocator.memory_allocated() - weights, 0
             )
+            if self.name == "cuda":  # Each small tensor, such as a count of steps, takes a whole block.
+                budget += 2 * 512 * len(list(model.parameters()))
         return self.whole_scheduler(budget, *state, **options)
 
     def whole_scheduler(self, budget, *state, **options):

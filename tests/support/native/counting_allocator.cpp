@@ -31,7 +31,7 @@ void release(void* data) {
 struct Counting : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (size == 0) return {nullptr, nullptr, release, c10::kCPU};
-    const auto bytes = static_cast<int64_t>(size);
+    const auto bytes = static_cast<int64_t>((size + 511) / 512 * 512);  // as a GPU's blocks are
     const std::lock_guard lock(mutex);
     TORCH_CHECK_WITH(OutOfMemoryError, counts.current + bytes <= counts.capacity,
                      "Out of memory. Tried to allocate ", bytes, " bytes.");
