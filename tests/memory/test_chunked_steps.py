@@ -302,3 +302,27 @@ def test_ddp_and_fsdp2():
     with contextlib.closing(ranks.Processes(2)) as processes:
         for way in ("DDP", "DDP that looks for unused parameters", "FSDP2", "FSDP2 with the head as a unit"):
             processes.run(on_two_ranks, way)
+
+
+@on_both
+@pytest.mark.parametrize("second_derivative", [False, True])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_bias_may_change_between_forward_and_backward(on, through_data, second_derivative):
+    def gradients(budget_for):
+        torch.manual_seed(0)
+        head, hidden = nn.Linear(16, 8000).to(on.name), torch.randn(512, 16, device=on.name)
+        tokens = torch.randint(8000, (512,), device=on.name)
+        with budget_for(head) as budget:
+            loss = F.cross_entropy(head(hidden), tokens, reduction="none").mean()
+            with torch.no_grad():
+                (head.bias.data if through_data else head.bias)[:4000].add_(1)
+            if second_derivative:
+                loss = torch.autograd.grad(loss, head.bias, create_graph=True)[0].square().sum()
+            loss.backward()
+        return [head.weight.grad.clone(), head.bias.grad.clone()], budget
+
+    size = (28 if second_derivative else 12) * MiB
+    ours, budget = gradients(lambda head: on.budget(on.level() + size, exact=False))
+    assert budget.report().approximations
+    for own, expected in zip(ours, gradients(lambda head: contextlib.nullcontext())[0], strict=True):
+        assert (own - expected).norm() <= 1e-5 * expected.norm()

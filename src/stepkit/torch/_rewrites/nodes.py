@@ -166,6 +166,10 @@ def _add(slot: Slot, gradient: Tensor | None) -> None:
     slot.gradient = slot.gradient if gradient is None else gradient
 
 
+def _is_vector(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.numel() == max(tensor.shape, default=1)
+
+
 class Node(torch.autograd.Function):
     """Its inputs are the operands that one call brings in, and then that call's deferred arguments.
 
@@ -186,7 +190,10 @@ class Node(torch.autograd.Function):
         ctx.inputs = [(private.meta_like(each), each.device) for each in inputs]
         results, sums = make(ctx.wanted)
         ctx.eager = list(sums)
-        ctx.save_for_backward(*operands.tensors.values(), *sums.values())
+        # Plain autograd does not save a bias or another added vector, so a program may change it before backward.
+        ctx.vectors = {slot: each for slot, each in operands.tensors.items() if _is_vector(each)}
+        saved = (each.clone() if slot in ctx.vectors else each for slot, each in operands.tensors.items())
+        ctx.save_for_backward(*saved, *sums.values())
         return tuple(results)
 
     @staticmethod
@@ -215,9 +222,11 @@ def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> ob
     else:
         is_plain = torch.is_grad_enabled() or not job.chunk_bytes
         rows = [each if each is None else job.as_rows(each) for each in given]
-        (_replay_plainly if is_plain else _replay)(
-            job, dict(zip(ctx.slots, saved, strict=False)), ctx.wanted, rows
-        )
+        tensors = dict(zip(ctx.slots, saved, strict=False))
+        for slot, vector in ctx.vectors.items() if torch.is_grad_enabled() else ():
+            if vector.requires_grad:  # The copy's values, with the vector's history.
+                tensors[slot] = tensors[slot] + (vector - vector.detach()).nan_to_num()
+        (_replay_plainly if is_plain else _replay)(job, tensors, ctx.wanted, rows)
     return sender
 
 
