@@ -297,11 +297,11 @@ std::pair<std::vector<TemporaryFields>, bool> temporaries_at_peak(const EndedSte
 
 py::dict summary(Swapper& swapper, const EndedStep& step) {
   const Exclusive engine(swapper, Exclusive::kStayingPassive);
-  const auto [forecast, link, host_bytes, min_budget_so_far] = engine->summarise(step);
+  const auto [forecast, link, host_bytes, min_budget_so_far, trace] = engine->summarise(step);
   const Measured& measured = step.recording->measure();
   return py::dict(**report_fields(measured.timeline, *forecast, link), "host_bytes"_a = host_bytes,
                   "forward_ms"_a = measured.forward_ms, "min_budget_so_far"_a = min_budget_so_far,
-                  "trace"_a = trace_fields(measured.trace));
+                  "trace"_a = trace_fields(trace));
 }
 
 }  // namespace

@@ -61,7 +61,21 @@ class LiveValues {
     return value;
   }
 
-  // A write through such an alias is seen as any other is, since values go by storage. A read must not be
+  void note_alias(py::handle weight, py::handle alias) {
+    const std::optional<Sighting> seen = sight(weight);
+    if (!seen) return;
+    of(*seen)->has_alias = true;
+    aliases_.emplace_back(alias);
+  }
+  // Backward's hooks could write through an alias that the program has kept, and the tape would not see that.
+  void spoil_kept_aliases() {
+    for (const py::weakref& reference : std::exchange(aliases_, {})) {
+      const py::object alias = reference();
+      const py::object storage = alias.is_none() ? py::object() : storage_of(alias);
+      if (const ValueRef value = storage ? place_of(storage) : nullptr) spoil(*value);
+    }
+  }
+  // A write through a weight's alias is seen as any other is, since values go by storage. A read must not be
   // taken for a sign that the value has changed.
   bool is_alias(const Sighting& seen) {
     const ValueRef& value = place_of(seen.storage);
@@ -147,6 +161,7 @@ class LiveValues {
       if (auto* entry = logged(*value)) entry->is_lasting = true;
     }
     const auto storages = std::exchange(by_storage_, {});
+    aliases_.clear();
     log = nullptr;
     round = 0;
   }
@@ -172,6 +187,7 @@ class LiveValues {
   Storages& storages_;
   const std::function<void()> settle_;
   std::unordered_map<PyObject*, Entry> by_storage_;
+  std::vector<py::weakref> aliases_;  // of weights, since the last backward pass began
 };
 
 }  // namespace stepkit::torch

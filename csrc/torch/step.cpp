@@ -339,7 +339,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     if (temporaries.is_on()) accounting_.attr("watch_custom_nodes")(arguments.first());
     if (recomputer_ && tape_->is_early()) recomputer_.attr("end_log")();
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
-      tape_->replayer.is_in_backward = true;
+      tape_->begin_backward();
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
     }
     // Without a model the accounting finds the gradients. The reference of a followed step has found them.

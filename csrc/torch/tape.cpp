@@ -108,10 +108,10 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
   if (role.is_in_place && has_deferred && PyTuple_GET_SIZE(args) > 0)
     ask("before_write", py::handle(PyTuple_GET_ITEM(args, 0)));
-  if (role.makes_alias && values_.log && PyTuple_GET_SIZE(args) > 0 &&
-      is_plain_tensor(PyTuple_GET_ITEM(args, 0))) {
-    if (const std::optional<Sighting> seen = values_.sight(PyTuple_GET_ITEM(args, 0)))
-      values_.of(*seen)->has_alias = true;
+  if (role.makes_alias && values_.log && has_type(PyTuple_GET_ITEM(args, 0), api().parameter_type)) {
+    py::object alias = checked(PyObject_Call(function, args, kwargs));
+    values_.note_alias(PyTuple_GET_ITEM(args, 0), alias);
+    return alias.release().ptr();
   }
   const bool may_start_log = may_log_early && (role.is_product || role.is_attention);
   if (role.is_ignored || !(values_.log || role.is_product || may_start_log))

@@ -42,6 +42,7 @@ class Tape {
   // The calls that have had a part in a fault are never replayed again, and all others are tried afresh.
   // Returns whether there were any.
   bool distrust_suspects();
+  void begin_backward() { replayer.is_in_backward = true, values_.spoil_kept_aliases(); }
   void end_round() { ++values_.round; }
   bool has_recipes() const { return !any_recipe_.expired(); }
   // Recomputes all that is discarded, and forgets every recipe. A fault is raised when its tensor is used.

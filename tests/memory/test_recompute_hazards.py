@@ -502,3 +502,28 @@ class RandomProgram(nn.Module):
 def test_random_programs(on, seed):
     runs = on.compare(lambda: (RandomProgram(seed), torch.randn(128, 64)), shares=(0.8, 0.55), steps=3)
     assert runs[-1].recomputed[-1] > 0
+
+
+def weight_s_alias_in_a_hook(x, layer, amount):
+    alias = layer.up.bias.data
+    x.register_hook(lambda _: alias.add_(amount) is None or None)
+    return x
+
+
+def activation_s_alias_in_a_kernel(x, layer, amount):
+    alias = (x := x * 2).data
+    with hidden_from_modes():
+        alias.add_(amount)
+    return x
+
+
+@pytest.mark.parametrize("write", [weight_s_alias_in_a_hook, activation_s_alias_in_a_kernel])
+def test_an_unseen_write_through_data_that_changes_nothing_at_first(on, write):
+    amount = [0]
+
+    def step(model, batch, block, number):
+        amount[0] = 0.5 * (number >= 4)
+        return plain_step(model, batch, block, number)
+
+    (run,) = on.compare(layers(lambda x, layer: write(x, layer, amount[0])), step, steps=6)
+    assert min(run.recomputed[2:]) > 0

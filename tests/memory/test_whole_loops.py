@@ -66,6 +66,8 @@ def test_checkpointing_s_peak_is_met_without_swapping(on, loop, gives_state):
     assert weights == expected
     assert peak <= size
     assert report.moved_bytes == 0 < report.recomputed_bytes
+    spacing = (report.unswapped_peak_bytes - report.min_budget) // 7 + 1
+    assert report.tradeoff[0][0] <= report.budget + spacing
 
 
 @pytest.mark.parametrize("link", [1e-4, 100])
@@ -160,7 +162,7 @@ def test_several_models_and_optimizers(on):
         torch.manual_seed(0)
         models = [nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).to(on.name) for _ in range(2)]
         optimizers = [torch.optim.Adam(model.parameters(), foreach=False) for model in models]
-        budget = room and on.budget(start + room, models, optimizers)
+        budget = room and on.budget(start + room, [model[:] for model in models], optimizers)
         for _ in range(3):
             peak = on.watch_peak()
             with budget or contextlib.nullcontext():
@@ -179,3 +181,16 @@ def test_several_models_and_optimizers(on):
     assert weights == train_both()[0]
     assert peak <= room
     assert {name.partition(".")[0] for name in report.peak_by_layer} >= {"Sequential#1", "Sequential#2"}
+
+
+def test_long_steps_that_take_turns_all_get_plans_of_their_own(on):
+    weight, budget = torch.ones(1, device=on.name, requires_grad=True), on.budget(on.level() + (64 << 20))
+    followed = []
+    for length in [*range(1, 7)] * 8:
+        with budget:
+            x = weight.expand(length)
+            for _ in range(1000):
+                x = x.tanh()
+            followed.append(budget._swapper.is_following)
+            x.sum().backward()
+    assert any(all(followed[start : start + 6]) for start in range(0, 48, 6))

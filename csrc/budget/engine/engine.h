@@ -16,6 +16,7 @@ struct Summary {
   Link link;
   Bytes host_bytes;
   Bytes min_budget_so_far;
+  Trace trace;  // to predict other budgets from
 };
 
 class Engine {

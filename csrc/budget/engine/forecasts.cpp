@@ -95,7 +95,9 @@ std::vector<double> predict_ms(const Trace& measured, const std::vector<Bytes>& 
     // The last budget is the peak, at which nothing moves.
     const bool fits_whole = budget == budgets.back();
     limits.budget = fits_whole ? kUnlimited : budget;
-    const Trace fitting = fits_whole ? trace : fitted(trace, limits.budget, drift_of(budget));
+    // A plan that may not swap gives up its margin if it has to.
+    const Trace fitting =
+        fits_whole ? trace : fitted(trace, limits.budget, limits.may_swap ? drift_of(budget) : 0);
     double ms = std::numeric_limits<double>::infinity();
     try {
       ms = make_plan(fitting, limits, link).predicted_ms();

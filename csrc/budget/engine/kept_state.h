@@ -19,6 +19,8 @@ class KeptState {
 
   // Plans a trace of the run. If the plan may swap, state stays for as long as that leaves room to work in.
   Forecast plan(const Trace& trace, Limits limits, Link link) const;
+  // The trace as a plan that may not swap sees it.
+  Trace all_kept(Trace trace) const { return keep(trace, kUnlimited), trace; }
 
  private:
   std::vector<int> keep(Trace& trace, Bytes room) const;

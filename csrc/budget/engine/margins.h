@@ -9,13 +9,15 @@ namespace stepkit::budget {
 // are up to 1 MiB too large. Steps whose memory differs by less than this are of one kind.
 inline Bytes drift_of(Bytes budget) { return std::min<Bytes>(budget / 16, 16 << 20); }
 
-// The process is to grow by at most a tenth more than the CPU's budget. Whatever that is, the libraries'
-// buffers and the allocator's holes take about 18 MiB. Past the first 1,000 ops of a step, autograd's graph,
-// the recordings and the planner's search take more for each. A small budget leaves what the tenth lacks, up
-// to a quarter of itself. Under 96 MiB that would be too much of it.
+// From here on, the process is to grow by at most a tenth more than the CPU's budget.
+inline constexpr Bytes kLeastBudgetForHeap = 96 << 20;
+
+// Whatever the CPU's budget is, the libraries' buffers and the allocator's holes take about 18 MiB. Past the
+// first 1,000 ops of a step, autograd's graph, the recordings and the planner's search take more for each. A
+// small budget leaves what its tenth lacks, up to a quarter of itself.
 inline Bytes room_for_heap(Bytes budget, size_t ops) {
-  const Bytes heap = (18 << 20) + (10 << 10) * std::max<Bytes>(static_cast<Bytes>(ops) - 1000, 0);
-  return budget < (96 << 20) ? 0 : std::clamp<Bytes>(heap - budget / 10, 0, budget / 4);
+  const Bytes heap = (18 << 20) + (13 << 10) * std::max<Bytes>(static_cast<Bytes>(ops) - 1000, 0);
+  return budget < kLeastBudgetForHeap ? 0 : std::clamp<Bytes>(heap - budget / 10, 0, budget / 4);
 }
 
 // Each op of a cached step takes about 2 KiB of the heap, so many long steps could outgrow a small budget.

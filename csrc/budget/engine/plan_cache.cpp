@@ -198,13 +198,22 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   return repeated;
 }
 
-// The kinds that have not been seen for the longest make room for it.
+// The kinds that have not been seen for the longest make room for it. One that was dropped and has come back
+// enlarges the cache, or else lengths that take turns would never get plans of their own. But where the heap
+// has to stay within the CPU's budget, scaled plans that may swap will do.
 void PlanCache::add(std::shared_ptr<CachedPlan> cached) {
+  const auto signature = [](const CachedPlan& each) { return each.recording->entries.back().signature; };
+  const bool may_grow = !policy_.is_on_cpu || !policy_.may_swap || limits_.budget < kLeastBudgetForHeap;
+  if (may_grow && std::count(evicted_.begin(), evicted_.end(), signature(*cached)))
+    returned_ops_ += cached->ops();
   plans_.insert(plans_.begin(), std::move(cached));
   size_t kept = 0, ops = 0;
   for (; kept < std::min(plans_.size(), kMostPlans); ++kept) {
-    if ((ops += plans_[kept]->ops()) > most_cached_ops(limits_.budget) && kept > kEnoughToScaleFrom) break;
+    ops += plans_[kept]->ops();
+    if (ops > most_cached_ops(limits_.budget) + returned_ops_ && kept > kEnoughToScaleFrom) break;
   }
+  for (size_t i = kept; i < plans_.size(); ++i) evicted_.push_back(signature(*plans_[i]));
+  while (evicted_.size() > kMostPlans) evicted_.pop_front();
   plans_.resize(kept);
 }
 

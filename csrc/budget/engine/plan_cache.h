@@ -1,6 +1,8 @@
 // The kinds of step seen so far, and their plans.
 #pragma once
 
+#include <deque>
+
 #include "budget/engine/kept_state.h"
 #include "budget/engine/margins.h"
 #include "budget/engine/pace.h"
@@ -112,6 +114,8 @@ class PlanCache {
   Limits limits_;
   Policy policy_;
   std::vector<std::shared_ptr<CachedPlan>> plans_;  // the latest first
+  std::deque<uint64_t> evicted_;                    // the signatures of the kinds that were dropped last
+  size_t returned_ops_ = 0;                         // of the kinds that came back after that
   Traffic traffic_;
   std::optional<double> assumed_gb_per_s_;
   bool has_refused_ = false;

@@ -94,7 +94,9 @@ void Engine::end_step(Ending ending, Bytes request) {
 Summary Engine::summarise(const EndedStep& step) {
   plans_.prepare(*step.plan);
   client_.while_waiting([&] { step.recording->measure(); });
-  return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_};
+  const Trace& trace = step.recording->measure().trace;
+  return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_,
+          policy_.may_swap ? trace : KeptState(*step.recording, client_).all_kept(trace)};
 }
 
 Bytes Engine::close() {

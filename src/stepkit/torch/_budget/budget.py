@@ -108,7 +108,7 @@ class Budget(Swapping):
             listener()
         _recover_from_failed_cell()
         self._device = None if device is None else resolve(self._name, device)
-        models = _as_list(model)
+        models = self._given_models = _as_list(model)  # `Models` would not keep them alive
         for each in models:
             if not isinstance(each, torch.nn.Module):
                 raise TypeError(

@@ -34,7 +34,9 @@ class Role(NamedTuple):
     is_library_layer: bool = False
     """Another library's operator that is known to have no effects. It is logged inside a Function too."""
     makes_alias: bool = False
-    """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does."""
+    """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does.
+    A weight does not escape by that alone. An activation does, since native kernels are often given its alias.
+    """
 
 
 _IGNORED = re.compile(
@@ -76,7 +78,7 @@ def role_of(
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(function.__self__, "__name__", None)
         if (name, attribute) == ("__get__", "data"):
-            return Role(is_ignored=True, makes_alias=True)
+            return Role(escapes=True, makes_alias=True)
         is_exposing = attribute in _ESCAPING_ATTRIBUTES
         return Role(is_ignored=not is_exposing, escapes=is_exposing)
     if (home, name) in _BACKWARD:
