@@ -35,7 +35,7 @@ class Role(NamedTuple):
     """Another library's operator that is known to have no effects. It is logged inside a Function too."""
     makes_alias: bool = False
     """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does.
-    A weight does not escape by that alone. An activation does, since native kernels are often given its alias.
+    A weight does not escape by that alone. An activation does, since native kernels often get its alias.
     """
 
 

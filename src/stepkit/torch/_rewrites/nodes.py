@@ -190,7 +190,7 @@ class Node(torch.autograd.Function):
         ctx.inputs = [(private.meta_like(each), each.device) for each in inputs]
         results, sums = make(ctx.wanted)
         ctx.eager = list(sums)
-        # Plain autograd does not save a bias or another added vector, so a program may change it before backward.
+        # Plain autograd saves no bias or other added vector, so a program may change it before backward.
         ctx.vectors = {slot: each for slot, each in operands.tensors.items() if _is_vector(each)}
         saved = (each.clone() if slot in ctx.vectors else each for slot, each in operands.tensors.items())
         ctx.save_for_backward(*saved, *sums.values())
