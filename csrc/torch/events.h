@@ -95,7 +95,8 @@ class Subscriber {
   virtual py::object module_call(py::handle /*module*/, const Arguments&, const Proceed& proceed) {
     return proceed();
   }
-  // The arguments are those of autograd's engine: outputs, their gradients, and whether to keep the graph.
+  // The arguments are those of autograd's engine: outputs, their gradients, whether to keep the graph, and
+  // whether to create one.
   virtual py::object backward(const Arguments&, const Proceed& proceed) { return proceed(); }
   // A checkpoint that is not reentrant is being made. Returns the function that it is to recompute with.
   virtual py::object checkpoint(py::object recompute) { return recompute; }

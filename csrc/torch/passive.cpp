@@ -47,9 +47,14 @@ bool Step::sample_save(py::handle tensor) {
   return is_skipped;
 }
 
-// Gradients can be made with no saved tensor between them, and so with no other sample.
+// Gradients can be made with no saved tensor between them, and so with no other sample. Finding them
+// means walking the graph, which is spared where a gradient for every weight would fit as well.
 void Step::sample_backward(py::handle outputs) {
   if (!weights_ || !swapper_->engine().is_sampling()) return;
+  if (sample(Hook::kBackward)) {
+    const Swapper::Exclusive engine(*swapper_, Swapper::Exclusive::kStayingPassive);
+    if (engine->waive_sample(engine->state_bytes())) return;
+  }
   Bytes leaf_bytes = 0;
   for (const py::object& node : Graph(outputs).accumulators) {
     const py::object leaf = py::getattr(node, variable_name_, py::none());
@@ -57,7 +62,7 @@ void Step::sample_backward(py::handle outputs) {
         is_plain_tensor(leaf) ? storages_->layout.memory_under(leaf) : nullptr;
     leaf_bytes += memory ? memory->bytes : 1;
   }
-  sample(Hook::kBackward, leaf_bytes);
+  sample(Hook::kGradients, leaf_bytes);
 }
 
 bool Step::finish(bool succeeded) {

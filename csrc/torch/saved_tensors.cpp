@@ -74,6 +74,7 @@ class SavedTensor final : public SampledSaves::Save {
     const bool is_simple = is_skipped && view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
     if (is_simple && !view_->has_changed()) return view_->lend();
     const OutsideCompiler untraced;
+    if (step_ && origin_) step_->put_hooks_back();  // a custom Function's backward is running
     if (replacement_) return replacement_();
     // Hooks switch off autograd's own check for changes.
     if (view_->has_changed()) refuse(hooks);
@@ -180,7 +181,10 @@ void bind_saved_tensors(py::module_& module) {
       .def("functions", functions_of)
       .def(
           "give_to",
-          [](Hooks& self, std::optional<std::shared_ptr<Step>> step) { self.step = step.value_or(nullptr); },
+          [](Hooks& self, std::optional<std::shared_ptr<Step>> step) {
+            if (self.step) self.step->put_hooks_back();  // the step may be ending inside its backward pass
+            self.step = step.value_or(nullptr);
+          },
           "step"_a);
   module.def(
       "is_replaced", [](py::handle packed) { return SavedTensor::in(packed).is_replaced(); }, "packed"_a);

@@ -163,6 +163,7 @@ void Step::read_graph_below(const py::object& values) {
 // The tape starts at the step's first saved buffer, and again at the first save after an update.
 // Its log may be a little older: see Tape::is_early.
 Address Step::note_saved(py::handle tensor, const KeptView& view) {
+  needs_hooks_in_backward_ |= !passes_.empty() && !passes_.front().creates_graph;
   if (recomputer_ && (tape_->is_on() || awaits_first_save_) && is_in_forward()) {
     if (tape_->is_on() || tape_->is_early())
       tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
@@ -316,12 +317,28 @@ py::object Step::module_call(py::handle module, const Arguments& inputs, const P
   if (!is_here()) return proceed();
   const size_t number = ++count_;
   const auto begin_call = [&] {
+    put_hooks_back();
     for (size_t i = 0; i < inputs.size(); ++i)
       read_graph_below(py::reinterpret_borrow<py::object>(inputs.values[i]));
     enter(module, inputs, number);
   };
   return around(begin_call, proceed,
                 [&](const py::object& output) { read_graph_below(output), leave(number, output); });
+}
+
+// Only a followed step may go without hooks, since its reference has shown what backward does.
+py::object Step::run_backward(const Proceed& proceed) {
+  if (passes_.size() != 1) return proceed();
+  if (recomputer_ && tape_->has_deferred) {
+    const Entered block(recomputer_.attr("around_backward")());
+    return proceed();
+  }
+  if (needs_hooks_in_backward_ || passes_.front().creates_graph || !swapper_->engine().is_following())
+    return proceed();
+  const HookSwitch::Off without_hooks(hook_switch_);
+  py::object result = proceed();
+  needs_hooks_in_backward_ |= !swapper_->engine().is_following();
+  return result;
 }
 
 py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
@@ -332,7 +349,8 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideModes unrecorded;
     read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
     sample_backward(arguments.first());
-    passes_.push_back({number, py::reinterpret_borrow<py::object>(arguments.first())});
+    const bool creates_graph = arguments.positional < 4 || arguments.values[3] != Py_False;
+    passes_.push_back({number, py::reinterpret_borrow<py::object>(arguments.first()), creates_graph});
     ++backward_passes;
     phase_ = "in backward";
     temporaries.enter("the backward pass", 0);
@@ -347,11 +365,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
       (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
   };
   const auto run_pass = [&] {
-    if (!recomputer_ || !tape_->has_deferred || passes_.size() > 1) return proceed();
-    return stolen(with_python_errors([&] {
-      const Entered block(recomputer_.attr("around_backward")());
-      return proceed().release().ptr();
-    }));
+    return stolen(with_python_errors([&] { return run_backward(proceed).release().ptr(); }));
   };
   return around(begin_pass, run_pass, [&](const py::object& result) {
     const auto is_own = [&](const BackwardPass& pass) { return pass.number == number; };

@@ -2,6 +2,7 @@
 // them back, and says when weights are about to be used. Python is told only of what is rare or slow.
 #pragma once
 
+#include "torch/hook_switch.h"
 #include "torch/sampled_saves.h"
 #include "torch/state.h"
 #include "torch/tape.h"
@@ -39,6 +40,8 @@ class Step : public Subscriber {
   // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
   std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
   Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
+  // For where a backward pass runs the program's code, which may save tensors. See hook_switch.h.
+  void put_hooks_back() const { hook_switch_.is_off() && is_here() ? hook_switch_.put_back() : void(); }
 
   // For the passive mode; see passive.cpp.
   // These come before each save and each restore. If they return true, the engine is not to be told of it.
@@ -100,8 +103,9 @@ class Step : public Subscriber {
   struct BackwardPass {
     size_t number;
     py::object outputs;
+    bool creates_graph;
   };
-  enum class Hook { kSave = 1, kRestore, kModuleCall, kBackward, kEnd };
+  enum class Hook { kSave = 1, kRestore, kModuleCall, kBackward, kGradients, kEnd };
 
   bool is_passive() const { return swapper_->engine().is_passive(); }
   void begin_sampling();
@@ -117,6 +121,7 @@ class Step : public Subscriber {
   bool is_ordinary_type(py::handle module);
   bool is_special(py::handle module) const;
   void read_graph_below(const py::object& values);
+  py::object run_backward(const Proceed& proceed);
   bool is_activation(py::handle base) const;
   void enter(py::handle module, const Arguments& inputs, size_t number);
   void leave(size_t number, const py::object& output);
@@ -142,6 +147,8 @@ class Step : public Subscriber {
   std::vector<BackwardPass> passes_;  // that are running
   size_t count_ = 0, passes_before_step_ = 0;
   SampledSaves sampled_{storages_->without_transforms};
+  HookSwitch hook_switch_{parts_};
+  bool needs_hooks_in_backward_ = false;  // some backward pass has saved a tensor, or may have done so unseen
   bool has_tried_sampling_ = false;
   bool has_dropped_graph_ = false;  // a sampled save has died, and not by backward's use of it
   bool skips_gradients_ = false;    // a passive step neither hooks them nor gives them to the engine

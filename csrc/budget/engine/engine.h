@@ -98,6 +98,8 @@ class Engine {
   // can be skipped. The last sample is `kLastSample`, and comes just before `end_step`.
   static constexpr uint64_t kLastSample = ~uint64_t{0};
   bool sample(uint64_t details);
+  // Passes over a passive step's next sample, if there is room for the `growth` that it could reveal.
+  bool waive_sample(Bytes growth);
   // The program has let go of a graph with no backward pass. A passive step can ask whether its reference
   // did.
   void note_dropped_graph() { recording_->has_dropped_graph = true; }

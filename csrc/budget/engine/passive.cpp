@@ -63,6 +63,11 @@ bool Engine::sample(uint64_t details) {
   return true;
 }
 
+bool Engine::waive_sample(Bytes growth) {
+  if (!passive_ || growth > following_->tolerance) return false;
+  return ++passive_->samples, true;
+}
+
 void Engine::end_passive() {
   if (!passive_) return;
   const size_t ops = recording_->reference->samples[std::exchange(passive_, std::nullopt)->samples].ops;

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import private
+from .._compat import origins, private
 from .._compat.members import all_modules, all_parameters
 from .._compat.modes import FUSED_LAYERS
 from .stored import extras_of
@@ -79,6 +79,8 @@ class StepParts:
         self.budget, self.are_hooks_enabled = budget, private.are_hooks_enabled
         self.is_autocast_on = private.is_autocast_on
         self.running_node, self.drop_failed_backward = private.running_node, private.drop_failed_backward
+        self.top_hooks, self.own_hooks = private.top_hooks, origins.own_hooks
+        self.push_hooks, self.pop_hooks = private.push_hooks, private.pop_hooks
 
     @staticmethod
     def is_ordinary_type(kind: type[nn.Module]) -> bool:

@@ -155,12 +155,18 @@ def wrap_register_hooks(found: Any) -> Any:
     return register_hooks
 
 
+def own_hooks() -> Any:
+    """This thread's pack and unpack hooks if they are stepkit's, or else None."""
+    top = private.current_hooks()
+    return top if top and top[1] in our_unpack_hooks else None
+
+
 def wrap_disable_hooks(found: Any) -> Any:
     """`torch.func.grad` and its relatives refuse to run under any hooks, so ours step aside for them."""
 
     @functools.wraps(found)
     def disable(error_message: str, fail_if_non_empty: bool = True) -> None:
-        while fail_if_non_empty and (top := private.top_hooks(True)) and top[1] in our_unpack_hooks:
+        while fail_if_non_empty and (top := own_hooks()):
             vars(_this_thread).setdefault("suspended", []).append(top)
             private.pop_hooks()
         found(error_message, fail_if_non_empty)
