@@ -64,6 +64,7 @@ SCRIPTS = {
         del model, optimizer, copies, p
         train(nn.parallel.DistributedDataParallel(small), torch.optim.SGD(small.parameters()))
         show(small)
+        torch.distributed.destroy_process_group()
     """,
     "Trainer": """
         from transformers import Trainer, TrainingArguments

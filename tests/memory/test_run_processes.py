@@ -76,13 +76,16 @@ def test_lightning_s_ranks_get_the_budget(tmp_path, strategy):
     write(
         tmp_path,
         """
-        import lightning
+        import atexit, lightning
 
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
                 self.first = nn.Linear(256, 256)
                 self.frozen = nn.Sequential(stack(), stack(), stack(), stack()).requires_grad_(False)
+
+            def setup(self, stage):
+                atexit.register(torch.distributed.destroy_process_group)  # or Gloo's threads can abort the exit
 
             def training_step(self, batch):
                 return self.frozen(self.first(batch)).square().mean()

@@ -1,5 +1,6 @@
 """A linear model that is trained for a few steps, in Trainer or Lightning, behind one interface."""
 
+import atexit
 import sys
 from pathlib import Path
 
@@ -185,6 +186,10 @@ def _with_children(folder, strategy):
 
 
 class Reporting(Learner):
+    def setup(self, stage):
+        # Lightning leaves Gloo's threads running. One that frees a tensor while Python exits aborts the rank.
+        atexit.register(torch.distributed.destroy_process_group)
+
     def on_train_end(self):
         if self.trainer.is_global_zero:
             torch.save([*self.line.seen, self.line.weight()], Path(self.trainer.default_root_dir, "seen.pt"))
