@@ -41,6 +41,7 @@ bool Step::sample_save(py::handle tensor) {
   if (!memory || (is_capturing_ && holds(is_capturing_))) return require_active(), false;
   const bool is_skipped = sample(Hook::kSave, memory->bytes);
   if (is_skipped && storages_->counts_cpu && !memory->is_allocator_s_own()) {
+    const OutsideModes unrecorded;
     const py::object storage = storage_of(tensor);
     if (storage && is_tensors_memory(storage, *memory)) storages_->count(storage, *memory);
   }

@@ -42,6 +42,7 @@ class SavedTensor final : public SampledSaves::Save {
       view_.emplace(tensor, false);
     } else {
       const OutsideCompiler untraced;
+      const OutsideModes unrecorded;
       is_skipped ? void(view_.emplace(tensor)) : give_to_step(hooks, tensor);
       if (is_announced) origin(hooks.origins, tensor);
       if (!view_->is_the_given_tensor()) note_given(tensor);
@@ -74,6 +75,7 @@ class SavedTensor final : public SampledSaves::Save {
     const bool is_simple = is_skipped && view_ && !origin_ && !dtensor_ && is_plain_tensor(view_->tensor());
     if (is_simple && !view_->has_changed()) return view_->lend();
     const OutsideCompiler untraced;
+    const OutsideModes unrecorded;
     if (step_ && origin_) step_->put_hooks_back();  // a custom Function's backward is running
     if (replacement_) return replacement_();
     // Hooks switch off autograd's own check for changes.
@@ -163,10 +165,7 @@ class SavedTensor final : public SampledSaves::Save {
 // Each tensor that is saved with the two functions keeps them alive.
 py::tuple functions_of(const std::shared_ptr<Hooks>& hooks) {
   const auto hook = [](auto body) {
-    return callable([body](const Arguments& arguments) {
-      const OutsideModes unrecorded;
-      return body(arguments.first());
-    });
+    return callable([body](const Arguments& arguments) { return body(arguments.first()); });
   };
   return py::make_tuple(
       hook([hooks](py::handle tensor) { return SavedTensor::pack(*hooks, tensor); }),

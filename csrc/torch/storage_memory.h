@@ -110,6 +110,7 @@ class StorageLayout {
       lender_kinds_.push_back(lender->kind);
     }
     find_materializer(names);
+    find_version(names);
   }
 
   // The place of that flag in StorageChecks; nothing in a release whose storages have no materializer.
@@ -136,6 +137,13 @@ class StorageLayout {
   std::array<Address, 2> addresses_of(py::handle tensor) const {
     return {reinterpret_cast<Address>(tensor.ptr()) + tensor_offset_,
             reinterpret_cast<Address>(impl_of(tensor))};
+  }
+  // How often a tensor has been written. Nothing for an inference tensor, or before any layout has been made.
+  static std::optional<int64_t> version_of(py::handle tensor) {
+    const auto [to_impl, to_counter] = version_offsets_;
+    char* const counter = to_counter ? field_of(field_of(tensor.ptr(), to_impl), to_counter) : nullptr;
+    if (!counter) return std::nullopt;
+    return __atomic_load_n(reinterpret_cast<uint32_t*>(counter + 2 * sizeof(void*)), __ATOMIC_RELAXED);
   }
   // The C++ references to a tensor, without that of its Python object.
   size_t cpp_references(py::handle tensor) const { return users_of(impl_of(tensor)) - 1; }
@@ -185,6 +193,22 @@ class StorageLayout {
       materializer_flag = changed - now.flags;
   }
 
+  // The counter is the first object after the storage that a tensor shares with its alias.
+  void find_version(const py::object& names) const {
+    const auto [tensor, alias, version] =
+        names.attr("version_probe")().cast<std::tuple<py::object, py::object, int64_t>>();
+    for (size_t at = storage_offset_ + sizeof(void*); at <= storage_offset_ + kLastOffset;
+         at += sizeof(void*)) {
+      const char* const field = field_of(impl_of(tensor), at);
+      if (!field || field != field_of(impl_of(alias), at)) continue;
+      version_offsets_ = {tensor_offset_, at};
+      if (version_of(tensor) == version) return;
+      break;
+    }
+    version_offsets_ = {};
+    names.attr("refuse_storage_layout")();
+  }
+
   // The context of a storage from `from_numpy` or `frombuffer`: an address, and a std::function that refers
   // to the Python object.
   struct Lender {
@@ -204,12 +228,11 @@ class StorageLayout {
     return false;
   }
 
-  void* impl_of(py::handle tensor) const {
-    return *reinterpret_cast<void**>(reinterpret_cast<char*>(tensor.ptr()) + tensor_offset_);
+  static char* field_of(void* object, size_t offset) {
+    return *reinterpret_cast<char**>(static_cast<char*>(object) + offset);
   }
-  void* storage_under(py::handle tensor) const {
-    return *reinterpret_cast<void**>(static_cast<char*>(impl_of(tensor)) + storage_offset_);
-  }
+  void* impl_of(py::handle tensor) const { return field_of(tensor.ptr(), tensor_offset_); }
+  void* storage_under(py::handle tensor) const { return field_of(impl_of(tensor), storage_offset_); }
   // The count follows the pointer to the virtual table. It is polled too often to ask Python for it.
   static size_t users_of(void* handle) {
     return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(handle) + sizeof(void*)),
@@ -218,6 +241,7 @@ class StorageLayout {
 
   py::object handle_name_, is_private_file_;
   size_t offset_ = 0, tensor_offset_ = sizeof(PyObject), storage_offset_ = 0;
+  static inline std::pair<size_t, size_t> version_offsets_{};  // in a tensor's Python object, and in its own
   void (*slice_deleter_)(void*) = nullptr;
   void (*lender_deleter_)(void*) = nullptr;
   std::vector<void*> lender_kinds_;

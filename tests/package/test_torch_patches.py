@@ -128,12 +128,9 @@ def test_a_patch_from_before_that_is_undone_during_the_block_stays_undone(place)
 def test_many_steps_do_not_use_up_the_classes_versions():
     """Python 3.13 allows a class 1,000. The patches that stay must leave a step with no budget as it was."""
     programs.run("""
-        import sys, torch
+        import torch
         from stepkit.torch import MemoryBudget
-        from stepkit.torch._compat import patches
 
-        if sys.version_info < (3, 13):
-            patches._MOST_INSTALLS = 100
         model, budget, found = torch.nn.Linear(4, 4), MemoryBudget("1GiB"), []
 
         def gradient():

@@ -103,8 +103,8 @@ void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes exc
   }
   followed_ops_ = entries.size();
   followed_excess_ = excess;
-  for (Entry& entry : entries) {
-    for (Bytes* level : {&entry.other_bytes, &entry.other_at_start, &entry.replay_peak})
+  for (size_t op = 0; op < entries.size() && excess != 0; ++op) {
+    for (Bytes* level : {&entries[op].other_bytes, &entries[op].other_at_start, &entries[op].replay_peak})
       *level = std::max<Bytes>(*level + excess, 0);
   }
   entries.back().called.set(queue);
@@ -159,6 +159,7 @@ uint64_t Recording::pattern_of(const std::vector<Use>& uses, OpKind kind) const 
 }
 
 Peaks Recording::peaks() const {
+  if (final_peaks) return *final_peaks;
   Peaks most;
   for (const Entry& entry : entries) {
     most.peak = std::max({most.peak, entry.resident + entry.other_bytes, entry.replay_peak});

@@ -183,8 +183,9 @@ class Recording {
   Bytes inherited_bytes = 0;  // of state
   Bytes baseline = 0;         // other bytes at the start
   Bytes saved_so_far = 0, recomputed_bytes = 0;
-  Bytes moved_bytes = 0;            // by the copies that are not timed
-  std::optional<Bytes> exact_peak;  // of a step that has ended, where the allocator tells it
+  Bytes moved_bytes = 0;             // by the copies that are not timed
+  std::optional<Bytes> exact_peak;   // of a step that has ended, where the allocator tells it
+  std::optional<Peaks> final_peaks;  // of a step that has ended
   bool complete = true;
   // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
   // peak.

@@ -70,6 +70,7 @@ void Engine::end_step(Ending ending, Bytes request) {
   const std::shared_ptr<Recording> ended = std::exchange(recording_, nullptr);
   ended->numbers = {};
   ended->exact_peak = meter_.exact_peak();
+  ended->final_peaks = ended->peaks();
   ended->wrote_new_pages = policy_.is_on_cpu && store_.host().capacity() > 2 * most_host_capacity_;
   most_host_capacity_ = std::max(most_host_capacity_, store_.host().capacity());
   if (ended->complete) ended->finish(store_.queue());

@@ -6,8 +6,6 @@
 import contextlib
 import functools
 import inspect
-import math
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,9 +20,10 @@ from .modes import FUSED_LAYERS, unseen_in_evaluation
 
 _INHERITED = object()
 _lock = threading.RLock()
-# From Python 3.13, a class that has changed 1,000 times loses its cache of attributes for good, as do its
-# subclasses. That makes each call of a module a third slower. So a class's patch stays after this many uses.
-_MOST_INSTALLS = 100 if sys.version_info >= (3, 13) else math.inf
+# Each change of a class empties Python's cache of its attributes, and of its subclasses'. From Python 3.13,
+# a class that has changed 1,000 times loses that cache for good, which makes each call of a module a third
+# slower. So a class's patch stays after this many uses.
+_MOST_INSTALLS = 100
 
 
 class _Installed(NamedTuple):

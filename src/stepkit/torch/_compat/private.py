@@ -252,6 +252,13 @@ def storage_probe() -> torch.Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage(777))  # type: ignore[no-untyped-call]
 
 
+def version_probe() -> tuple[torch.Tensor, torch.Tensor, int]:
+    """A tensor, an alias of it, and their version. See csrc/torch/storage_memory.h."""
+    with _this.without_modes(), without_transforms(), torch.inference_mode(False):
+        tensor = storage_probe().zero_().zero_()
+        return tensor, tensor.detach(), _this.version_of(tensor)
+
+
 def lazy_clone(tensor: torch.Tensor) -> None:
     """Leaves its storage copy-on-write. See csrc/torch/write_watch.h."""
     with _this.without_modes(), without_transforms():
