@@ -361,8 +361,11 @@ void bind_swapper(py::module_& module) {
           "begin_op", [](Swapper& self, Bytes coming) { Exclusive(self)->use({}, OpKind::kSave, coming); },
           "coming"_a = 0)
       .def(
-          "expect_growth", [](Swapper& self, Bytes bytes) { Exclusive(self)->expect_growth(bytes); },
-          "bytes"_a)
+          "expect_growth",
+          [](Swapper& self, Bytes bytes, bool despite_plan) {
+            Exclusive(self)->expect_growth(bytes, despite_plan);
+          },
+          "bytes"_a, "despite_plan"_a = false)
       .def_property_readonly("is_inherited", &Swapper::is_inherited)
       .def_property_readonly("has_plan", [](const Swapper& self) { return self.engine().has_plan(); })
       .def_property_readonly("has_any_plan", [](const Swapper& self) { return self.engine().has_any_plan(); })

@@ -79,6 +79,20 @@ void State::lock(const py::iterable& tensors, Bytes room, bool writes, bool in_b
   Swapper::Exclusive(*swapper_)->lock(uses, in_backward ? budget::OpKind::kRestore : budget::OpKind::kSave);
 }
 
+// A layer may give its own weight new data, and then uses that. Anything else is taken for an update.
+void State::take_new_data(py::handle tensor, bool in_backward) {
+  const budget::Id before = storages_->find(tensor)->slot.id;
+  const HandleRef handle = refresh(tensor);
+  if (!handle || handle->slot.id == before) return;
+  const Swapper::Exclusive engine(*swapper_);
+  if (!engine->locked().count(before)) return engine->use({}, budget::OpKind::kUpdate, 2 * bytes_of(tensor));
+  std::vector<budget::Use> uses{{handle->slot.id, false}};
+  for (const budget::Id id : engine->locked()) {
+    if (id != before && id != handle->slot.id && swapper_->find_slot(id)) uses.push_back({id, false});
+  }
+  engine->lock(uses, in_backward ? budget::OpKind::kRestore : budget::OpKind::kSave);
+}
+
 void State::prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors) {
   struct Tolerance {
     ~Tolerance() {

@@ -33,6 +33,8 @@ class State {
   // Fetches the tensors and keeps them on the device, in place of those locked before. Past the first, those
   // that do not fit in `room` are left where they are. Whether a use `writes` matters only to the plan.
   void lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward);
+  // For state that the program has just given other data. Adopts that, and makes room for the next such.
+  void take_new_data(py::handle tensor, bool in_backward);
   // See StatePolicy. So many `harmless_tensors` on each storage do not count as holders.
   void prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors);
   // Outside a step: evicts all that is not held. With `only_misplaced`, just the state that counts as

@@ -134,6 +134,11 @@ void Step::fetch(const py::object& weights) {
     require_active(), state->lock(weights, budget_ / 2, false, !passes_.empty());
 }
 
+void Step::note_new_data(py::handle tensor) {
+  if (const std::shared_ptr<State> state = state_.lock(); state && state->knows(tensor) && is_here())
+    require_active(), state->take_new_data(tensor, !passes_.empty());
+}
+
 // Under a budget each would have begun an op as it was saved, and all but the largest could have left by now.
 std::vector<std::shared_ptr<KeptView>> Step::watch(const py::list& tensors) {
   std::vector<std::shared_ptr<KeptView>> views;
@@ -446,6 +451,7 @@ void bind_step(py::module_& module) {
       .def(
           "enter_node", [](Step& self, py::handle node) { self.temporaries.enter_node(node, 0); }, "node"_a)
       .def("fetch", &Step::fetch, "weights"_a)
+      .def("note_new_data", &Step::note_new_data, "tensor"_a)
       .def("layer", &Step::layer)
       .def_readwrite("graph_reader", &Step::graph_reader)
       .def("running_module", &Step::running_module)

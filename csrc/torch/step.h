@@ -36,6 +36,8 @@ class Step : public Subscriber {
   // none. They are fetched by the second method.
   py::object adopt_views_in(py::handle tensor);
   void fetch(const py::object& weights);
+  // The program has assigned to the tensor's `data`.
+  void note_new_data(py::handle tensor);
   py::object restore(const KeptView& view, Address layer);
   // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
   std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);

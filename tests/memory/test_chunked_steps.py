@@ -326,3 +326,34 @@ def test_a_bias_may_change_between_forward_and_backward(on, through_data, second
     assert budget.report().approximations
     for own, expected in zip(ours, gradients(lambda head: contextlib.nullcontext())[0], strict=True):
         assert (own - expected).norm() <= 1e-5 * expected.norm()
+
+
+@on_cpu
+def test_a_layer_that_is_no_longer_deferred_gets_room_under_an_earlier_step_s_plan(on):
+    """The first step defers only the head, the second only the blocks' wide layers, and the third neither."""
+    gc.collect()
+    torch.manual_seed(0)
+    size, first, last = on.level() + 27 * MiB // 2, nn.Linear(32, 128), nn.Linear(128, 32)
+    blocks = [
+        nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 256), nn.GELU(), nn.Dropout(0.1), nn.Linear(256, 128))
+        for _ in range(6)
+    ]
+    head = nn.Linear(32, 3000, bias=False)
+    optimizer = torch.optim.SGD(nn.ModuleList([first, *blocks, last, head]).parameters(), 0.1, 0.9)
+    budget = on.budget(size, link=None)
+    for _ in range(4):
+        peak = on.watch_peak()
+        with budget:
+            x = first(torch.randn(1024, 32))
+            for block in blocks:
+                x = x + block(x)
+            scores = head(F.normalize(last(x).view(128, 8, 32).mean(1)))
+            with torch.no_grad():
+                codes = (scores[:64] / 0.05).exp().t()
+                codes /= codes.sum()
+                codes /= codes.sum(1, keepdim=True)
+            optimizer.zero_grad()
+            (codes.t() * F.log_softmax(scores[64:] / 0.1, 1)).sum().backward()
+            optimizer.step()
+            del x, scores, codes
+        assert peak() <= size

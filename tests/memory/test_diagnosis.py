@@ -198,3 +198,40 @@ def test_a_script_s_steps_are_its_updates_and_the_worst_one_is_reported(tmp_path
     done = python(tmp_path, "-m", "stepkit", "profile", "train.py", "4")
     assert re.search(r"\n  generation .*\n  forward ", done.stdout, re.S), done.stdout
     assert re.search("calls +forward +backward +generation", done.stdout)
+
+
+def wide(device):
+    return nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))).to(device)
+
+
+@on_both
+def test_a_teacher_that_was_left_out_is_named(on):
+    gc.collect()
+    size, student, teacher = on.level() + 8 * MiB, wide(on.name), wide(on.name).requires_grad_(False)
+
+    def step(budget):
+        with budget:
+            (teacher(x := torch.ones(2, 512, device=on.name)) - student(x)).sum().backward()
+
+    with pytest.raises(BudgetError) as refusal:
+        step(on.budget(size, student, link=None))
+    assert re.match("Pass model= a list|Free .* pass model= a list", advice_of(refusal.value)[0][0])
+    del refusal
+    step(on.budget(size, [student, teacher], link=None))
+
+
+@on_both
+def test_optimizer_state_from_outside_an_update_is_not_blamed_on_the_batch(on):
+    gc.collect()
+    size, optimizer = on.level() + 8 * MiB, torch.optim.SGD((model := wide(on.name)).parameters())
+
+    def step():
+        with on.budget(size, model, optimizer, link=None):
+            model(x := torch.ones(2, 512, device=on.name)).sum().backward()
+            for p in model.parameters():
+                optimizer.state[p]["before"] = p.detach().clone()
+            model(x)
+
+    with pytest.raises(BudgetError, match="optimizer state that was made outside") as refusal:
+        step()
+    assert [text[:25] for text, _ in advice_of(refusal.value)] == ["Make that optimizer state"]

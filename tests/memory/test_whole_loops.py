@@ -194,3 +194,45 @@ def test_long_steps_that_take_turns_all_get_plans_of_their_own(on):
             followed.append(budget._swapper.is_following)
             x.sum().backward()
     assert any(all(followed[start : start + 6]) for start in range(0, 48, 6))
+
+
+class Renormed(nn.Linear):
+    """It keeps a constraint on its weight, as EEGNet's layers do."""
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.55)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("where", ["in forward", "after the update", "in each layer"])
+def test_weights_that_are_given_new_data_move_at_once(on, where):
+    def run(size):
+        gc.collect()
+        torch.manual_seed(0)
+        start, kind = on.level(), Renormed if where == "in each layer" else nn.Linear
+        student, teacher = (nn.Sequential(*(kind(256, 256) for _ in range(32))).to(on.name) for _ in range(2))
+        optimizer, peaks = torch.optim.SGD(student.parameters(), lr=0.1, foreach=False), []
+        block = size and on.budget(
+            start + size, [student, teacher.requires_grad_(False)], optimizer, link=None
+        )
+
+        def average_if(here):
+            for own, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
+                if where == here:
+                    own.data = 0.9 * own.data + 0.1 * theirs.data
+
+        for _ in range(STEPS):
+            peak = on.watch_peak()
+            with block or contextlib.nullcontext():
+                output = student(x := torch.randn(8, 256, device=on.name))
+                average_if("in forward")
+                (output - teacher(x)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                average_if("after the update")
+            peaks.append(peak() - start)
+        return [*map(digest, (*student.parameters(), *teacher.parameters()))], max(peaks)
+
+    weights, peak = run(size := 4 * 2**20)  # Each model takes 8 MiB.
+    assert weights == run(None)[0]
+    assert peak <= size

@@ -101,10 +101,11 @@ void Engine::note_divisible(double share) {
     recording_->entries.back().indivisible = share;
 }
 
-void Engine::expect_growth(Bytes bytes) {
+void Engine::expect_growth(Bytes bytes, bool despite_plan) {
   // A step gets its plan only once it has saved something. Until then, steps must all make the same requests.
   const bool expects_plan = !has_saved() && has_repeated_a_step_;
-  if (!in_step() || recording_->entries.empty() || has_plan() || expects_plan) return;
+  if (!in_step() || recording_->entries.empty()) return;
+  if (despite_plan ? is_following() : has_plan() || expects_plan) return;
   most_growth_ = std::max(most_growth_, bytes);
   const size_t earlier = recording_->entries.back().pauses.size();
   pause(false);

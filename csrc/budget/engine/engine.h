@@ -54,7 +54,8 @@ class Engine {
   void note_divisible(double share);
 
   // In a step with no plan of its own: makes room for this much, now and before each later op.
-  void expect_growth(Bytes bytes);
+  // `despite_plan` is for a step whose plan can only be that of another kind.
+  void expect_growth(Bytes bytes, bool despite_plan = false);
   bool has_plan() const { return mover_.follower.plan() && !mover_.follower.plan()->is_scaled(); }
   // That includes one that was scaled from other lengths.
   bool has_any_plan() const { return mover_.follower.plan() != nullptr; }

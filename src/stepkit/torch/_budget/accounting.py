@@ -14,7 +14,7 @@ from ..._interrupts import uninterrupted
 from ...swap._breakdown import OUTSIDE_MODULES
 from .._compat import private, roles, sharding
 from .._compat.events import Subscription
-from .._compat.members import all_buffers, all_modules
+from .._compat.members import all_buffers, all_modules, all_parameters
 from .._compat.modes import CallMode
 from .._search import kind_of, model_names
 from .largest import LargestTensors
@@ -52,6 +52,10 @@ def tensors_in(value: object) -> Iterable[object]:
     if isinstance(value, dict):
         return dict.values(value)
     return value if isinstance(value, (tuple, list)) else [value]
+
+
+def _state_of(optimizer: Any) -> Iterable[Any]:
+    return (value for own in optimizer.state.values() if isinstance(own, dict) for value in own.values())
 
 
 class MemoryAccounting:
@@ -159,10 +163,22 @@ class MemoryAccounting:
             self.names.update((id(part), name) for name, part in model.named_modules(prefix=prefix))
         return prefixes[-1]
 
+    def other_models_bytes(self) -> int:
+        """The weights and gradients of the models that have been called, and are not in the given one."""
+        models = [each for ref in self._models if (each := ref()) is not None]
+        given = set() if self._model is None else set(map(id, all_parameters(self._model)))
+        others = {id(p): p for each in models for p in all_parameters(each) if id(p) not in given}
+        storages = (self._storage_of(each) for p in others.values() if p.is_leaf for each in (p, p.grad))
+        return sum(each.nbytes() for each in storages if each is not None)
+
     def _see_optimizer(self, optimizer: Any) -> None:
         self._see_parameters(p for group in optimizer.param_groups for p in group["params"])
-        states = (own for own in optimizer.state.values() if isinstance(own, dict))
-        self._see((value for own in states for value in own.values()), _Kind.OPTIMIZER)
+        self._see(_state_of(optimizer), _Kind.OPTIMIZER)
+
+    def unseen_state_bytes(self, optimizers: Iterable[Any]) -> int:
+        """The state that has been made since the last update, as SAM makes its copies of the weights."""
+        values = (value for each in optimizers for value in _state_of(each) if type(value) is Tensor)
+        return sum(map(self.lasting_bytes, values))
 
     def note_saved(self, tensor: Tensor, layer: int) -> None:
         if is_plain(tensor):

@@ -46,6 +46,21 @@ def pass_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]
     ]
 
 
+def pass_other_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]:
+    return [
+        Change(
+            weights_and_gradients, "Pass model= a list of all the models, so that all weights can be swapped"
+        ),
+        Change(
+            optimizer_state, "Pass optimizer= a list of all the optimizers, so that all state can be swapped"
+        ),
+    ]
+
+
+def reuse_state(nbytes: int) -> Change:
+    return Change(nbytes, "Make that optimizer state once, before the step, and then `copy_` into it")
+
+
 def smaller_batch(activations: int, batch: int | None) -> Change:
     """`batch` is the first axis of the model's input."""
     if batch == 1:

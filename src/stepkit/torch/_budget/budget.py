@@ -208,9 +208,8 @@ class Budget(Swapping):
         self._recomputer = Recomputer(state, make_step, self._exact) if sees_calls else None
         self._step = self._recomputer.step if self._recomputer else make_step(None)
         self._accounting = MemoryAccounting(state, self._step, self._model)
-        given = Given(
-            self._model is not None, self._finds_all_state or bool(self._given_optimizers), self._exact
-        )
+        has_optimizer = self._finds_all_state or bool(self._given_optimizers)
+        given = Given(self._model is not None, has_optimizer, self._exact, self._finds_all_state)
         optimizers = weakref.WeakMethod(self._optimizers)
         self._diagnosis = Diagnosis(self._accounting, self._recomputer, given, lambda: optimizers()())  # type: ignore[misc]
         diagnosis = weakref.ref(self._diagnosis)
@@ -309,6 +308,13 @@ class Budget(Swapping):
         self._events.add_updates(
             None, before, None if self._finds_all_state else self._accounting.after_update
         )
+        if self._has_state and not self._only_measures:
+            self._events.add_data_listener(self._after_new_data)
+
+    def _after_new_data(self, tensor: torch.Tensor) -> None:
+        """A full disk must not stop a hand-written update halfway. The next call that needs room fails."""
+        with contextlib.suppress(OSError, MemoryError):
+            self._step.note_new_data(tensor)
 
     def _end_step(self, error: type[BaseException] | None, request: int = 0) -> None:
         assert self._state

@@ -18,6 +18,9 @@ from .recomputer import Recomputer
 _Kind, _Role = _core.Kind, _core.TemporaryRole
 _MOST_LISTED = 4
 _EARLIER = "tensors from before the step"
+_OTHER_MODELS = "weights and gradients of models that are not in model="
+_OTHER_OPTIMIZERS = "state of optimizers that are not in optimizer="
+_NEW_STATE = "optimizer state that was made outside `step`, and cannot be swapped until the next one"
 
 # A role, the maker's name, its layer, its tensor's type and shape, and the bytes.
 Temporary = tuple[_core.TemporaryRole, str, int, str, int]
@@ -29,6 +32,7 @@ class Given(NamedTuple):
     model: bool
     optimizer: bool
     exact: bool | None
+    all_state: bool  # the budget finds every model and optimizer by itself
 
 
 def _label(temporary: Temporary, names: dict[int, str]) -> str:
@@ -143,6 +147,13 @@ class Diagnosis:
         named, lasting = self._named((each for each in temporaries if each[3:] not in listed), names, needed)
         lasting = sorted({*lasting, *sliced}, reverse=True)
         rows |= {each.label: each.nbytes for each in sliced}
+        may_list_more = not self._given.all_state
+        other_models = accounting.other_models_bytes() if self._given.model and may_list_more else 0
+        other_optimizers = total(_Kind.OPTIMIZER) if self._given.optimizer and may_list_more else 0
+        new_state = accounting.unseen_state_bytes(self._optimizers())
+        rows |= +Counter(
+            {_OTHER_MODELS: other_models, _OTHER_OPTIMIZERS: other_optimizers, _NEW_STATE: new_state}
+        )
         rows = dict(Counter(rows | named).most_common(_MOST_LISTED))
         place = phase + f", at {name_of(layer)}" * bool(layer) + f", after {name_of(after)}" * bool(after)
         lines = [".", f"That was {place}." + " The largest tensors there:" * bool(rows)]
@@ -152,15 +163,21 @@ class Diagnosis:
 
         state = total(_Kind.WEIGHTS) + total(_Kind.GRADIENTS), total(_Kind.OPTIMIZER)
         weight = next((each for each in notes if not each.storage), None)
-        fixed = sum(state) + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
+        fixed = (
+            sum(state) + new_state + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
+        )
         earlier = named[_EARLIER] if self._state.memory.usage else 0
         unneeded = "Free the tensors that the step does not need, since all on the device count"
         if not self._given.model:
             unneeded += "; to swap weights and their state, pass model=" + " and optimizer=" * (
                 not self._given.optimizer
             )
+        elif may_list_more:
+            unneeded += "; to swap another model's weights too, pass model= a list"
         changes = [
             *self._changes_to_state(*state),
+            *advice.pass_other_state(other_models, other_optimizers),
+            advice.reuse_state(new_state),
             *self._free(lasting),
             Change(earlier, unneeded),
             advice.smaller_batch(needed - fixed - earlier, accounting.batch),

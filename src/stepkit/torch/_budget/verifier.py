@@ -125,7 +125,10 @@ class ReplayVerifier:
 
     def _is_still_watched(self, value: _core.Value) -> bool:
         watch = self._watches.get(value)
-        if watch and not self._step.foreign_tensors_on(watch.source):
+        if watch and self._state.knows(watch.source):  # it has become a weight's data, which has to move
+            self.check(value)
+            self._tape.taint(value)
+        elif watch and not self._step.foreign_tensors_on(watch.source):
             self.check(value)
         return value in self._watches
 

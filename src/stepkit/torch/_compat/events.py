@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import _core
-from . import private
+from . import origins, private
 from .loaders import Announcement
 from .patches import (
     ADDRESS_USERS,
@@ -56,6 +56,11 @@ class Subscription:
         self.add_patches(LOAD_STATE_DICT)
         listeners.append(listener)
         self._undo.append(lambda: listeners.remove(listener))
+
+    def add_data_listener(self, listener: Callable[[torch.Tensor], None]) -> None:
+        """It is told of assignments to `data` for as long as hooks on saved tensors keep that patched."""
+        origins.after_new_data.append(listener)
+        self._undo.append(lambda: origins.after_new_data.remove(listener))
 
     def add_listener(self, announcement: Announcement, listener: Callable[[Any, Any], None]) -> None:
         self.add_patches(announcement.patch)

@@ -21,6 +21,8 @@ from ... import _core
 from . import private, sharding
 
 our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+# Each is given a tensor whose `data` has just been assigned to.
+after_new_data: list[Callable[[Tensor], None]] = []
 _this_thread = threading.local()
 
 
@@ -128,6 +130,8 @@ def wrap_saved_tensors(found: Any) -> property:
 def _after_new_data(tensor: Tensor, data: Tensor) -> None:
     for origin in _core.origins_of(sys.modules[__name__], tensor):
         origin.note_new_data(tensor)
+    for listener in list(after_new_data):
+        listener(tensor)
 
 
 class _DataProperty(property):

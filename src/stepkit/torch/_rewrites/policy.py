@@ -54,9 +54,12 @@ class Policy:
         self._needs: dict[Kind, Need] = {}  # for each row
         self._too_many_rows: Layers = {}  # with which a step was over the budget
         self._largest_whole: tuple[float, Layers] = 0, {}  # in this step, with its need
+        self._known_kinds = 0  # at this step's start
+        self._has_new_needs = False  # from the last step
 
     def begin_step(self) -> None:
         self.answers, self._largest_whole = {}, (0, {})
+        self._has_new_needs, self._known_kinds = len(self._needs) > self._known_kinds, len(self._needs)
 
     def end_step(self) -> bool:
         """Returns whether the next step is likely to defer a layer.
@@ -123,7 +126,12 @@ class Policy:
             is_safe = not self._has_too_many_rows({kind: rows}) and self.has_room(most)
             return not (is_safe or self._is_known_to_fit(kind, rows))
 
-        return {kind: rows} if self._answer((kind, rows), may_be_too_large) else None
+        if self._answer((kind, rows), may_be_too_large):
+            return {kind: rows}
+        if self._has_new_needs and kind in self._needs and not self._swapper.is_following:
+            # The step's plan may be from one that deferred this layer, and so left it no room here.
+            self._swapper.expect_growth(int(self._needs[kind].forward * rows), despite_plan=True)
+        return None
 
     def needs_chunks(self, layers: Layers, need: Need, is_cheap: bool) -> bool:
         """For deferred layers. `is_cheap` if chunks would need no replay."""
