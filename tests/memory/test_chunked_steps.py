@@ -340,7 +340,7 @@ def test_a_layer_that_is_no_longer_deferred_gets_room_under_an_earlier_step_s_pl
     ]
     head = nn.Linear(32, 3000, bias=False)
     optimizer = torch.optim.SGD(nn.ModuleList([first, *blocks, last, head]).parameters(), 0.1, 0.9)
-    budget = on.budget(size, link=None)
+    budget = on.budget(size, link=100)
     for _ in range(4):
         peak = on.watch_peak()
         with budget:

@@ -85,7 +85,7 @@ def test_lightning_s_ranks_get_the_budget(tmp_path, strategy):
                 self.frozen = nn.Sequential(stack(), stack(), stack(), stack()).requires_grad_(False)
 
             def setup(self, stage):
-                atexit.register(torch.distributed.destroy_process_group)  # or Gloo's threads can abort the exit
+                atexit.register(torch.distributed.destroy_process_group)  # as in line_fits.py
 
             def training_step(self, batch):
                 return self.frozen(self.first(batch)).square().mean()
