@@ -207,17 +207,14 @@ def wide(device):
 @on_both
 def test_a_teacher_that_was_left_out_is_named(on):
     gc.collect()
-    size, student, teacher = on.level() + 8 * MiB, wide(on.name), wide(on.name).requires_grad_(False)
+    limit, student, teacher = on.level() + 8 * MiB, wide(on.name), wide(on.name).requires_grad_(False)
 
-    def step(budget):
-        with budget:
-            (teacher(x := torch.ones(2, 512, device=on.name)) - student(x)).sum().backward()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(teacher.parameters()), teacher.parameters())
 
-    with pytest.raises(BudgetError) as refusal:
-        step(on.budget(size, student, link=None))
+    with pytest.raises(BudgetError) as refusal, on.budget(limit, student, link=None):
+        (teacher(x := torch.ones(2, 512, device=on.name)) - student(x)).sum().backward()
     assert re.match("Pass model= a list|Free .* pass model= a list", advice_of(refusal.value)[0][0])
-    del refusal
-    step(on.budget(size, [student, teacher], link=None))
+    assert all(size(saving) < 17 * MiB for _, saving in advice_of(refusal.value))
 
 
 @on_both

@@ -235,6 +235,26 @@ def test_on_a_gpu_weights_leave_as_later_ones_arrive(on, gpu_script, build):
     assert loading_peak <= budget._budget + 4 * 256 * 257
 
 
+@pytest.mark.parametrize("tier", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_on_a_gpu_weights_that_get_new_data_between_steps_leave_too(on, gpu_script):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.SGD((model := built_there(on.name)).parameters(), foreach=False)
+        for _ in range(3):
+            model(torch.ones(256, device=on.name)).sum().backward()
+            optimizer.step()
+            peak = on.watch_peak()
+            for p in model.parameters():
+                p.data = 0.9 * p.data
+        return peak(), list(map(digest, model.parameters()))
+
+    _, expected = train()
+    budget = gpu_script(3 * MiB)
+    peak, results = train()
+    assert results == expected
+    assert peak <= budget._budget
+
+
 def by_torch(file):
     torch.save(built_there("cpu").state_dict(), file)
     return lambda: torch.load(file, map_location="cuda:0")

@@ -169,7 +169,8 @@ class MemoryAccounting:
         given = set() if self._model is None else set(map(id, all_parameters(self._model)))
         others = {id(p): p for each in models for p in all_parameters(each) if id(p) not in given}
         storages = (self._storage_of(each) for p in others.values() if p.is_leaf for each in (p, p.grad))
-        return sum(each.nbytes() for each in storages if each is not None)
+        distinct = {id(each): each for each in storages if each is not None and not self.state.knows(each)}
+        return sum(each.nbytes() for each in distinct.values())
 
     def _see_optimizer(self, optimizer: Any) -> None:
         self._see_parameters(p for group in optimizer.param_groups for p in group["params"])
@@ -178,7 +179,8 @@ class MemoryAccounting:
     def unseen_state_bytes(self, optimizers: Iterable[Any]) -> int:
         """The state that has been made since the last update, as SAM makes its copies of the weights."""
         values = (value for each in optimizers for value in _state_of(each) if type(value) is Tensor)
-        return sum(map(self.lasting_bytes, values))
+        distinct = {id(each.untyped_storage()): size for each in values if (size := self.lasting_bytes(each))}
+        return sum(distinct.values())
 
     def note_saved(self, tensor: Tensor, layer: int) -> None:
         if is_plain(tensor):

@@ -99,6 +99,21 @@ class ScriptBudget(Budget):
         if not self._only_measures:
             self._cpu_loading = CpuLoading(self._sizes[0].on(CPU), self._spill_directory(), self._is_in_model)
             self._gpu_loading = GpuLoading(self._state_for_loading)
+            self._script_events.add_data_listener(self._adopt_new_data)
+
+    def _adopt_new_data(self, tensor: Tensor) -> None:
+        """For a GPU between steps, where a teacher's weights are averaged. On the CPU, loading covers that."""
+        state = self._state
+        if (
+            state
+            and state.memory.index != CPU
+            and state.knows(tensor)
+            and not self._is_running
+            and self._is_followed()
+        ):
+            with contextlib.suppress(OSError, MemoryError):
+                state.adopt([tensor], _core.Kind.WEIGHTS)  # it keeps the kind that it had
+                state.swapper.before_update(0, 2 * tensor.nbytes)
 
     def _is_in_model(self) -> bool:
         return self._subscriber.is_in_call or private.graph_task_id() >= 0
