@@ -102,15 +102,9 @@ class ScriptBudget(Budget):
             self._script_events.add_data_listener(self._adopt_new_data)
 
     def _adopt_new_data(self, tensor: Tensor) -> None:
-        """For a GPU between steps, where a teacher's weights are averaged. On the CPU, loading covers that."""
-        state = self._state
-        if (
-            state
-            and state.memory.index != CPU
-            and state.knows(tensor)
-            and not self._is_running
-            and self._is_followed()
-        ):
+        """For a GPU between steps, as when a teacher is averaged. On the CPU, loading covers that."""
+        state, is_between_steps = self._state, not self._is_running and self._is_followed()
+        if is_between_steps and state and state.memory.index != CPU and state.knows(tensor):
             with contextlib.suppress(OSError, MemoryError):
                 state.adopt([tensor], _core.Kind.WEIGHTS)  # it keeps the kind that it had
                 state.swapper.before_update(0, 2 * tensor.nbytes)
