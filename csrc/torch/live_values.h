@@ -25,8 +25,7 @@ class LiveValues {
   static std::optional<Sighting> sight(py::handle tensor) {
     py::object storage = storage_of(tensor);
     if (!storage) return std::nullopt;
-    if (const auto version = is_plain_tensor(tensor) ? StorageLayout::version_of(tensor) : std::nullopt)
-      return Sighting{tensor, std::move(storage), *version};
+    if (const auto version = quick_version_of(tensor)) return Sighting{tensor, std::move(storage), *version};
     const py::object version = stolen(PyObject_GetAttr(tensor.ptr(), api().version_name.ptr()));
     if (!version) return ignore_error(), std::nullopt;
     return Sighting{tensor, std::move(storage), to_int(version)};

@@ -164,12 +164,11 @@ class SavedTensor final : public SampledSaves::Save {
 
 // Each tensor that is saved with the two functions keeps them alive.
 py::tuple functions_of(const std::shared_ptr<Hooks>& hooks) {
-  const auto hook = [](auto body) {
-    return callable([body](const Arguments& arguments) { return body(arguments.first()); });
+  const auto pack = [hooks](const Arguments& given) { return SavedTensor::pack(*hooks, given.first()); };
+  const auto unpack = [hooks](const Arguments& given) {
+    return SavedTensor::in(given.first()).unpack(*hooks).release().ptr();
   };
-  return py::make_tuple(
-      hook([hooks](py::handle tensor) { return SavedTensor::pack(*hooks, tensor); }),
-      hook([hooks](py::handle packed) { return SavedTensor::in(packed).unpack(*hooks).release().ptr(); }));
+  return py::make_tuple(callable(pack), callable(unpack));
 }
 
 }  // namespace

@@ -81,6 +81,7 @@ void State::lock(const py::iterable& tensors, Bytes room, bool writes, bool in_b
 
 // A layer may give its own weight new data, and then uses that. Anything else is taken for an update.
 void State::take_new_data(py::handle tensor, bool in_backward) {
+  if (!knows(tensor)) return;
   const budget::Id before = storages_->find(tensor)->slot.id;
   const HandleRef handle = refresh(tensor);
   if (!handle || handle->slot.id == before) return;
@@ -219,6 +220,7 @@ void bind_state(py::module_& module) {
       .def("is_held", &State::is_held, "tensor"_a)
       .def("lock", &State::lock, "tensors"_a, "room"_a, "writes"_a, "in_backward"_a)
       .def("prepare_for_holders", &State::prepare_for_holders, "tensors"_a, "harmless_tensors"_a = 0)
+      .def("take_new_data", &State::take_new_data, "tensor"_a, "in_backward"_a)
       .def("all_storages", &State::all_storages)
       .def("release", &State::release);
   // The nodes that add to a leaf's gradient in a backward pass from these outputs, perhaps with repeats.

@@ -34,10 +34,13 @@ inline bool is_plain_tensor(py::handle object) {
   return has_type(object, api().tensor_type) || has_type(object, api().parameter_type);
 }
 inline bool is_true(py::handle object, py::handle name) { return py::getattr(object, name).ptr() == Py_True; }
+// Nothing if Python has to be asked, as for a subclass.
+inline std::optional<int64_t> quick_version_of(py::handle tensor) {
+  return is_plain_tensor(tensor) ? StorageLayout::version_of(tensor) : std::nullopt;
+}
 // No torch function mode sees it.
 inline int64_t version_of(py::handle tensor) {
-  if (const auto version = is_plain_tensor(tensor) ? StorageLayout::version_of(tensor) : std::nullopt)
-    return *version;
+  if (const auto version = quick_version_of(tensor)) return *version;
   const OutsideModes unrecorded;
   return to_int(py::getattr(tensor, api().version_name));
 }

@@ -137,8 +137,10 @@ void Engine::stop_following(bool is_whole) {
     op.other_bytes = std::max(op.other_bytes, *followed.unexpected_peak - in_buffers);
     if (pauses_ == 0 && is_exact) sure_other_ = op.other_bytes;
   }
-  for (size_t i = 0; i < recording_->entries.size() && !recording_->was_passive; ++i)
-    most_growth_ = std::max(most_growth_, recording_->entries[i].growth());
+  if (!recording_->was_passive) {  // or no op is left to make room for
+    for (const Recording::Entry& each : recording_->entries)
+      most_growth_ = std::max(most_growth_, each.growth());
+  }
   uses_.poll_all();
   for (const auto& [id, borrowed] : borrowed_) polls_of(borrowed.origin).add(id, borrowed.bytes);
   if (pauses_ > 0) level_at_pause_ = meter_.level(), begin_replay();

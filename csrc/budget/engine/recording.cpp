@@ -103,9 +103,11 @@ void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes exc
   }
   followed_ops_ = entries.size();
   followed_excess_ = excess;
-  for (size_t op = 0; op < entries.size() && excess != 0; ++op) {
-    for (Bytes* level : {&entries[op].other_bytes, &entries[op].other_at_start, &entries[op].replay_peak})
-      *level = std::max<Bytes>(*level + excess, 0);
+  if (excess != 0) {
+    for (Entry& entry : entries) {
+      for (Bytes* level : {&entry.other_bytes, &entry.other_at_start, &entry.replay_peak})
+        *level = std::max<Bytes>(*level + excess, 0);
+    }
   }
   entries.back().called.set(queue);
   op_is_open = true;

@@ -103,11 +103,10 @@ class ScriptBudget(Budget):
 
     def _adopt_new_data(self, tensor: Tensor) -> None:
         """For a GPU between steps, as when a teacher is averaged. On the CPU, loading covers that."""
-        state, is_between_steps = self._state, not self._is_running and self._is_followed()
-        if is_between_steps and state and state.memory.index != CPU and state.knows(tensor):
+        state = None if self._is_running else self._state
+        if state and state.memory.index != CPU and self._is_followed():
             with contextlib.suppress(OSError, MemoryError):
-                state.adopt([tensor], _core.Kind.WEIGHTS)  # it keeps the kind that it had
-                state.swapper.before_update(0, 2 * tensor.nbytes)
+                state.take_new_data(tensor, in_backward=False)
 
     def _is_in_model(self) -> bool:
         return self._subscriber.is_in_call or private.graph_task_id() >= 0

@@ -34,6 +34,10 @@ class Subscription:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
+    def _enlist(self, listeners: list[Any], listener: object) -> None:
+        listeners.append(listener)
+        self._undo.append(lambda: listeners.remove(listener))
+
     def add(self, subscriber: _core.Subscriber, *patches: Patch, outermost: bool = False) -> None:
         """The subscriber is told of these patches' events, and of any that others have asked for."""
         self.add_patches(*patches)
@@ -48,30 +52,25 @@ class Subscription:
     def add_state_dict_editor(self, edit: Callable[[dict[str, Any]], None]) -> None:
         """It is given what any module's outermost `state_dict` call is about to return."""
         self.add_patches(FINISHED_STATE_DICT)
-        state_dict_editors.append(edit)
-        self._undo.append(lambda: state_dict_editors.remove(edit))
+        self._enlist(state_dict_editors, edit)
 
     def add_load_listener(self, listeners: list[Any], listener: Callable[[Any], None]) -> None:
         """`listeners` is `patches.before_load` or `patches.after_load`."""
         self.add_patches(LOAD_STATE_DICT)
-        listeners.append(listener)
-        self._undo.append(lambda: listeners.remove(listener))
+        self._enlist(listeners, listener)
 
     def add_data_listener(self, listener: Callable[[torch.Tensor], None]) -> None:
         """It is told of assignments to `data` for as long as hooks on saved tensors keep that patched."""
-        origins.after_new_data.append(listener)
-        self._undo.append(lambda: origins.after_new_data.remove(listener))
+        self._enlist(origins.after_new_data, listener)
 
     def add_listener(self, announcement: Announcement, listener: Callable[[Any, Any], None]) -> None:
         self.add_patches(announcement.patch)
-        announcement.listeners.append(listener)
-        self._undo.append(lambda: announcement.listeners.remove(listener))
+        self._enlist(announcement.listeners, listener)
 
     def add_movable_storages(self, storages: Callable[[], object]) -> None:
         """They are held in place for whatever keeps their addresses on a GPU."""
         self.add_patches(*ADDRESS_USERS)
-        movable_storages.append(storages)
-        self._undo.append(lambda: movable_storages.remove(storages))
+        self._enlist(movable_storages, storages)
 
     def add_updates(
         self, optimizer: Any, before: Callable[[Update], object], after: Callable[[Any], None] | None = None

@@ -128,7 +128,7 @@ class Policy:
 
         if self._answer((kind, rows), may_be_too_large):
             return {kind: rows}
-        if self._has_new_needs and kind in self._needs and not self._swapper.is_following:
+        if self._has_new_needs and kind in self._needs:
             # The step's plan may be from one that deferred this layer, and so left it no room here.
             self._swapper.expect_growth(int(self._needs[kind].forward * rows), despite_plan=True)
         return None
