@@ -104,7 +104,8 @@ def test_new_lengths_keep_the_budget_without_a_plan(tier, memory):
     batches = (torch.ones(length, 64, device=tier.device) for length in (500, 900, 3000, 4000, 1000, 3900))
     peaks, reports = train(model, batches, optimizer, memory.budget(8 * MiB, model, optimizer), memory)
     assert max(peaks) <= 8 * MiB < reports[-1].unswapped_peak_bytes / 2
-    assert [report.moved_bytes > 0 for report in reports[1:4]] == [False, True, True]
+    # Whether a plan swaps or recomputes depends on the measured times.
+    assert [each.moved_bytes + each.recomputed_bytes > 0 for each in reports[1:4]] == [False, True, True]
 
 
 @pytest.mark.parametrize("given", [0, 2])
