@@ -9,6 +9,8 @@ from ..._interrupts import uninterrupted
 from .._compat import origins, patches
 from .._compat.events import Subscription
 
+_cancel = uninterrupted(Subscription.cancel)
+
 
 class SavedTensorHooks(_core.SavedTensorHooks):
     """They take the tensors that this thread saves, until `remove`. Make and remove them uninterrupted."""
@@ -26,7 +28,7 @@ class SavedTensorHooks(_core.SavedTensorHooks):
             patched.cancel()
             raise
         # Backward may come after the block, so the patches stay until the last saved tensor is freed.
-        self._unpatch = weakref.finalize(unpack, uninterrupted(patched.cancel))
+        self._unpatch = weakref.finalize(unpack, _cancel, patched)
 
     def remove(self, has_failed: bool) -> None:
         """A failed step's graph will not be used, but its traceback could keep it alive for long."""

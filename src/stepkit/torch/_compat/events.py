@@ -46,8 +46,9 @@ class Subscription:
 
     def add_patches(self, *patches: Patch) -> None:
         for patch in patches:
-            patch.acquire()
-            self._undo.append(patch.release)
+            if not patch.is_permanent():
+                patch.acquire()
+                self._undo.append(patch.release)
 
     def add_state_dict_editor(self, edit: Callable[[dict[str, Any]], None]) -> None:
         """It is given what any module's outermost `state_dict` call is about to return."""

@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,8 +59,17 @@ class Patch:
     ) -> None:
         self.path, self._event, self._wrap, self._trigger = path, event, wrap, trigger
         self._owner_path, _, self._name = path.rpartition(".")
+        self._find_owner = operator.attrgetter(self._owner_path)
         self._users = self._installs = 0
         self._is_checked = False
+
+    def is_permanent(self) -> bool:
+        """Whether it is in effect and will stay so, in which case nobody needs to acquire it."""
+        return (
+            self._installs >= _MOST_INSTALLS
+            and self._is_checked
+            and id(vars(self._find_owner(torch)).get(self._name)) in _installed
+        )
 
     def _is_reached(self) -> bool:
         return self._event is None or _core.reaches(self._event, self._trigger)

@@ -465,9 +465,15 @@ def has_loaded_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+@functools.cache
+def _untraced_call() -> Any:
+    """It is shared, because making one and calling it for the first time are slow."""
+    return find("_disable_dynamo")(lambda function, *arguments: function(*arguments))
+
+
 def untraced(function: Callable[..., Any]) -> Any:
     """`torch.compiler.disable`, without loading the compiler until the first call."""
-    return find("_disable_dynamo")(lambda *arguments: function(*arguments))
+    return functools.partial(_untraced_call(), function)
 
 
 @functools.cache
