@@ -1,7 +1,9 @@
 """What programs do around a step, with no thought of a budget, works as it does without one."""
 
 import contextlib
+import gc
 import signal
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -180,3 +182,55 @@ def test_a_forked_child_trains_its_own_copy_of_a_model_that_has_been_swapped(tmp
     )
     expected = weights(python(tmp_path, "train.py"))
     assert (weights(python(tmp_path, "train.py", "4MiB")), len(set(expected))) == (expected, 2)
+
+
+@pytest.fixture
+def no_collector():
+    """Python collects old objects so rarely that a program cannot count on it."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def run_trial(on, make_budget):
+    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))).to(on.name)
+    optimizer = torch.optim.AdamW(model.parameters())
+    budget = make_budget(model, optimizer)
+    for _ in range(5):
+        with budget:
+            optimizer.zero_grad()
+            model(torch.ones(1024, 256, device=on.name)).square().mean().backward()
+            optimizer.step()
+    return model, optimizer, budget
+
+
+@pytest.mark.parametrize("tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("given", [0, 2])
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_dropped_budget_is_freed_with_its_model_at_once(on, no_collector, given, closes):
+    def budget_for(*state):
+        return on.budget(on.level() + (14 << 20), *state[:given])
+
+    run_trial(on, budget_for)  # PyTorch's first update imports modules, and that leaves cycles of frames
+    gc.collect()
+    before, trial = on.level(), run_trial(on, budget_for)
+    if closes:
+        trial[-1].close()
+    references = [*map(weakref.ref, (*trial, trial[-1]._state))]
+    del trial
+    assert [each() for each in references] == [None] * 4
+    assert on.level() == before
+
+
+@pytest.mark.parametrize("tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize("shares_budget", [False, True])
+def test_earlier_trials_that_only_cycles_keep_alive_do_not_count(on, no_collector, shares_budget):
+    """A trainer and its model usually refer to each other."""
+    size = on.level() + (16 << 20)
+    shared = on.budget(size)
+    for _ in range(4):
+        model, optimizer, budget = run_trial(on, lambda *state: shared if shares_budget else on.budget(size))
+        assert budget.report().peak_bytes <= size
+        model.trainer = SimpleNamespace(model=model, optimizer=optimizer)
+        del model, optimizer, budget

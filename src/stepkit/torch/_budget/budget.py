@@ -283,6 +283,7 @@ class Budget(Swapping):
             memory.refuse_capture()
         memory.read_capacity()
         self._adopt()
+        self._state.collect_garbage()
         if self._recomputer:
             self._recomputer.begin_step()
         self._accounting.begin_step(self._optimizers())

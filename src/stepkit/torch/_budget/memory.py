@@ -5,6 +5,7 @@ off the device its storage has its host copy, a mapped file or pinned memory tha
 So the hooks that fetch it decide only how fast it is.
 """
 
+import gc
 import re
 import threading
 from collections import Counter
@@ -24,6 +25,8 @@ from .._compat import patches, private
 from .._compat.list_writes import announce_list_writes
 from .stored import is_wrapper
 
+# Garbage is left alone unless it could fill one part in this many of the budget.
+_PARTS_FOR_GARBAGE = 16
 _UNCOUNTED = {
     "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
     "cudaMallocAsync": "cudaMallocAsync back end (chosen in PYTORCH_CUDA_ALLOC_CONF)",
@@ -221,6 +224,19 @@ class State(_core.State):
         patches.load_api()
         super().__init__(swapper, memory, private)
         self.swapper, self.memory, self.budget = swapper, memory, budget
+        self._other_after_collection = 0
+
+    def _other_bytes(self) -> int:
+        return self.memory.usage()[0] - self.swapper.resident_bytes() if self.memory.usage else 0
+
+    def collect_garbage(self) -> None:
+        """Tensors in reference cycles, such as an earlier trial's model, count until Python collects them.
+
+        That is slow, so it is done only when the memory that the engine cannot move has grown.
+        """
+        if self._other_bytes() > self._other_after_collection + self.budget // _PARTS_FOR_GARBAGE:
+            gc.collect()
+            self._other_after_collection = self._other_bytes()
 
     def is_unmovable(self, tensor: Tensor) -> bool:
         """For a tensor that the program refers to."""
