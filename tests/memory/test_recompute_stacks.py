@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import re
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from stepkit.swap import BudgetError
+from stepkit.swap._sizes import parse_size
 
 pytestmark = pytest.mark.parametrize(
     "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
@@ -228,3 +230,20 @@ def test_a_refusal_names_tensors_that_cannot_be_recomputed(on):
 
     with pytest.raises(BudgetError, match=r"saved tensors cannot be recomputed.*whose address"):
         on.compare(layers(exposing), shares=(0.3,), steps=5, swap=False)
+
+
+def test_a_refusal_names_second_derivatives_and_counts_only_what_is_alive_at_once(on):
+    def step(model, batch, block, number):
+        with block:
+            for _ in range(4):  # as L-BFGS calls its closure
+                (slope,) = torch.autograd.grad(
+                    model(x := batch.detach().requires_grad_()), x, create_graph=True
+                )
+                slope.square().sum().backward()
+                del slope, x
+        return []
+
+    with pytest.raises(BudgetError, match=r"cannot be recomputed.*create_graph=True") as refusal:
+        on.compare(layers(), step, shares=(0.5,), steps=5, swap=False)
+    size = re.search(r"\. (\S+ \S+) of the saved tensors", str(refusal.value))[1]
+    assert parse_size("", "", size).on(-1) <= refusal.value.min_budget

@@ -2,6 +2,7 @@
 // is given up before a budget without swapping is refused.
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <tuple>
 
 #include "budget/engine/plan_cache.h"
@@ -60,26 +61,28 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
 // Names the saved tensors that cannot be recomputed, if they are much of the reason for a refusal.
 BudgetError with_cause(const BudgetError& error, const Trace& trace, const Recording& run) {
   const Dataflow flow(trace, 0);
-  Bytes lingering = 0, unrepeatable = 0;
+  Bytes lingering = 0;
+  std::vector<Bytes> change(trace.ops.size() + 1);  // of the unrepeatable bytes that are alive, at each op
   for (int buffer = run.inherited; buffer < static_cast<int>(run.ids.size()); ++buffer) {
     const Dataflow::Node& value = flow.values[buffer];
     if (run.life_of(buffer).is_state) continue;
     if (value.persistent) {
       lingering += value.size;
-    } else if (value.maker < 0 || !flow.can_replay[value.maker]) {
-      unrepeatable += value.size;
+    } else if (value.first_op >= 0 && (value.maker < 0 || !flow.can_replay[value.maker])) {
+      change[static_cast<size_t>(value.first_op)] += value.size;
+      change[static_cast<size_t>(value.last_op) + 1] -= value.size;
     }
   }
-  const Bytes most = std::max(lingering, unrepeatable);
+  std::partial_sum(change.begin(), change.end(), change.begin());
+  const Bytes most = std::max(lingering, *std::max_element(change.begin(), change.end()));
   if (most <= error.min_budget / (most == lingering ? 2 : 4)) return error;
   const char* const cause =
       most == lingering
           ? " outlives its last use, and is never recomputed: perhaps the last backward pass has "
             "retain_graph=True, or a forward pass with no backward lacks torch.no_grad()"
-          : " of the saved tensors cannot be recomputed: perhaps they come from a custom op, compiled code, "
-            "an "
-            "RNN, vmap or fake quantisation, or from a tensor whose address or NumPy view is taken, or that "
-            "changes before backward";
+          : " of the saved tensors cannot be recomputed: perhaps they come from a backward pass with "
+            "create_graph=True, a custom op, compiled code, an RNN, vmap or fake quantisation, or from a "
+            "tensor whose address or NumPy view is taken, or that changes before backward";
   return {concat(error.what(), ". ", size_text(most), cause), error.min_budget};
 }
 
