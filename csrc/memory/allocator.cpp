@@ -49,12 +49,17 @@ void Allocator::count(int64_t change, Owner owner) {
   owner == Owner::kTensor ? count_tensors(change) : void(array_bytes_ += change);
 }
 
+// The lock keeps other writers out, so plain stores will do, and those are much quicker than atomic sums.
 void Allocator::count_tensors(int64_t change) {
-  tensor_bytes_ += change;
+  const int64_t now = tensor_bytes_ + change;
+  tensor_bytes_.store(now, std::memory_order_relaxed);
   if (change <= 0) return;
-  ever_tensor_bytes_ += change;
-  peak_tensor_bytes_ = std::max(peak_tensor_bytes_, tensor_bytes_);
-  for (TensorWatch* watch : watches_) watch->peak_ = std::max(watch->peak_, tensor_bytes_);
+  ever_tensor_bytes_.store(ever_tensor_bytes_ + change, std::memory_order_relaxed);
+  const auto raise = [now](std::atomic<int64_t>& peak) {
+    if (peak < now) peak.store(now, std::memory_order_relaxed);
+  };
+  raise(peak_tensor_bytes_);
+  for (TensorWatch* watch : watches_) raise(watch->peak_);
 }
 
 std::optional<int64_t> Allocator::tightest_limit() const {
@@ -165,11 +170,6 @@ bool Allocator::take_freed_foreign(int64_t bytes) {
   return freed_foreign_ >= bytes && (freed_foreign_ = 0, true);
 }
 
-int64_t Allocator::tensor_bytes() {
-  const std::lock_guard lock(mutex_);
-  return tensor_bytes_;
-}
-
 Stats Allocator::stats() {
   const std::lock_guard lock(mutex_);
   return {allocated_, peak_, arena_.held_bytes() + malloced_bytes_};
@@ -198,7 +198,7 @@ int64_t Allocator::arena_bytes() {
 TensorWatch::TensorWatch() {
   const std::lock_guard lock(allocator_.mutex_);
   allocator_.watches_.push_back(this);
-  peak_ = allocator_.tensor_bytes_;
+  peak_ = allocator_.tensor_bytes();
 }
 
 TensorWatch::~TensorWatch() {
@@ -208,13 +208,12 @@ TensorWatch::~TensorWatch() {
 }
 
 TensorWatch::Count TensorWatch::count() const {
-  const std::lock_guard lock(allocator_.mutex_);
   return {allocator_.tensor_bytes_, allocator_.ever_tensor_bytes_, allocator_.peak_tensor_bytes_};
 }
 
 int64_t TensorWatch::take_peak() {
-  const std::lock_guard lock(allocator_.mutex_);
-  return std::exchange(peak_, allocator_.tensor_bytes_);
+  const int64_t now = allocator_.tensor_bytes_;
+  return peak_ == now ? now : std::max(peak_.exchange(now), now);
 }
 
 void TensorWatch::set_limit(std::optional<int64_t> bytes) {

@@ -44,7 +44,7 @@ class Allocator {
   // Whether this much of older, large tensors has been freed since the answer was last true.
   bool take_freed_foreign(int64_t bytes);
 
-  int64_t tensor_bytes();
+  int64_t tensor_bytes() const { return tensor_bytes_; }
   size_t largest_block() const { return machine_bytes_; }
   Stats stats();
   void reset_peak();
@@ -77,7 +77,8 @@ class Allocator {
   int64_t allocated_ = 0, peak_ = 0;
   int64_t most_since_emptied_ = 0;  // `peak_` without its resets, which must not make the arena shrink
   int64_t malloced_bytes_ = 0, array_bytes_ = 0, foreign_bytes_ = 0, freed_foreign_ = 0;
-  int64_t tensor_bytes_ = 0, ever_tensor_bytes_ = 0, peak_tensor_bytes_ = 0;
+  // A budget reads these without the lock, since it does so for every saved tensor.
+  std::atomic<int64_t> tensor_bytes_ = 0, ever_tensor_bytes_ = 0, peak_tensor_bytes_ = 0;
 };
 
 // One budget's view of the tensors' memory.
@@ -100,7 +101,7 @@ class TensorWatch {
  private:
   friend class Allocator;
   Allocator& allocator_ = Allocator::instance();
-  int64_t peak_ = 0;
+  std::atomic<int64_t> peak_ = 0;
   std::optional<int64_t> limit_;
 };
 

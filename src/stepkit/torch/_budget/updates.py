@@ -135,8 +135,8 @@ class UpdateHooks:
         self._subscription.cancel()
 
     def _tensors(self, parameters: Any) -> Iterator[Tensor]:
-        for parameter in parameters:
-            if isinstance(own := self._optimizer.state.get(parameter), dict):
+        for own in map(self._optimizer.state.get, parameters):
+            if isinstance(own, dict):
                 for value in own.values():
                     if type(value) is Tensor:
                         yield value

@@ -19,7 +19,7 @@ from .._compat.members import all_modules, all_parameters
 from .casts import Casts
 from .memory import State, is_plain
 from .modules import StepParts, held_by_ddp, read_directly, refuse_wrappers, wrapper_refusal
-from .stored import extras_of, has_subclass_weight, tensors_under
+from .stored import extras_of, has_subclass_weight, is_subclass, tensors_under
 
 # Autocast's casts are left where they are unless they could fill one part in this many of the budget.
 _PARTS_FOR_CASTS = 16
@@ -81,8 +81,11 @@ class WeightHooks:
 
     def adopt(self) -> None:
         modules = list(all_modules(self._model))
-        refuse_wrappers(self._state.memory.caller, modules)
-        held = {id(p): p for each in (*modules, *self._outer_ddp) for p in held_by_ddp(each)}
+        # This runs at every step, so each class is judged only once.
+        unusual_kinds = {kind for kind in set(map(type, modules)) if not StepParts.is_ordinary_type(kind)}
+        unusual = [each for each in modules if type(each) in unusual_kinds]
+        refuse_wrappers(self._state.memory.caller, unusual)
+        held = {id(p): p for each in (*unusual, *self._outer_ddp) for p in held_by_ddp(each)}
         self._let_go_of(held.values())
         weights = {
             id(p): p for each in modules for p in private.own_parameters(each).values() if p is not None
@@ -90,14 +93,17 @@ class WeightHooks:
         with private.without_modes():
             # Within `functional_call`, a module may have computed tensors in place of its parameters.
             parameters = [p for key, p in weights.items() if key not in held and p.is_leaf]
-            extras = {id(each): found for each in modules if (found := extras_of(each))}
+            owners = (
+                modules if any(map(is_subclass, weights.values())) else filter(private.own_buffers, modules)
+            )
+            extras = {id(each): found for each in owners if (found := extras_of(each))}
             self._state.adopt(parameters, _core.Kind.WEIGHTS)
             self._state.adopt([each for found in extras.values() for each in found], _core.Kind.WEIGHTS)
             self._state.adopt_gradients(parameters)
             cast_bytes = sum(2 * p.numel() for p in parameters if p.requires_grad and self._state.knows(p))
         self.special_layers = set(extras)
         self.moves_casts = cast_bytes > self._state.budget // _PARTS_FOR_CASTS
-        scripted = (module for module in modules if isinstance(module, torch.jit.ScriptModule))
+        scripted = (module for module in unusual if isinstance(module, torch.jit.ScriptModule))
         self._state.memory.script_modules = Counter(
             id(p) for module in scripted for p in all_parameters(module, recurse=False)
         )

@@ -88,9 +88,12 @@ def find(path: str) -> Any:
     return _member(torch, path)
 
 
+_getter_of = functools.cache(operator.attrgetter)
+
+
 def _member(owner: object, path: str, prefix: str = "") -> Any:
     try:
-        return operator.attrgetter(path)(owner)
+        return _getter_of(path)(owner)
     except AttributeError:
         raise unsupported(prefix + path) from None
 
