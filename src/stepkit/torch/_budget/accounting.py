@@ -37,18 +37,18 @@ class StepFigures(NamedTuple):
     names: dict[int, str]
     reserved_bytes: int
     state_bytes: int = 0  # weights, gradients and optimizer state, on the device or not
-    batch: int | None = None  # the first axis of the model's input
+    batch: int | None = None  # the length of the first axis of the model's input
     approximations: tuple[str, ...] = ()
 
     def peak_by_name(self) -> dict[str, int]:
         totals = Counter[str]()
-        for layer in dict.fromkeys([*self.names, *self.saved_by_layer]):  # equal ones keep the model's order
+        for layer in dict.fromkeys([*self.names, *self.saved_by_layer]):  # ties keep the model's order
             totals[self.names.get(layer, OUTSIDE_MODULES)] += self.saved_by_layer.get(layer, 0)
         return dict((+totals).most_common())
 
 
 def tensors_in(value: object) -> Iterable[object]:
-    """The candidates among a module's outputs, one level deep."""
+    """The values in a module's inputs or output that may be tensors, one level deep."""
     if isinstance(value, dict):
         return dict.values(value)
     return value if isinstance(value, (tuple, list)) else [value]
@@ -59,10 +59,10 @@ def _state_of(optimizer: Any) -> Iterable[Any]:
 
 
 class MemoryAccounting:
-    """The native step calls it. A *layer* here is the id of a module.
+    """Classifies a step's tensors and names its layers, for the native `Step`. A *layer* is a module's id.
 
-    The engine knows the kinds of the tensors that it moves. This notes the others, and has the allocator
-    count those that are older than itself. A step that repeats an earlier one keeps what that one found.
+    The engine knows the kinds of the tensors that it moves. This class notes the kinds of the others, and has
+    the allocator count those made before it was installed. A repeated step reuses the earlier findings.
     """
 
     def __init__(self, state: State, step: _core.Step, model: nn.Module | None) -> None:
@@ -101,7 +101,7 @@ class MemoryAccounting:
         )
 
     def _storage_of(self, tensor: Any) -> torch.UntypedStorage | None:
-        """None unless it is an ordinary tensor of this device, or a DTensor with such a shard."""
+        """The storage of an ordinary tensor on this device, or of such a DTensor shard; otherwise None."""
         if type(tensor) is not Tensor:
             tensor = sharding.local(tensor)
         if (
@@ -128,7 +128,9 @@ class MemoryAccounting:
         self._see((p.grad for p in leaves), _Kind.GRADIENTS)
 
     def see_module(self, module: nn.Module) -> None:
-        """A single model's layers are named as by `named_modules`. Other names begin with a class."""
+        """Accounts for a module's tensors and names its layers. A single model's layers are named as by
+        `named_modules`; other names begin with the name of a class.
+        """
         parameters = dict(module.named_parameters())
         self._see_parameters(parameters.values())
         self._see((each for part in all_modules(module) for each in extras_of(part)), _Kind.WEIGHTS)
@@ -151,7 +153,7 @@ class MemoryAccounting:
                 self.largest.note_weight(parameter, f"{prefix}.{name}" if prefix else name)
 
     def _name_models(self, new: nn.Module) -> str:
-        """Returns the new one's name. A wrapper, such as DDP, leaves the model inside it its names."""
+        """Names all models' layers, and returns `new`'s prefix. A model that DDP wraps keeps its names."""
         models = [each for ref in self._models if (each := ref()) is not None]
         if any(part is each for part in all_modules(new) for each in models):
             for name, part in new.named_modules(prefix=(kind := type(new).__name__)):
@@ -164,7 +166,7 @@ class MemoryAccounting:
         return prefixes[-1]
 
     def other_models_bytes(self) -> int:
-        """The weights and gradients of the models that have been called, and are not in the given one."""
+        """The bytes of weights and gradients in models that have been called but are not in `model=`."""
         models = [each for ref in self._models if (each := ref()) is not None]
         given = set() if self._model is None else set(map(id, all_parameters(self._model)))
         others = {id(p): p for each in models for p in all_parameters(each) if id(p) not in given}
@@ -177,7 +179,7 @@ class MemoryAccounting:
         self._see(_state_of(optimizer), _Kind.OPTIMIZER)
 
     def unseen_state_bytes(self, optimizers: Iterable[Any]) -> int:
-        """The state that has been made since the last update, as SAM makes its copies of the weights."""
+        """The bytes of optimizer state made since the last update, such as SAM's copies of the weights."""
         values = (value for each in optimizers for value in _state_of(each) if type(value) is Tensor)
         distinct = {id(each.untyped_storage()): size for each in values if (size := self.lasting_bytes(each))}
         return sum(distinct.values())
@@ -219,7 +221,7 @@ class MemoryAccounting:
         self.batch = len(tensor) if tensor.ndim and not tensor.is_nested else None
 
     def lasting_bytes(self, tensor: Tensor) -> int:
-        """The size of its storage, if that counts towards the budget and is of no known kind."""
+        """The size of the tensor's storage, if that counts towards the budget and has no known kind; or 0."""
         if tensor.grad_fn or (storage := self._storage_of(tensor)) is None or self.state.knows(tensor):
             return 0
         is_counted = not self._memory.watch or _core.counts_storage(storage, storage.data_ptr())
@@ -227,7 +229,7 @@ class MemoryAccounting:
 
     @uninterrupted
     def watch_custom_nodes(self, outputs: object) -> None:
-        """Shows the step the calls in each custom Function's backward, so that it can name their results.
+        """Runs each custom Function's backward under a `CallMode`, so that the step can name its results.
 
         Autograd takes the mode off again, when it restores the thread's state after the node.
         """

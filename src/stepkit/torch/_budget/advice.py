@@ -14,14 +14,16 @@ from .modules import StepParts
 
 
 class LastingTensor(NamedTuple):
-    """One that the program keeps, and that is no weight, gradient or optimizer state."""
+    """A tensor that the program keeps between steps, other than a weight, gradient or optimizer state."""
 
     nbytes: int
     label: str
 
 
 def largest_lasting(counts: Callable[[Tensor], int]) -> list[LastingTensor]:
-    """`counts` gives the bytes of a tensor's storage, or 0 to leave it out. This reads every object."""
+    """Finds the four largest lasting tensors, by a slow scan of every Python object. `counts` gives the bytes
+    of a tensor's storage, or 0 to leave the tensor out.
+    """
     found: dict[int, tuple[int, Tensor]] = {}
     for each in gc.get_objects():
         if type(each) is Tensor and (size := counts(each)):
@@ -62,7 +64,7 @@ def reuse_state(nbytes: int) -> Change:
 
 
 def smaller_batch(activations: int, batch: int | None) -> Change:
-    """`batch` is the first axis of the model's input."""
+    """`batch` is the length of the first axis of the model's input."""
     if batch == 1:
         return Change(activations // 2, "Use inputs of half the length, since a batch has only one")
     return Change(activations // 2, "Halve the batch, and accumulate gradients over twice as many")
@@ -106,7 +108,7 @@ def narrower_weight(nbytes: int) -> Change:
 
 
 def about_own_loss(needed: int, product_bytes: int, module: str) -> str:
-    """A line, if TRL's fused loss sets the least budget. It makes tiles of the logits itself."""
+    """A remark if TRL's fused loss, which tiles the logits itself, sets the least budget; otherwise empty."""
     if not module.startswith("trl.") or product_bytes <= needed / 8:
         return ""
     return (

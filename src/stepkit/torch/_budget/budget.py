@@ -41,9 +41,9 @@ if TYPE_CHECKING:
 ModelOrModels = torch.nn.Module | Sequence[torch.nn.Module]
 
 _this_thread = threading.local()
-# `stepkit run` listens here, to leave a script that has a budget of its own alone.
+# Called before the program makes a budget. `stepkit run` listens here, and stops following the script.
 before_new_budget: list[Callable[[], None]] = []
-# Those that have a model or an optimizer, and have not been closed.
+# The open budgets that have a model or an optimizer.
 _with_state: "weakref.WeakSet[Budget]" = weakref.WeakSet()
 
 
@@ -57,8 +57,8 @@ def _latest_uncaught_error() -> BaseException | None:
 
 
 def _recover_from_failed_cell() -> None:
-    """A cell that fails inside a step leaves its tensors alive in the traceback. Between `start()` and
-    `stop()` it also leaves the step running.
+    """Frees the tensors that a failed notebook cell has left alive in its traceback. If the cell failed
+    between `start()` and `stop()`, this also ends the step.
     """
     if (error := _latest_uncaught_error()) is None:
         return
@@ -71,10 +71,10 @@ def _recover_from_failed_cell() -> None:
 
 
 class Budget(Swapping):
-    """It makes its parts for one device, and begins and ends each step. The native `Step` runs that."""
+    """Builds a budget's parts for one device, and begins and ends each step. The native `Step` runs it."""
 
     _counts_cpu_tensors = True
-    _finds_all_state = False  # so that there is none which the program could pass, and has not
+    _finds_all_state = False  # True if it finds every model and optimizer without being given them
     _exact: bool | None = True
     _only_measures = False  # nothing is moved or refused
 
@@ -94,7 +94,7 @@ class Budget(Swapping):
         self._recomputer: Recomputer | None = None
         self._updates: list[weakref.ref[UpdateHooks]] = []  # each lives as long as its optimizer
         self._stop_watching_addresses: Callable[[], object] | None = None
-        self._lasting_hooks: Any = None  # if set, steps put on none of their own
+        self._lasting_hooks: Any = None  # saved-tensor hooks for all steps; if None, each makes its own
         self._events = Subscription()
         self._figures = StepFigures({}, {}, 0)
 
@@ -103,7 +103,7 @@ class Budget(Swapping):
         return self._model is not None or bool(self._given_optimizers)
 
     def _manage(self, model: ModelOrModels | None, optimizer: Any, device: Any) -> None:
-        """Takes the arguments of a budget that the program makes."""
+        """Checks and stores a public constructor's arguments, and takes charge of the state in them."""
         for listener in list(before_new_budget):
             listener()
         _recover_from_failed_cell()
@@ -124,10 +124,11 @@ class Budget(Swapping):
 
     @uninterrupted
     def _take_over(self) -> None:
-        """Two engines cannot move the same tensors, so an older one is closed without fetching them.
+        """Closes older budgets that share a weight or an optimizer: two engines cannot move one tensor.
 
-        Other older budgets evict what they have. A notebook's cell that is run again makes a new model while
-        the old one is alive, and the old weights would count against the new budget.
+        Their tensors are not fetched. Other older budgets evict their state, because a notebook's cell that
+        is run again makes a new model while the old one is alive, whose weights would count against the new
+        budget.
         """
         weights = set() if self._model is None else set(map(id, all_parameters(self._model)))
         if _with_state:
@@ -196,7 +197,8 @@ class Budget(Swapping):
         return TorchMemory(index, self._name, counts_cpu, self._only_measures)
 
     def _make_parts(self, memory: TorchMemory) -> State:
-        # The collector cannot see through the engine, so that must not hold the diagnosis, which holds it.
+        # The diagnosis holds the engine, and the garbage collector cannot see a cycle through the engine. So
+        # this callback, which the engine keeps, refers to the diagnosis weakly.
         def explain(needed: int, op_has_ended: bool) -> str:
             return alive.explanation(needed, op_has_ended) if (alive := diagnosis()) else ""
 
@@ -289,7 +291,8 @@ class Budget(Swapping):
         self._accounting.begin_step(self._optimizers())
         try:
             self._step.begin(self._accounting, self._weights, self._recomputer)
-            # An op that is timed inside a graph could not be read until a replay.
+            # No empty op during a CUDA graph's capture: its time could not be read until the graph is
+            # replayed.
             self._state.swapper.begin_step(with_empty_op=not memory.is_capturing())
             self._subscribe()
             if self._recomputer:
@@ -305,7 +308,8 @@ class Budget(Swapping):
         state_dicts = [patches.STATE_DICT] if self._weights else []
         self._events.add(self._step, patches.MODULE_CALL, patches.BACKWARD, *state_dicts)
         before = self._recomputer.before_update if self._recomputer else lambda update: None
-        # `stepkit run` ends its steps in a hook after the update, which cannot remove another such hook.
+        # No post-update hook under `stepkit run`. Its steps end inside such a hook, and a running hook cannot
+        # remove another.
         self._events.add_updates(
             None, before, None if self._finds_all_state else self._accounting.after_update
         )
@@ -313,7 +317,9 @@ class Budget(Swapping):
             self._events.add_data_listener(self._after_new_data)
 
     def _after_new_data(self, tensor: torch.Tensor) -> None:
-        """A full disk must not stop a hand-written update halfway. The next call that needs room fails."""
+        """Ignores a full disk, which must not stop a hand-written update halfway. The next call that needs
+        room raises the error.
+        """
         with contextlib.suppress(OSError, MemoryError):
             self._step.note_new_data(tensor)
 
@@ -375,7 +381,7 @@ class Budget(Swapping):
         report = super()._report_of(swapper, step)
         if self._counts_cpu_tensors:
             report = self._diagnosis.completed(report, step, self._figures)
-        # Checkpointing does nothing for weights.
+        # `_forward_ms=0` leaves out the advice to use checkpointing, which does nothing for weights.
         return dataclasses.replace(report, _forward_ms=0) if self._model is not None else report
 
     @uninterrupted

@@ -2,7 +2,7 @@
 
 Autocast keeps one *cast* of each trainable weight until its block ends. The cache cannot be emptied or
 switched off, since a weight that is used twice would then have its gradients summed in another type. So the
-casts become state, which can leave the device while the cache still refers to it.
+casts become state, which can leave the device while the cache still refers to them.
 """
 
 import weakref
@@ -22,7 +22,7 @@ class _Found(Exception):
 
 
 class _Spy(Tensor):
-    """As an operand of a product, it is shown the other operand as autocast has cast it."""
+    """A dummy operand of a matrix product. It raises `_Found` with the other operand's cast."""
 
     __torch_function__ = private.no_torch_function
 
@@ -49,7 +49,9 @@ class Casts:
         self._state.adopt([cast], _core.Kind.SAVED)
 
     def adopt_saved(self, cast: Any) -> None:
-        """For a cast that a call is saving. Autocast is off inside a call that it has cast for."""
+        """Adopts a cast that autograd is saving, if it is the one in autocast's cache. Autocast switches
+        itself off inside a call whose operands it has cast, which is how such a cast is recognised.
+        """
         is_inside_autocast = torch.is_autocast_cache_enabled() and not torch.is_autocast_enabled(
             cast.device.type
         )
@@ -57,7 +59,7 @@ class Casts:
             self._adopt(weight, cast)
 
     def adopt_unsaved(self, weights: Iterable[Any]) -> None:
-        """Finds the casts that our hooks were not given, as under a checkpoint or `no_grad`."""
+        """Adopts the casts that our saved-tensor hooks did not see, as under a checkpoint or `no_grad`."""
         if not torch.is_autocast_cache_enabled() or not private.are_hooks_enabled():
             return
         for weight in filter(self._may_be_cached, weights):
@@ -67,7 +69,9 @@ class Casts:
 
 
 def _cached(weight: Tensor) -> Tensor:
-    """The product never runs. Hooks of its own keep what it would save from a checkpoint's hooks."""
+    """Returns autocast's cast of the weight, or else the weight, by starting a product that `_Spy` aborts.
+    The dummy hooks keep an enclosing checkpoint from seeing what the product saves.
+    """
     spy = private.wrapper_like(_Spy, torch.empty(0, 0, dtype=torch.uint8, device="meta"), weight.device)
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda saved: None, lambda _: weight):

@@ -1,4 +1,4 @@
-"""A budget's deferred layers: begins them, settles them, and asks the engine for the room that they need."""
+"""Defers a budget's large linear layers, runs them whole or in chunks, and has the engine make room."""
 
 import contextlib
 import itertools
@@ -27,7 +27,7 @@ from .memory import is_plain
 
 
 class Chunker:
-    """It is their `Owner`. The tape tells it of each product."""
+    """The `Owner` (_rewrites/owner.py) of a budget's deferred tensors. The tape reports products to it."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Chunker:
         record: Callable[[Any, Any, Any], Any],
         obstacles: Sequence[Callable[[], object]],
     ) -> None:
-        """`record` runs a call as the program's own. While an obstacle is true, nothing is deferred."""
+        """`record` runs a call through the tape. Nothing is deferred while any obstacle returns true."""
         self._buffers, self._swapper, self._memory = buffers, buffers.swapper, buffers.memory
         self._step, self._record, self._obstacles = step, record, obstacles
         self.policy = Policy(self._swapper, buffers.budget, exact if self._memory.usage else True)
@@ -45,7 +45,7 @@ class Chunker:
         self.has_deferred = False  # in this step or the last
         self._serials = itertools.count()
         self._approximations: dict[str, None] = {}  # of this step
-        self.is_running_call = False  # one that was postponed
+        self.is_running_call = False  # while `run` is making a postponed call
         self._changes, self._has_warned = 0, False
         self._groups, self._sources = weakref.WeakSet[Group](), weakref.WeakSet[Source]()
         self._stop_watching_updates: Callable[[], object] | None = None
@@ -55,7 +55,7 @@ class Chunker:
         self.policy.begin_step()
 
     def end_step(self) -> tuple[str, ...]:
-        """Returns its approximations."""
+        """Returns a description of each approximation that the step made."""
         self._changes += 1
         self.has_deferred = self.policy.end_step()
         return tuple(self._approximations)
@@ -67,7 +67,7 @@ class Chunker:
     def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Returns a product's deferred result, or None if the call is to run."""
         layer = None if self.is_running_call else as_linear(function.__name__, args, kwargs)
-        if not layer or isinstance(layer.x, nn.Parameter):  # two weights make a weight, as in merging LoRA
+        if not layer or isinstance(layer.x, nn.Parameter):  # a product of weights, as in merging LoRA
             return None
         if self._is_obstructed() or not (layers := self.policy.to_defer(layer)):
             return None
@@ -87,13 +87,15 @@ class Chunker:
         return result
 
     def _is_obstructed(self) -> bool:
-        """Backward computes gradients, which must be ordinary tensors, unless it runs a checkpoint again."""
+        """Whether deferring is ruled out now. In backward it is, since gradients must be ordinary tensors,
+        except while a checkpoint runs its layers again.
+        """
         node = None if self.policy.is_repeating else private.running_node()
         is_in_backward = node and not (torch.is_grad_enabled() and "Checkpoint" in node.name())
         return is_in_backward or any(each() for each in self._obstacles)
 
     def may_defer(self, states: list[State]) -> bool:
-        """A checkpoint runs twice, so in one a tensor from outside it has to act the same both times."""
+        """A checkpoint runs twice and must act alike, so it cannot extend a tensor deferred outside it."""
         hooks = private.current_hooks()
         is_elsewhere = any(state.group.hooks != hooks for state in states) and not _are_ours(hooks)
         is_ours = all(state.group.owner is self for state in states)
@@ -118,7 +120,7 @@ class Chunker:
         return True
 
     def make_ordinary(self) -> None:
-        """Deferred tensors that have room become ordinary ones, while the weights are still the same."""
+        """Computes the deferred tensors that fit whole. Call it before the weights that they read change."""
         with private.without_modes():
             for group in list(self._groups):
                 if any(call() for call in group.calls):
@@ -126,7 +128,7 @@ class Chunker:
 
     @uninterrupted
     def _watch_updates(self) -> None:
-        """An update may come after the step's block, so this stays until the budget is closed."""
+        """Hooks all optimizers until the budget is closed, since an update may follow the step's block."""
         method, updates = weakref.WeakMethod(self._before_update), Subscription()
         updates.add_updates(None, lambda update: (alive := method()) and alive(update))
         self._stop_watching_updates = weakref.finalize(self, uninterrupted(updates.cancel))
@@ -139,7 +141,9 @@ class Chunker:
         )
 
     def before_write(self, targets: Iterable[Any]) -> None:
-        """Deferred tensors that would read them become ordinary, or else get copies if there is room."""
+        """Protects the deferred tensors that read `targets`, which are about to be written. Those that fit
+        are computed now. The others get a copy of the operand, if there is room for one.
+        """
         if not self._sources:
             return
         with private.without_modes():
@@ -173,7 +177,7 @@ class Chunker:
             )
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The tape sees the call, so that plans can recompute its results."""
+        """Makes a postponed call. In forward it goes through the tape, so that plans can recompute it."""
         if not self._step.is_in_forward() or not self._step.is_here():
             return function(*args, **kwargs)
         try:
@@ -183,7 +187,7 @@ class Chunker:
             self.is_running_call = False
 
     def expect(self, coming: int) -> None:
-        """Makes room before a large call, if the step has no plan that does."""
+        """Makes room for `coming` bytes before a large call, unless the step's plan already does."""
         if coming > self.policy.budget // 64 and self._step.is_here():
             self._swapper.expect_growth(coming)
 
@@ -200,7 +204,7 @@ class Chunker:
         self.fetch(())
 
     def require_room(self, call: str, nbytes: int) -> None:
-        """Between steps a budget limits nothing."""
+        """Raises `BudgetError` unless `nbytes` fit at once. Outside a step there is no limit."""
         if self._step.is_here() and not self.policy.has_room(Need(nbytes)):
             raise self.refusal(call, "reads all of", nbytes)
         self.expect(nbytes)
@@ -219,7 +223,9 @@ class Chunker:
         return bool(value.device == self.device or (value.is_cpu and not value.ndim))
 
     def wants_copy(self, operand: Tensor) -> bool:
-        """FSDP2 frees the weights of a layer that is a unit by itself before the loss reads its result."""
+        """Whether a deferred call copies this operand. Small tensors are copied. Weights are only if FSDP2
+        shards the linear layer by itself, since it then frees them before the loss reads the layer's result.
+        """
         if not isinstance(operand if (base := private.base_of(operand)) is None else base, nn.Parameter):
             return operand.nbytes <= self.policy.budget // 16
         module, fsdp = self._step.running_module(), sys.modules.get("torch.distributed.fsdp")

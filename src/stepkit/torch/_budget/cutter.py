@@ -33,10 +33,10 @@ class GraphCutter:
         exact: bool | None,
         seeing_products: Callable[[], contextlib.AbstractContextManager[object]],
     ) -> None:
-        """In the block that `seeing_products` gives, wide layers may run in chunks."""
+        """`seeing_products()` gives a context manager inside which wide linear layers may run in chunks."""
         self._state, self._step, self._exact, self.seeing_products = state, step, exact, seeing_products
         self._has_warned = self._has_run_parts = False
-        self.uncut_bytes = 0  # the need of a graph that did not fit, and was compiled whole all the same
+        self.uncut_bytes = 0  # the need of a graph that did not fit, but that `exact=True` kept whole
 
     def begin_step(self) -> None:
         self._has_run_parts = False
@@ -44,7 +44,7 @@ class GraphCutter:
         compiler.graph_listeners.append(self._compile)
 
     def end_step(self) -> tuple[str, ...]:
-        """Returns its approximations."""
+        """Returns a description of each approximation that the step made."""
         if getattr(_this_thread, "cutter", None) is self:
             _this_thread.cutter = None
             compiler.graph_listeners.remove(self._compile)
@@ -67,7 +67,9 @@ class GraphCutter:
         return self._build(backend, room, graph, fakes, is_too_large=True)
 
     def _need_of(self, graph: fx.GraphModule, inputs: Sequence[Any], fakes: Sequence[Any]) -> int:
-        """With no backward pass, weights that have no room are read where they are. That is only slower."""
+        """The bytes that the graph needs at once. In inference, unless `exact=False`, movable weights count
+        for at most half of the budget: the rest can be read from the host, which is only slower.
+        """
         need = graphs.needed(graph, fakes)
         if self._exact is False or graphs.has_backward(fakes):
             return need
@@ -82,7 +84,7 @@ class GraphCutter:
         inputs: Sequence[Any],
         is_too_large: bool = False,
     ) -> Callable[..., Any]:
-        """A part that is still too large is cut again. With no blocks left to cut at, it is not compiled."""
+        """Compiles a graph that fits `room`, and cuts a larger one. What cannot be cut runs uncompiled."""
         if not is_too_large and (graphs.most_needed(graph) <= room or graphs.needed(graph, inputs) <= room):
             with compiler.own_compilation():
                 return functools.partial(_run_part, backend(graph, inputs), True)

@@ -22,12 +22,12 @@ _OTHER_MODELS = "weights and gradients of models that are not in model="
 _OTHER_OPTIMIZERS = "state of optimizers that are not in optimizer="
 _NEW_STATE = "optimizer state that was made outside `step`, and cannot be swapped until the next one"
 
-# A role, the maker's name, its layer, its tensor's type and shape, and the bytes.
+# The role, the name of the call or node that made it, its layer, its type and shape, and its bytes.
 Temporary = tuple[_core.TemporaryRole, str, int, str, int]
 
 
 class Given(NamedTuple):
-    """What the program has passed already, and so must not be advised to."""
+    """The arguments that the program has already passed, which the advice must not suggest."""
 
     model: bool
     optimizer: bool
@@ -60,10 +60,10 @@ class Diagnosis:
         self._given, self._optimizers = given, optimizers
         self._state = accounting.state
         self._lasting: list[advice.LastingTensor] = []
-        self._searched_for = 0  # the bytes that the last search for those had to explain
+        self._searched_for = 0  # the unexplained bytes at the last search for lasting tensors
 
     def _lasting_tensors(self, unexplained: int) -> list[advice.LastingTensor]:
-        """The search is slow, so it is repeated only when the bytes have changed."""
+        """Lasting tensors that could explain the bytes. The slow search reruns if those change by 25%."""
         if abs(unexplained - self._searched_for) > unexplained // 4:
             self._searched_for = unexplained
             self._lasting = advice.largest_lasting(self._accounting.lasting_bytes)
@@ -142,7 +142,7 @@ class Diagnosis:
         if phase == "before forward" and not temporaries:
             known = sum(map(total, (_Kind.WEIGHTS, _Kind.GRADIENTS, _Kind.OPTIMIZER)))
             temporaries = [(_Role.EARLIER, "", 0, "", needed - known)]
-        # A result that the accounting has noted too has a better name there.
+        # Leave out the temporaries that are also in `notes`, which describes them better.
         listed = {(each.tensor, each.size) for each in notes}
         named, lasting = self._named((each for each in temporaries if each[3:] not in listed), names, needed)
         lasting = sorted({*lasting, *sliced}, reverse=True)

@@ -13,7 +13,7 @@ _COPIES = 2
 
 class LargestProduct(NamedTuple):
     nbytes: int = 0
-    module: str = ""  # whose code made the call
+    module: str = ""  # the name of the Python module that made the call
 
 
 def calling_module() -> str:
@@ -24,7 +24,7 @@ def calling_module() -> str:
 
 
 def bytes_for(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """0 if the arguments are not understood."""
+    """The estimate for a call of the function `name`; 0 if the arguments are not understood."""
     tensors = [each for each in args if isinstance(each, Tensor) and not each.is_nested and each.ndim >= 2]
     if len(tensors) < 2:
         return 0
@@ -32,7 +32,7 @@ def bytes_for(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     if name == "linear":
         elements = first.shape[:-1].numel() * len(second)
     elif "attention" in name:
-        # On the CPU, dropout rules out the kernel that does without the matrix of weights.
+        # On the CPU, dropout rules out the fused kernel, so the whole matrix of attention weights is made.
         has_weights = first.is_cpu and (
             kwargs.get("dropout_p") or any(isinstance(p, float) and p for p in args[4:5])
         )

@@ -25,8 +25,8 @@ from .loading import PARTS_BEFORE_FIRST_STEP, unless_compiling
 from .memory import State
 from .stored import extras_of, unwrapped
 
-# A weight under one part in this many stays where it arrives. DDP may yet hold it in place, and on the host
-# it would then be slow for good.
+# A weight smaller than the budget divided by this is not given to the engine as it loads. DDP may later hold
+# it in place, and if it were on the host then, it would stay there and be slow.
 _PARTS_OF_SMALL_WEIGHT = 1024
 
 
@@ -75,27 +75,29 @@ class GpuLoading:
         state.swapper.before_update(0, 0)
 
     def _state_for(self, location: object) -> State | None:
-        """For a loader's `device`, which may be a GPU's number."""
+        """The state on the GPU that a loader's `device` names, perhaps by number; None for other devices."""
         name = f"cuda:{location}" if isinstance(location, int) else str(location)
         return self._state_on(torch.device(name)) if name.startswith("cuda") and not self._is_closed else None
 
     @staticmethod
     def _leave_on_host(state: State, loaded: Tensor) -> bool:
-        """Once the GPU has had its share, makes a tensor of the CPU's the GPU's without moving it there."""
+        """Once the GPU's share for loading is full, turns a CPU tensor into a GPU tensor whose memory is a
+        host copy. Returns whether the tensor is now the engine's.
+        """
         usage = state.memory.usage
         if usage and usage()[0] + loaded.nbytes > state.budget // PARTS_BEFORE_FIRST_STEP:
             state.take_from_cpu([loaded], _core.Kind.WEIGHTS)
         return state.knows(loaded)
 
     def _restore(self, storage: UntypedStorage, location: str) -> UntypedStorage | None:
-        """For `torch.load`, which holds each storage until it returns."""
+        """Places a storage for `torch.load`, which holds all until it returns. None leaves it to PyTorch."""
         if not (state := self._state_for(location)):
             return None
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         return whole.untyped_storage() if self._leave_on_host(state, whole) else None
 
     def _replace(self, module: str, name: str, instead: Callable[..., Any]) -> None:
-        """Until `close`, calls of a library's function go to `instead`, with that function first."""
+        """Until `close`, calls of `module.name` go to `instead`, whose first argument is the original."""
 
         def patch() -> None:
             if not (found := getattr(sys.modules[module], name, None)):
@@ -128,8 +130,8 @@ class GpuLoading:
 
     @staticmethod
     def _skip_warm_up(found: Any, *args: Any, **kwargs: Any) -> None:
-        """With a `device_map`, a library first allocates the model's size on the GPU, to warm the allocator
-        up. Then transformers' threads would copy weights there faster than the engine could move them out.
+        """Skips the warm-up in which a library given a `device_map` allocates the model's size on the GPU.
+        Also turns off transformers' loading threads, which copy weights in faster than they can be evicted.
         """
         if torch.cuda.is_available():
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"

@@ -22,11 +22,11 @@ _LATEST_POLLED, _OLDER_POLLED = 16, 4
 
 @dataclass
 class _Watch:
-    view: _core.KeptView | None  # None once it would keep memory that the plain run frees
+    view: _core.KeptView | None  # None once orphaned, when it would keep memory that the plain run frees
 
 
 class GraphReader:
-    """It takes the place of `SavedTensorHooks`. A node's hook keeps the views of what that node has saved."""
+    """Replaces `SavedTensorHooks`. Each node gets a hook, which owns the views of what the node saved."""
 
     def __init__(self) -> None:
         self._step: _core.Step | None = None
@@ -43,7 +43,7 @@ class GraphReader:
         self._step, self._first_node, self._read, self._hooks = step, private.next_node_number(), set(), []
 
     def _new_nodes(self, values: object) -> list[Any]:
-        """In the order in which they were made."""
+        """The step's nodes below `values` that have not been read yet, in the order they were made."""
         found, waiting = (
             {},
             [private.node_of(each) for each in tensors_in(values) if isinstance(each, Tensor)],
@@ -58,7 +58,9 @@ class GraphReader:
         return [found[number] for number in sorted(found)]
 
     def _kept_by(self, node: Any) -> Iterator[Tensor]:
-        """A view keeps its base alive, so the base is no sign that the program holds the memory."""
+        """The node's saved tensors and their bases. A base is included because its view keeps it alive, so it
+        must not be taken for a sign that the program holds the memory.
+        """
         for tensor in private.kept_by(node):
             if type(tensor) is Tensor and is_plain(tensor):
                 yield tensor
@@ -67,7 +69,7 @@ class GraphReader:
 
     def _read_below(self, values: object) -> None:
         assert self._step
-        if not private.backward_conditions()[0]:  # the compiler would trace the hooks
+        if not private.backward_conditions()[0]:  # compiled autograd would trace the hooks
             while self._hooks:
                 self._hooks.pop().remove()
             return
@@ -87,7 +89,9 @@ class GraphReader:
             self._hooks.append(node.register_prehook(_core.outside_compiler(hook)))
 
     def _drop_orphans(self) -> None:
-        """Nothing reports them, so the latest views are polled every time, and the others in turn."""
+        """Drops the views of tensors that autograd has freed or the program has given other data. No event
+        reports either, so the latest views are polled every time, and the older ones in turn.
+        """
 
         def stays(key: int) -> bool:
             if (watch := self._views.get(key)) and watch.view and watch.view.is_orphaned():

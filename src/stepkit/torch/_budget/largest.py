@@ -10,7 +10,7 @@ from .._compat import private
 from .modules import StepParts
 
 _MOST_KEPT = 12
-# An output layer is this many times wider than its input, and has this many classes. No hidden layer is.
+# A linear layer is taken to make logits if it widens its input this many times, to this many classes or more.
 _LOGIT_WIDENING, _FEWEST_LOGITS = 8, 1000
 
 
@@ -22,11 +22,11 @@ class Note(NamedTuple):
     layer: int
     storage: "weakref.ref[UntypedStorage] | None"  # None for a weight
     is_logits: bool = False
-    whole: "weakref.ref[Tensor] | None" = None  # if it is a slice, as a batch may be of a data set
+    whole: "weakref.ref[Tensor] | None" = None  # the base of a slice, such as a batch's data set
 
 
 class LargestTensors:
-    """The largest few that a step has been seen to make; of equal ones, the latest. It keeps none alive."""
+    """The few largest tensors seen in a step, with ties going to the latest. It keeps none of them alive."""
 
     def __init__(self, least: int) -> None:
         """Tensors under `least` bytes could not explain a refusal, and are not worth the time."""
@@ -85,6 +85,8 @@ class LargestTensors:
             self.weight = Note(weight.nbytes, StepParts.describe_tensor(weight), weight.dtype, role, 0, None)
 
     def at(self, layer: int) -> list[Note]:
-        """Those that are alive. Backward makes a gradient for each of a layer's, even if that has gone."""
+        """The notes of live tensors, of the largest weight, and of all of `layer`'s tensors. Those last count
+        even when freed, because backward makes a gradient for each.
+        """
         notes = [n for n in self.notes if (n.storage and n.storage() is not None) or n.layer == layer]
         return [*notes, *filter(None, [self.weight])]

@@ -19,17 +19,17 @@ from .._compat import loaders, private
 from .._compat.events import Subscription
 from .memory import is_plain
 
-# What is loaded may never become movable, as a checkpoint that the script keeps does not. So before the first
-# step, only one part in this many of the budget is filled with ordinary memory.
+# Before the first step, ordinary memory may fill only the budget divided by this. What is loaded may never
+# become movable: a checkpoint that the script keeps is one example.
 PARTS_BEFORE_FIRST_STEP = 4
-# Later, one part in this many is left for the tensors that are too small for the file.
+# After that, the budget divided by this is left free for tensors that are too small for the spill file.
 _PARTS_FOR_SMALL_TENSORS = 16
-# Mapped pages may fill one part in this many before they are dropped.
+# The spill file's resident pages may fill the budget divided by this before they are dropped.
 _PARTS_FOR_PAGES = 32
 
 
 def unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
-    """The compiler traces a module's registration hooks when a forward pass assigns to a buffer."""
+    """Makes a registration hook do nothing while the compiler traces it, as when forward sets a buffer."""
 
     def call(*given: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -40,7 +40,7 @@ def unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 def _drop_pages(file: UntypedStorage, data: int, nbytes: int) -> None:
-    """The reference to `file` keeps the memory mapped until then."""
+    """`file` is an argument only so that the finalizer keeps the memory mapped until this has run."""
     _core.drop_unwritten_pages(data, nbytes)
 
 
@@ -50,7 +50,7 @@ class CpuLoading:
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
         self._mapped = weakref.WeakSet[UntypedStorage]()
-        self._slices = weakref.WeakKeyDictionary[UntypedStorage, int]()  # of those, with their addresses
+        self._slices = weakref.WeakKeyDictionary[UntypedStorage, int]()  # of mapped files, with addresses
         self._checkpoints: list[weakref.finalize[Any, Any]] = []
         self._events = Subscription()
         self._events.add_listener(loaders.MAPPED_FILE, self._watch)
@@ -59,7 +59,7 @@ class CpuLoading:
         # A script may build a model before a step has ended, as after a trial call of another model.
         building = unless_compiling(lambda *given: None if is_in_model() else self.resume())
         self._events.add_handle(register_module_parameter_registration_hook(building))
-        # From then on the budget is the GPU's.
+        # Once CUDA starts, the budget applies to the GPU, so CPU tensors stop overflowing.
         private.when_cuda_starts(self._overflow.close)
         self.resume()
 
@@ -70,7 +70,7 @@ class CpuLoading:
             self._checkpoints.append(weakref.finalize(file, self._overflow.watch_mapping, file.data_ptr(), 0))
 
     def _note_slice(self, part: object, file: UntypedStorage) -> None:
-        """A tensor that is converted as it is loaded dies at once, but the whole file stays mapped."""
+        """Drops a slice's pages when it dies. A tensor converted on loading dies long before its file."""
         if isinstance(part, UntypedStorage) and file in self._mapped:
             weakref.finalize(part, _drop_pages, file, part.data_ptr(), part.nbytes()).atexit = False
             self._slices[part] = part.data_ptr()
@@ -94,7 +94,7 @@ class CpuLoading:
                         each.data = each.detach().clone()
 
     def pause(self) -> None:
-        """For a step, in which mapped weights count, and drop their pages when they move."""
+        """Stops overflowing, for a step. There mapped weights count, and eviction drops their pages."""
         self._overflow.set_limit(None)
         self._is_paused, self._limit = True, self._budget - self._budget // _PARTS_FOR_SMALL_TENSORS
         while self._checkpoints:

@@ -1,11 +1,11 @@
 """Replays of random calls on the CPU. They leave the program's generator alone, which other threads may use.
 
 On the CPU, drawing a mask takes many times longer than the rest of dropout, and PyTorch saves it with a whole
-float for each element. So the tape packs the mask into bits (csrc/cpu/masks.h). Those give the mask back, and
-stand in for the draw when its call is replayed.
+float for each element. So the tape packs the mask into bits (csrc/cpu/masks.h). The bits can restore the
+mask, and they replace the draw when its call is replayed.
 
-The draw is inside PyTorch's own functions, where only a dispatch mode can reach it. Those here are no
-subclasses of `TorchDispatchMode`, since those import the compiler, which takes seconds and much memory.
+The draw is inside PyTorch's own functions, where only a dispatch mode can reach it. The modes here do not
+subclass `TorchDispatchMode`, because that imports the compiler, which takes seconds and much memory.
 """
 
 import functools
@@ -23,7 +23,7 @@ _INTEGERS = {2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
 def _run_unseen(func: Any, args: Any, kwargs: Any) -> Any:
-    """The program's own dispatch modes are to see nothing of a replay."""
+    """Runs an operator of a replay, hidden from the program's own dispatch modes."""
     with private.without_transforms():
         return func(*args, **(kwargs or {}))
 
@@ -48,7 +48,7 @@ class OwnGenerator:
 
 
 class MaskFinder(OwnGenerator):
-    """The same for a call's trial. It tells which saved tensor, if any, is the call's only draw."""
+    """`OwnGenerator` for a call's trial replay. It also finds which saved tensor is the call's only draw."""
 
     def __init__(self, state: Tensor) -> None:
         super().__init__(state)
@@ -71,7 +71,7 @@ class MaskFinder(OwnGenerator):
 
     @property
     def position(self) -> int:
-        """Among the tensors that the call saves; -1 if it has no mask."""
+        """The mask's index among the tensors that the call saves; -1 unless a mask is its only draw."""
         return self._position if len(self._draws) == 1 else -1
 
 
@@ -102,7 +102,7 @@ def new_bytes(count: int) -> Tensor:
 
 
 def unpack_mask(packed: Tensor, nbytes: int, element_bytes: int, value: int) -> Tensor:
-    """The function of a mask's own recipe."""
+    """Rebuilds a mask from its bits. A replay calls this when only the mask is to be recomputed."""
     mask = new_bytes(nbytes)
     _core.unpack_mask(packed.data_ptr(), nbytes, element_bytes, value, mask.data_ptr())
     return mask

@@ -1,8 +1,8 @@
 """PyTorch's memory on one device, and the state in it that the engine may move.
 
-*State* is weights, large buffers, gradients and optimizer state. Such a tensor is never without its values:
-off the device its storage has its host copy, a mapped file or pinned memory that PyTorch takes for the GPU's.
-So the hooks that fetch it decide only how fast it is.
+*State* is weights, large buffers, gradients and optimizer state. Such a tensor always has its values: once
+evicted, its storage points at the host copy, which is a mapped file, or pinned memory that PyTorch treats as
+the GPU's. So the hooks that fetch state affect only speed.
 """
 
 import gc
@@ -25,7 +25,7 @@ from .._compat import patches, private
 from .._compat.list_writes import announce_list_writes
 from .stored import is_wrapper
 
-# Garbage is left alone unless it could fill one part in this many of the budget.
+# Garbage is collected only once unmovable memory has grown by the budget divided by this.
 _PARTS_FOR_GARBAGE = 16
 _UNCOUNTED = {
     "native": "allocator, with its cache switched off (PYTORCH_NO_CUDA_MEMORY_CACHING),",
@@ -39,7 +39,7 @@ class _Mark:
 
 
 class TorchMemory:
-    """A `stepkit.swap._swapping.Backend`, which also answers the native records' questions."""
+    """A `stepkit.swap._swapping.Backend`, which also serves the native records of storages."""
 
     out_of_memory = torch.OutOfMemoryError
     announce_list_writes = staticmethod(announce_list_writes)
@@ -54,7 +54,7 @@ class TorchMemory:
         self.usage: Callable[[], tuple[int, int, int, int]] | None = (
             self._usage if index != CPU or counts_cpu else None
         )
-        # A step asks for these two at every call and saved tensor, so they run no Python.
+        # A step calls `stream` and `is_capturing` at every call and saved tensor, so neither runs Python.
         self.stream: Callable[[], int] = int
         self.is_capturing: Callable[[], bool] = bool
         if index != CPU and torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -65,21 +65,22 @@ class TorchMemory:
         self.only_measures = (
             only_measures  # nothing is moved or refused, as under `stepkit run` with no budget
         )
-        # Each object stands for one C++ reference that never keeps an address, to the tensor of its account.
+        # By tensor handle: the C++ references to that tensor that never keep its address. Each entry is an
+        # object whose lifetime is that of one such reference.
         self._references = _core.Ledger()
         self._cached = _core.Ledger()  # autocast's casts
-        self.script_modules: Counter[int] = Counter()  # that own each weight, by the weight's id
+        self.script_modules: Counter[int] = Counter()  # by a weight's id: how many ScriptModules own it
 
     def allocate(self, nbytes: int) -> UntypedStorage:
         return UntypedStorage(nbytes, device=self.device)  # type: ignore[no-untyped-call]
 
     def count(self, storage: UntypedStorage) -> None:
-        """Makes sure that the count has a storage, which may be older than the allocator."""
+        """Adds a storage to the CPU's count, which misses those made before stepkit's allocator was on."""
         if self.watch:
             _core.count_storage(storage, storage.data_ptr(), storage.nbytes())
 
     def checksum(self, storage: UntypedStorage) -> Tensor:
-        """One number on the CPU. On a GPU it has one for each piece of the memory, and is not waited for."""
+        """One number on the CPU. On a GPU, one for each piece of the memory, computed asynchronously."""
         data, nbytes = storage.data_ptr(), storage.nbytes()
         if self.index == CPU or storage.device != self.device or not nbytes:
             return torch.tensor(_core.checksum(data, nbytes) - 2**63, device="cpu")
@@ -111,12 +112,14 @@ class TorchMemory:
         self._references.enter(view, 1, private.tensor_handle_of(base))
 
     def note_cached(self, cast: Tensor) -> None:
-        """Autocast's cache refers to it, and nothing else does once the cache has let go."""
+        """Counts the reference from autocast's cache, for as long as the cast lives. Nothing else refers to a
+        cast once the cache has dropped it.
+        """
         self._cached.enter(cast, 1, 0)
         self._references.enter(cast, 1, private.tensor_handle_of(cast))
 
     def note_accumulator(self, node: Any) -> None:
-        """A leaf that is frozen or converted forgets its accumulator, which still refers to the leaf.
+        """Counts an accumulator's reference to its leaf, which outlasts freezing or converting the leaf.
 
         Nodes have no weak references, so a mark in the node's metadata shows for how long it lives.
         """
@@ -126,7 +129,7 @@ class TorchMemory:
     @staticmethod
     @uninterrupted
     def other_threads() -> list[tuple[int | None, int | None]]:
-        """An interrupt inside `enumerate` could leave its lock held, and then no thread could start."""
+        """Uninterrupted, since Ctrl-C in `enumerate` could leave its lock held and block new threads."""
         own = threading.get_native_id()
         return [
             (each.native_id, each.ident)
@@ -135,11 +138,11 @@ class TorchMemory:
         ]
 
     def is_on_host(self, tensor: Tensor) -> bool:
-        """Whether it would have to cross to this device."""
+        """Whether the tensor is on the CPU while this device is a GPU."""
         return self.index != CPU and tensor.is_cpu
 
     def is_ignored(self) -> bool:
-        """Whether what runs now is only being recorded for later, and so is no part of the step."""
+        """Whether calls are only being traced or captured for later, and so are no part of the step."""
         return private.is_tracing() or (self.only_measures and self.is_capturing())
 
     def refuse_capture(self) -> None:
@@ -155,7 +158,7 @@ class TorchMemory:
             whole.record_stream(torch.cuda.current_stream(self.device))
 
     def read_capacity(self) -> None:
-        """It asks the driver, so it is done once a step."""
+        """Finds how much of the GPU this process can use. That asks the driver, so it is done once a step."""
         if self.device.type != "cuda":
             return
         if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -190,7 +193,7 @@ class TorchMemory:
 
 
 def failed_request(error: object) -> int:
-    """The bytes that an out-of-memory error was about, which only its message has; 0 if it does not say."""
+    """The size of the allocation that failed, parsed from an out-of-memory error's message; or 0."""
     if isinstance(error, torch.OutOfMemoryError) and (
         match := re.search(r"Tried to allocate (\d+(?:\.\d+)? (?:bytes|[KMGT]iB))", str(error))
     ):
@@ -199,7 +202,7 @@ def failed_request(error: object) -> int:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """The tensors that `torch.func` passes around have no memory of their own."""
+    """Whether it is a dense tensor with memory of its own, which `torch.func`'s wrappers lack."""
     is_dense = (
         tensor.layout is torch.strided
         and private.has_storage(tensor)
@@ -239,11 +242,11 @@ class State(_core.State):
             self._other_after_collection = self._other_bytes()
 
     def is_unmovable(self, tensor: Tensor) -> bool:
-        """For a tensor that the program refers to."""
+        """Whether a tensor that the program refers to has memory that the engine cannot evict."""
         return self.is_held(tensor) if self.knows(tensor) else not is_wrapper(tensor) and is_plain(tensor)
 
     def take_from_cpu(self, tensors: Iterable[Any], kind: _core.Kind) -> None:
-        """Makes them the GPU's tensors, pointing at host copies, without using any of its memory."""
+        """Turns CPU tensors into GPU tensors that point at host copies, and so use no GPU memory."""
         by_storage: dict[int, list[Tensor]] = {}
         for tensor in tensors:
             if _can_be_state(tensor) and self.memory.is_on_host(tensor):

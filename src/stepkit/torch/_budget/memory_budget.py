@@ -22,12 +22,12 @@ class MemoryBudget(Budget):
     Put `with budget:` around forward and backward, or around a whole update. Weights, gradients, optimizer
     state, saved tensors and temporaries all count. Each saved tensor is kept, swapped or recomputed,
     whichever the plan finds quickest. On a GPU tensors are swapped to pinned host memory. On the CPU they go
-    to a file in `spill_dir`; there it calls `use_virtual_memory()`, and older tensors count once it has seen
-    them.
+    to a file in `spill_dir`, and the budget calls `use_virtual_memory()`. Tensors made before that call count
+    once the budget has seen them.
 
     With `model`, its weights and gradients move too, and with `optimizer` its state. Each may be a list.
-    They stay readable and writable throughout. With `device="cuda"`, a model that is on the CPU becomes the
-    GPU's at once, without ever being there whole.
+    These tensors stay readable and writable throughout. With `device="cuda"`, a model on the CPU becomes a
+    GPU model at once, without ever being on the GPU whole.
 
     A linear layer whose result is too large, such as a language model's logits, runs in chunks of rows with
     all that follows it. That changes the last bits, so by default it is done only where the step would be
@@ -39,7 +39,7 @@ class MemoryBudget(Budget):
     `host_budget` the copies on the host.
 
     A step that cannot fit raises `BudgetError`, at the latest when the next step starts. A first or new kind
-    of step that could fit may still pass the budget by what one call allocates, which the report's
+    of step that could fit may still exceed the budget by what one call allocates, which the report's
     `overshoot_bytes` gives.
     """
 

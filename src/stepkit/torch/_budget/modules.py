@@ -13,7 +13,7 @@ from .._compat.members import all_modules, all_parameters
 from .._compat.modes import FUSED_LAYERS
 from .stored import extras_of
 
-# Each keeps its own copies or shards of the weights.
+# Wrappers that keep their own copies or shards of the weights: the Python module, class name and label.
 _WRAPPERS = (
     ("torch.nn.parallel", "DataParallel", "DataParallel"),
     ("torch.distributed.fsdp", "FullyShardedDataParallel", "FullyShardedDataParallel (FSDP)"),
@@ -40,7 +40,7 @@ def held_by_ddp(module: nn.Module) -> list[Tensor]:
 
 
 def wrapper_refusal(caller: str, module: nn.Module) -> str | None:
-    """None unless the module itself is a wrapper."""
+    """The error message if the module itself is one of `_WRAPPERS`; otherwise None."""
     name = next((text for kind, text in _wrappers().items() if isinstance(module, kind)), None)
     return name and (
         f"{caller}: model= cannot be used with {name}, which manages the weights' memory itself. "
@@ -84,24 +84,24 @@ class StepParts:
 
     @staticmethod
     def is_ordinary_type(kind: type[nn.Module]) -> bool:
-        """False if one of this file's functions may single such a module out."""
+        """False if a function in this file may treat modules of this class specially."""
         unusual = *FUSED_LAYERS, *_CONTAINERS, *_wrappers(), nn.parallel.DistributedDataParallel
         return not issubclass(kind, unusual) and not private.is_compiled_type(kind)
 
     @staticmethod
     def must_run_unseen(module: nn.Module) -> bool:
-        """Whether a torch function mode would change its kernels."""
+        """Whether the tape must be off for the module, since a torch function mode changes its kernels."""
         return (isinstance(module, FUSED_LAYERS) and not module.training) or private.is_compiled(module)
 
     @staticmethod
     def describe_tensor(tensor: Any) -> str:
-        """It also takes a node's metadata."""
+        """The type and shape of a tensor, or of the metadata that a node has for a gradient."""
         is_nested = getattr(tensor, "is_nested", False) or getattr(tensor, "is_nested_tensor", False)
         return f"{str(tensor.dtype).removeprefix('torch.')} {'nested' if is_nested else list(tensor.shape)}"
 
     @staticmethod
     def describe_node(node: Any) -> tuple[str, str]:
-        """Its name, and the largest gradient that it takes or makes."""
+        """The node's name, and a description of the largest gradient that it takes or makes."""
         largest = max(private.gradient_layouts(node), key=lambda each: math.prod(each.shape), default=None)
         return type(node).__name__, StepParts.describe_tensor(largest) if largest else ""
 

@@ -1,4 +1,4 @@
-"""Turns the tape on and off as a step goes, and does its rare work. See csrc/torch/tape.h."""
+"""Turns the tape on and off as a step goes, and does its rare or slow work. See csrc/torch/tape.h."""
 
 import contextlib
 import functools
@@ -40,8 +40,8 @@ class TapeParts(NamedTuple):
 
 
 class Recomputer:
-    """The mode is on until a step's update. A step that follows an earlier one has it only if the engine
-    wants its calls or still may, or if layers are being deferred.
+    """Owns the tape and the torch function mode that feeds it. The mode is on until a step's update. In a
+    followed step it is on only if the engine wants the calls or still may, or if layers are being deferred.
     """
 
     complete = staticmethod(roles.complete)
@@ -90,7 +90,7 @@ class Recomputer:
             self._swapper.forget_plans()
 
     def start(self) -> None:
-        """Comes once the engine's step has begun."""
+        """Call it after the engine's step has begun; `begin_step` comes before that."""
         self.chunker.begin_step()
         self.cutter.begin_step()
         self._patches.add_patches(*patches.FUSED_ATTENTION, patches.CHECKPOINT, *compiler.BACKENDS)
@@ -99,7 +99,7 @@ class Recomputer:
         self.enter_model()
 
     def end_step(self, succeeded: bool) -> None:
-        """Backward may come after the block, where writes are not seen. So nothing stays discarded."""
+        """Recomputes all that is discarded, since backward may follow the block, where writes go unseen."""
         try:
             self._mode.switch(False)
             self._mode.is_on = self._is_in_step = False
@@ -153,7 +153,7 @@ class Recomputer:
 
     @contextlib.contextmanager
     def _seeing_products(self) -> Iterator[None]:
-        """For a checkpoint's second run or a part of a compiled graph, in which the tape has no part."""
+        """Lets products be deferred off the tape: in a checkpoint's second run, or a part of a cut graph."""
         mode = CallMode(self._defer_or_run)
         try:
             mode.switch(True)
@@ -179,11 +179,13 @@ class Recomputer:
         return run_again
 
     def around_backward(self) -> object:
-        """A reentrant checkpoint runs its layers again inside backward."""
+        """The context for backward, in which a reentrant checkpoint's layers may be deferred again."""
         return self._seeing_products()
 
     def before_update(self, update: Update) -> None:
-        """An update's many small calls are worth neither the time nor a place in the log."""
+        """Prepares for the writes to the weights, and stops logging: an update's many small calls are not
+        worth the time or the space in the log.
+        """
         if not self.step.is_here():
             return
         is_in_forward = self.step.is_in_forward()
@@ -199,7 +201,9 @@ class Recomputer:
             self.update_mode()
 
     def generator_state(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """It is kept with its recipe, outside the tensors' memory, where no plan would expect it."""
+        """The generator's state for a random call's recipe; None if the call draws nothing. The copy is in
+        NumPy's memory, which is not counted, because no plan allows for it.
+        """
         if roles.is_attention_without_dropout(function, args, kwargs):
             return None
         return torch.from_numpy(self._replays.generator().get_state().numpy().copy())

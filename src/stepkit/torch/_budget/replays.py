@@ -33,7 +33,7 @@ class Input(NamedTuple):
 
 
 class Statistic:
-    """In a recipe's arguments, a copy of a running statistic. Each replay updates a copy of that."""
+    """In a recipe's arguments, a snapshot of a running statistic. Each replay updates a copy of it."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.clone()
@@ -43,7 +43,7 @@ class Statistic:
 
 
 class _Writable(torch.autograd.Function):
-    """Makes a tensor require gradients without being a leaf, which could not be written in place."""
+    """Makes a tensor require gradients as a non-leaf. A leaf that did could not be written in place."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:

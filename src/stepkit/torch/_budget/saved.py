@@ -13,7 +13,7 @@ _cancel = uninterrupted(Subscription.cancel)
 
 
 class SavedTensorHooks(_core.SavedTensorHooks):
-    """They take the tensors that this thread saves, until `remove`. Make and remove them uninterrupted."""
+    """Hooks for the tensors that this thread saves, until `remove`. Make and remove them uninterrupted."""
 
     def __init__(self) -> None:
         super().__init__(origins)
@@ -31,7 +31,7 @@ class SavedTensorHooks(_core.SavedTensorHooks):
         self._unpatch = weakref.finalize(unpack, _cancel, patched)
 
     def remove(self, has_failed: bool) -> None:
-        """A failed step's graph will not be used, but its traceback could keep it alive for long."""
+        """After a failure the patches go at once: the graph is unused, but a traceback may keep it alive."""
         self._block.__exit__(None, None, None)
         del self._block
         if has_failed:

@@ -1,4 +1,4 @@
-"""A budget that finds a script's models, optimizers and steps as they come."""
+"""The budget of `stepkit run`, which finds a script's models, optimizers and steps as the script runs."""
 
 import contextlib
 import os
@@ -34,7 +34,8 @@ from .modules import has_wrapper
 from .saved import SavedTensorHooks
 from .tally import EndedStep, Tally
 
-# A loop that never calls backward must not be one endless step. An RNN's cell is called many times in one.
+# A step ends after this many calls of one model, so that a loop with no backward is not one endless step. The
+# limit is high because an RNN's cell is called many times in a step.
 _MOST_CALLS = 512
 
 
@@ -47,7 +48,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 class ScriptBudget(Budget):
     """A step begins with a model's call. It ends with an optimizer's update, or when a model is called again
-    after backward or under no_grad. Only the thread that makes it is followed. A forked child starts afresh.
+    after backward or under no_grad. Only the thread that made the budget is followed. A fork starts afresh.
     """
 
     _finds_all_state = True
@@ -78,16 +79,16 @@ class ScriptBudget(Budget):
         self._followed = os.getpid(), threading.get_ident()
         self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
         self._searches = 0
-        self._unknown_bytes = 0  # that were in no buffer after the last search
+        self._unknown_bytes = 0  # the memory outside the engine's buffers, after the last search
         self.tally = Tally()
         self.overrun: BudgetError | None = None  # of a step that has ended; the next step's start raises it
-        self._has_excused_overrun = False  # the last step's
+        self._has_excused_overrun = False  # whether the last step's overrun was excused
         self.most_excused_bytes = 0
         self._has_shown_progress = self._only_measures
 
     def follow(self) -> None:
-        """The hooks for saved tensors are a stack, and a step may begin or end inside the script's own. So
-        ours go on once, at the bottom.
+        """Starts following the script. Saved-tensor hooks form a stack, and a step may begin or end inside a
+        block of the script's own hooks. So ours are pushed once, at the bottom, and stay.
         """
         reads_graph = self._only_measures and private.shows_saved_tensors
         self._lasting_hooks = GraphReader() if reads_graph else SavedTensorHooks()
@@ -102,7 +103,7 @@ class ScriptBudget(Budget):
             self._script_events.add_data_listener(self._adopt_new_data)
 
     def _adopt_new_data(self, tensor: Tensor) -> None:
-        """For a GPU between steps, as when a teacher is averaged. On the CPU, loading covers that."""
+        """Adopts a GPU weight's new `data` between steps, as in averaging. The CPU has `CpuLoading`."""
         state = None if self._is_running else self._state
         if state and state.memory.index != CPU and self._is_followed():
             with contextlib.suppress(OSError, MemoryError):
@@ -116,7 +117,7 @@ class ScriptBudget(Budget):
             self._cpu_loading.pause()
 
     def follow_loading(self) -> None:
-        """A step switches that off, and so does a fork."""
+        """Resumes keeping the CPU's budget outside steps. A step or a fork suspends that."""
         if self._cpu_loading:
             self._cpu_loading.resume()
 
@@ -131,7 +132,7 @@ class ScriptBudget(Budget):
         self._cpu_loading = self._gpu_loading = None
 
     def _yield_to_script(self) -> None:
-        """Two engines cannot move the same tensors."""
+        """Closes this budget when the script makes its own, since two engines cannot move one tensor."""
         self._restart_if_forked()
         self.leave_alone()
         self.end_step(None)
@@ -140,7 +141,9 @@ class ScriptBudget(Budget):
         self._say("the script set a budget of its own, and is left alone from here on")
 
     def _restart_if_forked(self) -> bool:
-        """The engine is the parent's. Weights that it has moved stay usable, and the child's takes them."""
+        """In a forked child, drops the parent's engine and returns True. Weights that it has evicted stay
+        usable, and the child's engine adopts them.
+        """
         if os.getpid() == self._followed[0]:
             return False
         with contextlib.suppress(RuntimeError):
@@ -157,7 +160,9 @@ class ScriptBudget(Budget):
             print_problem(problem)
 
     def _state_for_loading(self, device: torch.device) -> State | None:
-        """An evaluation's step lasts until the next call of a model, so loading ends it."""
+        """The state to load into on a GPU, or None if nothing may move now. This ends an evaluation's step,
+        which would otherwise last until the next call of a model.
+        """
         if (index := self._gpu_index(device)) is None or not self._is_followed():
             return None
         if self._is_in_model() or self._calls:
@@ -195,7 +200,7 @@ class ScriptBudget(Budget):
         return (ref := self._members.get(id(module))) is not None and ref() is module
 
     def _search(self, module: nn.Module) -> None:
-        """Takes in all models and optimizers: a teacher or a resumed optimizer takes memory unused."""
+        """Finds all models and optimizers, since a teacher or resumed optimizer takes memory before use."""
         self._searches += 1
         self.has_seen_a_model = True
         model, others, optimizers = search(module) if self._searches <= MAX_SEARCHES else (module, [], [])
@@ -203,7 +208,7 @@ class ScriptBudget(Budget):
         models = [each for each in candidates.values() if _has_weights(each)]
         self._members = {key: ref for key, ref in self._members.items() if ref() is not None}
         self._members |= {id(part): weakref.ref(part) for each in models for part in all_modules(each)}
-        # FSDP keeps the weights where they are. A wrapper takes the place of the model inside it.
+        # Weights that FSDP or DataParallel manage are not swapped. Only outermost models are listed.
         wrapped = {id(p): p for each in models if has_wrapper(each) for p in all_parameters(each)}
         if wrapped and not self._only_measures:
             self._say("FSDP and DataParallel manage their weights, so those count but are not swapped")
@@ -214,7 +219,7 @@ class ScriptBudget(Budget):
             self._bring_back(self._state.swapper)
             self._move_to(self._state.memory.index)
         for optimizer in optimizers:
-            # That leaves out wrappers, and the copy on which an update is being sliced.
+            # Skip optimizers that wrap another, and the stand-in on which `UpdateHooks` slices an update.
             if private.runs_step_hooks(optimizer) and type(vars(optimizer).get("param_groups")) is list:
                 self._add_optimizer(optimizer)
 
@@ -259,7 +264,7 @@ class ScriptBudget(Budget):
             return False
         most_calls = _MOST_CALLS if torch.is_grad_enabled() else 1
         calls = self._calls if torch.is_grad_enabled() else self._calls_without_grad
-        if self._swapper and self._swapper.was_refused:  # the script has caught that, and starts over
+        if self._swapper and self._swapper.was_refused:  # the script caught the BudgetError, and goes on
             self.end_step(BudgetError)
         if self._saw_backward or is_new or calls[id(module)] >= most_calls:
             self.end_step(None)
@@ -280,7 +285,7 @@ class ScriptBudget(Budget):
 
     def leave_module(self) -> None:
         if self._is_running and self._swapper and not (self._calls or self._swapper.was_refused):
-            # What an evaluation has needed so far is the model's, and cannot be excused.
+            # An overrun up to here is the model's own, so `_note_overrun` must not get to excuse it.
             self._swapper.begin_op()
             if overrun := self._swapper.take_overrun():
                 self.overrun = BudgetError(*overrun)
@@ -294,11 +299,11 @@ class ScriptBudget(Budget):
                 "a backward pass ran with no call of a model that stepkit could see, so no budget is kept. "
                 "If a compiled function calls the model, compile the model instead"
             )
-        # A forward pass may take gradients itself, as for a penalty.
+        # Backward inside a model's call, as for a gradient penalty, does not mark the end of the step.
         self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._is_followed()
 
     def _before_update(self, update: Update) -> None:
-        """PyTorch runs an optimizer's own hooks after this one, so its first update is already sliced."""
+        """Hooks a new optimizer. PyTorch runs its hooks after this global one, so this update is sliced."""
         if self._is_followed():
             self._add_optimizer(update.optimizer)
             if not self._state:  # its closure will make the first call of the model
@@ -319,8 +324,9 @@ class ScriptBudget(Budget):
         self._is_running = True
 
     def _note_overrun(self, swapper: _core.Swapper, has_trained: bool) -> None:
-        """An evaluation's step lasts until the next model call, so it takes in whatever the script does after
-        evaluating, such as loading a checkpoint. Its end is held against it only if the next one's is too.
+        """Keeps an overrun for the next step to raise. An evaluation's step lasts until the next model call,
+        so it includes whatever the script does in between, such as loading a checkpoint. So its overrun is
+        excused, unless the previous step's was excused too.
         """
         overrun = swapper.take_overrun()
         is_excused = bool(overrun) and not (has_trained or self._has_excused_overrun)
@@ -354,7 +360,7 @@ class ScriptBudget(Budget):
             self._say(_progress(self._report_of(swapper, record)))
 
     def finish(self, failed: bool) -> tuple[str, Report, Trace] | None:
-        """Ends the last step. Gives the worst one with a heading, if there was any."""
+        """Ends the last step. Returns a heading, report and trace for the worst step; None if none ran."""
         self.leave_alone()
         if self.has_yielded:
             return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._compat import private, sharding
 
-# A smaller buffer or scale stays on the device: moving it would take more time than its room is worth.
+# A buffer or scale under this many bytes stays on the device: it frees too little to be worth moving.
 _SMALLEST_EXTRA = 16 << 10
 _DEEPEST_ATTRIBUTE = 3  # as in weight.quant_state.state2.absmax
 _PLAIN_TYPES = Tensor, nn.Parameter

@@ -21,16 +21,16 @@ class Tally:
         self.highest_peak = self._training_steps = self._highest_unswapped = 0
         self._largest: EndedStep | None = None
         self._furthest_over: EndedStep | None = None
-        self._failed: EndedStep | None = None  # while it is the latest
+        self._failed: EndedStep | None = None  # the latest step, if it failed
         self._finished_updates = 0
 
     @property
     def steps(self) -> int:
-        """The script's own updates. If it has made none, its forward and backward passes."""
+        """The number of the script's updates or, if it has made none, of its training steps."""
         return self._finished_updates + max(self.updates.values(), default=0) or self._training_steps
 
     def retire_optimizers(self) -> None:
-        """For when all of them have died, as at the end of one fold. The next ones' updates are added."""
+        """Adds the updates to the total once all optimizers have died, as after a cross-validation fold."""
         self._finished_updates += max(self.updates.values(), default=0)
         self.updates.clear()
 

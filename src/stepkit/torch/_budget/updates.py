@@ -1,6 +1,6 @@
-"""An optimizer's step on tensors that may be off the device.
+"""Runs an optimizer's update in slices, on tensors that may be off the device.
 
-They are updated in place, even on the host: an update does too little work on each byte to hide a copy.
+Tensors are updated in place, even on the host: an update does too little work on each byte to hide a copy.
 """
 
 import inspect
@@ -24,11 +24,11 @@ from .._gradients.parameters import address_range
 from .._optimizer.adamw import AdamW, is_fused, state_bits_of
 from .memory import State, is_plain
 
-# These treat each parameter by itself, and read `param_groups` once, in a loop.
+# These optimizers update each parameter independently, and read `param_groups` once, in a loop.
 _SLICEABLE = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax ASGD Muon NAdam RAdam RMSprop Rprop"
 _SLICES_IN_BUDGET = 8
 _TEMPORARIES = 2  # that an update has at once, each as large as its parameters
-_RADAM_TEMPORARIES = 5  # from its sixth update on, so the steps that are measured first do not show them
+_RADAM_TEMPORARIES = 5  # RAdam has these from its sixth update on, so the first steps do not show them
 
 
 def _is_sliceable(optimizer: Optimizer) -> bool:
@@ -55,7 +55,7 @@ def _shards(tensor: Any) -> int:
 
 
 def _bytes(tensor: Tensor) -> int:
-    """A DTensor counts as an even shard, so that all ranks cut alike: an update may have collectives."""
+    """A DTensor counts as an even shard, so that all ranks slice alike, as an update's collectives need."""
     is_sharded = type(tensor) is not Parameter and sharding.is_dtensor(tensor)
     return (-(-tensor.numel() // _shards(tensor)) if is_sharded else tensor.numel()) * tensor.element_size()
 
@@ -94,7 +94,7 @@ def _inseparable(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
 class _Slice:
     parameters: list[Tensor] = field(default_factory=list)
     size: int = 0  # of the parameters that need temporaries, new state or mapped pages
-    largest: int = 0  # the most of that size which cannot be cut up
+    largest: int = 0  # the largest share of `size` from parameters that cannot be separated
     new_state: int = 0  # an upper bound
 
 
@@ -107,9 +107,9 @@ class _LazyGroups:
 
 
 class UpdateHooks:
-    """They stay between steps, since the update may come after the block, and are removed with `owner`.
+    """An optimizer's hooks. They last until `owner` dies, since an update may come after the step's block.
 
-    The optimizer refers to them. They do not keep it alive, so its state is freed when the program drops it.
+    The optimizer refers to the hooks. They refer to it weakly, so its state is freed when it is dropped.
     """
 
     @uninterrupted
@@ -149,12 +149,12 @@ class UpdateHooks:
         return self._state.adopt(self._tensors(optimizer.state), _core.Kind.OPTIMIZER)
 
     def take_from_cpu(self) -> None:
-        """Loading puts each kind of state where PyTorch wants it."""
+        """Moves the state to the GPU by reloading it, which puts each tensor where PyTorch wants it."""
         if next(self._tensors(self._optimizer.state), None) is not None:
             self._optimizer.load_state_dict(self._optimizer.state_dict())
 
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
-        """PyTorch would put all of a checkpoint's state on the GPU at once."""
+        """Makes a checkpoint's state point at host copies, or PyTorch would put it all on the GPU at once."""
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         memory = self._state.memory
         if memory.only_measures or any(p.device != memory.device for p in parameters):
@@ -173,7 +173,7 @@ class UpdateHooks:
         return {**saved, "state": state}
 
     def _make_room(self, coming: int, indivisible: float = 1) -> None:
-        """A full disk must not stop an update halfway, so its error waits for the end."""
+        """A full disk must not stop an update halfway, so `_after_step` raises the error."""
         made, self._made = self._made, 0
         try:
             if self._failure is None:
@@ -182,7 +182,7 @@ class UpdateHooks:
             self._failure = error
 
     def _is_left_alone(self) -> bool:
-        """True in a forked child, and in a CUDA graph's capture, which is refused if anything can move."""
+        """True in a forked child, and in a CUDA graph's capture under a budget that only measures."""
         memory = self._state.memory
         return self._state.swapper.is_inherited or (memory.only_measures and memory.is_capturing())
 
@@ -201,7 +201,7 @@ class UpdateHooks:
             weights = (p for group in optimizer.param_groups for p in group["params"])
             self._state.adopt_gradients(filter(self._state.knows, weights))
         if compiled or not self._sliceable:
-            # Nothing says what such an update takes, so assume Adam's state and one temporary.
+            # This update's needs are unknown, so assume Adam's state and one temporary.
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             coming = sum(
                 _bytes(p) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
@@ -211,7 +211,7 @@ class UpdateHooks:
         self._state.swapper.before_update(0, 0)
         # The step runs once, with its hooks and closure, on a stand-in whose groups come in slices.
         stand_in = object.__new__(type(optimizer))
-        if isinstance(optimizer, AdamW):  # its norm is of the whole groups
+        if isinstance(optimizer, AdamW):  # it needs the whole groups for the gradient norm
             vars(stand_in).update(
                 vars(optimizer), _original=optimizer, _slices=lambda: ([part] for part in self._slices())
             )
@@ -255,7 +255,7 @@ class UpdateHooks:
             yield part
 
     def _make_room_for(self, part: _Slice, group: dict[str, Any]) -> None:
-        """Where temporaries count, room is made for them too, before any plan has shown them."""
+        """Makes room for a slice's new state and, if temporaries count, for an estimate of those."""
         if not self._state.memory.usage:
             return self._make_room(part.new_state)
         # The foreach form makes each temporary for a whole slice, and the loop for one parameter at a time.

@@ -1,7 +1,7 @@
-"""The checks of a step that makes calls which no earlier step made. Later steps rely on what they find.
+"""Checks that calls can be replayed, in a step that makes new calls. Later steps rely on the verdicts.
 
 Each new kind of call is replayed at once, and trusted only if that gives the same bits. Each value is
-fingerprinted when it is first seen and again at its end, which finds writes that PyTorch does not count.
+fingerprinted when first seen and again after its last use, to find writes that version counters miss.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from .memory import State
 Fingerprint = int | list[int]
 
 _MOST_KINDS, _MOST_RECENT, _OLDER_IN_A_POLL = 20_000, 48, 8
-_SMALLEST_PRODUCT = 65  # as the tape has it
+_SMALLEST_PRODUCT = 65  # bytes; equal to kSmallestProduct in csrc/torch/recipes.h
 
 
 class _Verdict(NamedTuple):
@@ -38,14 +38,14 @@ _DISTRUSTED = _Verdict(-1)
 class _Watch(NamedTuple):
     value: _core.Value
     found: Fingerprint
-    source: UntypedStorage | Tensor  # a reference to a weight's storage would hold it in place
+    source: UntypedStorage | Tensor  # for a weight the tensor, since holding its storage stops eviction
 
 
 class _Candidate(NamedTuple):
     kind: object
     storages: list[UntypedStorage]
     generator_state: Tensor
-    hidden: dict[int, Fingerprint]  # by position
+    hidden: dict[int, Fingerprint]  # tensors that the call saves but does not return, by order of saving
     shown: dict[_core.Value, Fingerprint]
 
 
@@ -58,7 +58,7 @@ class ReplayVerifier:
         self._verdicts: dict[object, _Verdict] = {}  # by kind of call
         self._known = _DISTRUSTED
         self._candidate: _Candidate | None = None
-        # A watch keeps its storage until it is polled, which is before the program's next call.
+        # A watch keeps its storage alive until it is polled, which happens before the program's next call.
         self._watches: dict[_core.Value, _Watch] = {}
         self._recent: list[_core.Value] = []
         self._older: deque[_core.Value] = deque()
@@ -67,7 +67,7 @@ class ReplayVerifier:
 
     @contextlib.contextmanager
     def _untraced(self) -> Iterator[None]:
-        """What is done here is no part of the step's trace."""
+        """A block whose time and memory are left out of the step's trace."""
         self._swapper.pause(False)
         try:
             with private.without_modes(), private.without_transforms():
@@ -76,7 +76,7 @@ class ReplayVerifier:
             self._swapper.resume()
 
     def _checksum(self, storage: UntypedStorage) -> Fingerprint:
-        """It waits for the GPU."""
+        """On a GPU, this waits for the result."""
         return self._memory.checksum(storage).tolist()
 
     @uninterrupted
@@ -133,7 +133,7 @@ class ReplayVerifier:
         return value in self._watches
 
     def poll(self) -> None:
-        """Checks the values that the program has let go of: the latest few, and some others in turn."""
+        """Checks the values that the program has dropped. It looks at the latest, and at the rest in turn."""
         self._recent = list(filter(self._is_still_watched, self._recent))
         for _ in range(min(len(self._older), _OLDER_IN_A_POLL)):
             if self._is_still_watched(value := self._older.popleft()):
@@ -182,7 +182,7 @@ class ReplayVerifier:
         size = sum(sizes := [size for *_, size in recipe.products()])
         self._swapper.pause(False)
         try:
-            # What the ops of the call had besides may be earlier calls', or products that were not saved yet.
+            # Cap the estimate: the ops' other bytes may be earlier calls', or products not yet saved.
             temporaries = min(self._swapper.temporaries_since(first_op), max(sizes, default=0))
             has_room = self._swapper.make_room(size + temporaries)
             found = self._try_out(recipe, self._candidate) if has_room else None

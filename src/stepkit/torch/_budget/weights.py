@@ -21,15 +21,15 @@ from .memory import State, is_plain
 from .modules import StepParts, held_by_ddp, read_directly, refuse_wrappers, wrapper_refusal
 from .stored import extras_of, has_subclass_weight, is_subclass, tensors_under
 
-# Autocast's casts are left where they are unless they could fill one part in this many of the budget.
+# Autocast's casts are moved only if together they could exceed the budget divided by this.
 _PARTS_FOR_CASTS = 16
 
 
 def take_model_from_cpu(state: State, model: nn.Module) -> None:
-    """`model.to` would put the whole model on the GPU, and have each RNN gather its weights there."""
+    """Replaces `model.to`, which would put the whole model on the GPU and flatten RNNs' weights there."""
     device = state.memory.device
     for module in all_modules(model):
-        if has_subclass_weight(module):  # it knows how to move or quantise itself
+        if has_subclass_weight(module):  # the subclass's own `to` moves or quantises it
             private.convert_own_tensors(module, lambda tensor: tensor.to(device))
             state.adopt([*all_parameters(module, recurse=False), *extras_of(module)], _core.Kind.WEIGHTS)
             state.evict()
@@ -60,9 +60,9 @@ def _custom_nodes(output: object, first_node: int) -> Iterator[Any]:
 
 
 class WeightHooks:
-    """The native step calls it, and itself says when weights are used. It leaves nothing on the model.
+    """Adopts a model's state for the native `Step`, which locks weights itself. Nothing is put on the model.
 
-    It is told of each call of a *special* layer, one that has other tensors to move than its parameters.
+    `after_call` follows each call of a *special* layer: one with tensors to move besides its parameters.
     """
 
     def __init__(self, state: State, model: nn.Module) -> None:
@@ -70,7 +70,7 @@ class WeightHooks:
         self.special_layers: set[int] = set()
         self.moves_casts = False
         self._casts = Casts(state)
-        self._outer_ddp = weakref.WeakSet[nn.Module]()  # made around the model, and seen since
+        self._outer_ddp = weakref.WeakSet[nn.Module]()  # DDP wrappers that were seen around the model
         # By the id of each parameter that has our gradient hooks: whether the program has its own on it.
         self._hooked: dict[int, bool] = {}
         self._gradients_get_held = False  # as by a collective that a hook starts
@@ -116,7 +116,9 @@ class WeightHooks:
             self._state.forget(parameter)
 
     def prepare_for_holders(self, tensors: Iterable[Any], harmless_tensors: int = 0) -> None:
-        """Evicts them, so that the program takes hold of host copies. The step can go on if that fails."""
+        """Evicts tensors that the program is about to hold, so that it holds host copies, unless the step has
+        room for them. The step can go on if that fails.
+        """
         with contextlib.suppress(OSError, MemoryError):
             self._state.prepare_for_holders(tensors, harmless_tensors)
 
@@ -135,7 +137,7 @@ class WeightHooks:
             self._casts.adopt_saved(cast)
 
     def adopt_views_in(self, value: object) -> list[Tensor]:
-        """Returns the tensors in it that are on a weight's memory. They now move with that weight."""
+        """Returns the tensors in `value` that share a weight's memory, and makes them move with it."""
         found = [each for each in tensors_under(value) if is_plain(each)]
         views = [each for each in found if self._state.knows(each.untyped_storage())]
         for view in views:
@@ -146,7 +148,9 @@ class WeightHooks:
         return list(filter(self._state.knows, views))
 
     def after_call(self, module: nn.Module, output: object, first_node: int, step: _core.Step) -> None:
-        """A quantised layer's custom Function keeps its weight on `ctx`, and not through our hooks."""
+        """Adopts the layer's casts, and hooks its custom Functions to fetch their weights in backward. A
+        quantised layer's Function keeps its weight on `ctx`, where our saved-tensor hooks do not see it.
+        """
         if self.moves_casts:
             self._casts.adopt_unsaved(read_directly(module))
         if not (has_subclass_weight(module) or self._state.has_views_of_locked()):
@@ -200,7 +204,7 @@ class WeightHooks:
             self._incoming[id(parameter)] = incoming.data_ptr(), own_tensors if is_whole else 0
 
     def _after_accumulation(self, parameter: Tensor) -> None:
-        """It runs before the program's hooks. Gradients that those take hold of would fill the device."""
+        """Runs before the program's hooks, to evict a gradient that they would hold on the device."""
         self._lock_gradient(parameter)
         self._state.lock((), 0, False, True)
         self._last_accumulated, gradient = parameter, parameter.grad
