@@ -7,12 +7,12 @@
 namespace stepkit::budget {
 namespace {
 
-// What the front end takes to log one call, with the views between calls. In real models, whose kernels push
-// the host's code out of the caches, that is 18 to 26 us.
+// The front end's time to log one call, with the views between calls. In real models, whose kernels push the
+// host's code out of the caches, that is 18 to 26 us.
 constexpr double kLoggingMs = 0.02;
-// What the front end takes to set up one replay and to hand its products over.
+// The front end's time to set up one replay and to hand its products over.
 constexpr double kReplayOverheadMs = 0.02;
-// What it takes to run a replay under the dispatch mode that stands in for the draw of a mask.
+// The time to run a replay under the dispatch mode that supplies a known mask in place of a random draw.
 constexpr double kKnownMaskOverheadMs = 0.1;
 // A buffer is read for a checksum when it is discarded, and again after its replay.
 constexpr int kPassesToCheck = 2;
@@ -56,8 +56,8 @@ class CallWriter {
   CallIndex finish() { return std::move(index_); }
 
  private:
-  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*, one for
-  // each of those and one for the rest. An empty buffer that cannot be held ties each to the one before.
+  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*: one for
+  // each hidden product, and one for the rest. An empty buffer that cannot be held links them in order.
   void add_stages(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
     std::vector<int> inputs;
     for (const int v : call.reads) {

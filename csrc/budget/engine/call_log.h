@@ -1,8 +1,8 @@
-// The calls of one step, as a front end that can replay them writes them down.
+// The calls of one step, as logged by a front end that can replay them.
 //
 // A *value* is a piece of memory at one version. A call's *products* are the values that it makes: first the
 // *hidden* ones, which it saves for backward and does not return, and then the others. A hidden product may
-// be a dropout *mask*. That is made again from a packed copy, which the call's replay reads too.
+// be a dropout *mask*. A mask is rebuilt from a packed copy, which the call's replay reads too.
 //
 // A call is a *last resort* if a later step may write to its inputs or products unseen, although the step of
 // its trial did not. Its replay would then fail its checksum, and backward would raise an error. So a plan
@@ -13,7 +13,7 @@
 
 namespace stepkit::budget {
 
-// A point in a step: within an op, after so many of its pauses.
+// A point in a step: within `op`, after the first `pauses` of that op's pauses.
 struct Moment {
   timing::Mark mark;  // not set in the follow mode
   int op = 0, pauses = 0;
@@ -24,11 +24,11 @@ struct CallLog {
     Bytes bytes = 0;
     Id buffer = -1;           // once it is saved or held
     bool is_lasting = false;  // the program keeps it anyway
-    bool is_held = false;     // for a replay, so its buffer may outlive its last use
+    bool is_held = false;     // kept for a replay, so its buffer may outlive its last use
     bool is_overwritten = false;
     bool can_be_read = true;   // by a replay
     bool can_be_made = false;  // by a replay
-    int readable_from = -1;    // replays of earlier calls than this must not read it
+    int readable_from = -1;    // the first call whose replay may read the value
   };
   struct Entry {
     uint64_t key = 0;  // a hash of this call and all before it, without sizes
@@ -43,22 +43,22 @@ struct CallLog {
 
   std::vector<LoggedValue> values;
   std::vector<Entry> calls;
-  uint64_t key = 1;             // of all so far
+  uint64_t key = 1;             // the hash of all calls so far
   double pass_ms_per_byte = 0;  // to read or write memory once
 };
 
-// From a trace back to the log that it was made from.
+// Maps a trace's buffers and calls back to the log that they were made from.
 struct CallIndex {
   struct Mask {
-    int buffer, packed;  // of the trace; the first is -1 if the mask cannot be recomputed
+    int buffer, packed;  // buffers of the trace; `buffer` is -1 if the mask cannot be recomputed
     int stage;           // the call of the trace that drew it, or -1
-    double drawing_ms;   // that stage's time, if it is to draw again
+    double drawing_ms;   // the time of `stage` if its replay draws the mask again
   };
 
   std::vector<uint64_t> keys;     // by call of the log
   std::vector<char> is_lasting;   // by value
-  std::vector<int> values;        // by buffer of the trace, or -1
-  std::vector<int> sources;       // by call of the trace: that of the log
+  std::vector<int> values;        // by buffer of the trace: the log's value, or -1
+  std::vector<int> sources;       // by call of the trace: the log's call
   std::vector<int> last_resorts;  // calls of the trace
   std::vector<Mask> masks;
   double logging_ms = 0;  // an estimate of the host's time to make the log and to pack the masks
@@ -73,16 +73,16 @@ struct CallPlan {
   bool packs_masks;                 // if not, replays draw them again
   std::vector<char> is_replayed;    // by call of the log
   std::vector<char> is_recomputed;  // by value
-  std::vector<int> discards;        // by value: how often, between its uses
+  std::vector<int> discards;        // by value: how often it is discarded before its last use
 };
 
 // Adds the calls that can be replayed to a trace of the step's buffers, which are given by number. `work_ms`
 // is the time in ops up to a moment.
 CallIndex add_calls(const CallLog& log, const std::vector<Id>& buffers,
                     const std::function<double(const Moment&)>& work_ms, Trace& trace);
-// The same trace, but replays draw their masks again. That is slower, and holds nothing.
+// Changes the trace so that replays draw their masks again, which is slower but holds no packed masks.
 Trace without_packed_masks(Trace trace, const CallIndex& index);
-// Leaves the last resorts with nothing to make, so that no plan replays them.
+// Clears the writes of the last resorts, so that no plan replays them.
 void drop_last_resorts(Trace& trace, const CallIndex& index);
 
 }  // namespace stepkit::budget

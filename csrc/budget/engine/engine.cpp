@@ -102,7 +102,8 @@ void Engine::note_divisible(double share) {
 }
 
 void Engine::expect_growth(Bytes bytes, bool despite_plan) {
-  // A step gets its plan only once it has saved something. Until then, steps must all make the same requests.
+  // A step gets its plan only at its first save. Before that, steps that repeat must all make the same
+  // requests, or they could not follow one another.
   const bool expects_plan = !has_saved() && has_repeated_a_step_;
   if (!in_step() || recording_->entries.empty()) return;
   if (despite_plan ? is_following() : has_plan() || expects_plan) return;
@@ -147,7 +148,7 @@ std::vector<Id> Engine::poll_borrowed(Origin origin, const std::vector<Use>& use
   return freed;
 }
 
-// It may be on a list although it has been found free, if the step has stopped following since.
+// The buffer may be on a poll list although it was found free, if the step has stopped following since.
 Engine::Borrowed Engine::take_borrowed(Id id) {
   const Borrowed found = borrowed_.at(id);
   borrowed_.erase(id), polls_of(found.origin).remove(id);
@@ -198,8 +199,7 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
 
   const size_t op = is_recorded ? recording_->entries.size() : 0;
   if (is_recorded && op == 0) recording_->baseline = meter_.other();
-  // Until its first buffer a step looks like any other, and planning for the wrong one would wait for the
-  // GPU.
+  // Before its first buffer a step's kind is unknown, and planning for the wrong kind would wait for the GPU.
   if (is_recorded && !recording_->ids.empty()) follow_plan(entry);
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();
@@ -251,7 +251,7 @@ void Engine::follow_plan(Recording::Entry& next) {
   next.called.set(store_.queue());
 }
 
-// State that was not staged has not had room made for it beside the `reserve`.
+// No earlier op has made room for state that was not staged, so room is made here for it and the `reserve`.
 void Engine::make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve) {
   for (const Use& use : uses) {
     Buffer& buffer = store_.at(use.buffer);
@@ -270,7 +270,7 @@ void Engine::await(const std::vector<Use>& uses) {
   }
 }
 
-// In the whole step, as far as that is known.
+// The number of ops in the whole step, as far as it is known.
 size_t Engine::expected_ops() const {
   if (const CachedPlan* const plan = mover_.follower.plan().get()) return plan->ops();
   return std::max(recording_ ? recording_->entries.size() : 0,
@@ -289,7 +289,7 @@ void Engine::limit_spare(std::optional<Bytes> bytes) {
   if (std::exchange(spare_limit_, bytes) != bytes) client_.limit_spare(bytes);
 }
 
-// What the program will allocate before it calls again.
+// The room to leave for what the program will allocate before it next calls the engine.
 Bytes Engine::headroom(size_t op, const Recording::Entry& next) const {
   if (!meter_.usage()) return 0;
   if (ran_out_) return limits_.budget;
@@ -297,14 +297,15 @@ Bytes Engine::headroom(size_t op, const Recording::Entry& next) const {
     const Bytes growth = std::max(plan->growth_of(op), plans_.growth_at(op, next, recording_->baseline));
     return growth + margin();
   }
-  // An update says what it will make. With nothing to go by, an op may take half of what can be freed.
+  // An update declares its own growth. With no estimate, an op is allowed at least half of the room for
+  // buffers.
   if (next.kind == OpKind::kUpdate || !in_step()) return 0;
   const std::optional<Bytes> expected = plans_.expected_growth(op, next);
   return expected ? *expected + margin() : std::max(most_growth_, (meter_.ceiling() - meter_.other()) / 2);
 }
 
-// A GPU's allocator does not say how high memory went between two calls, unless that set a new peak. But it
-// went no higher than its peak, nor than if nothing had been freed.
+// A GPU's allocator does not say how high memory went between two calls, unless that set a new peak. The
+// upper bound is the lesser of the allocator's peak and the level if nothing had been freed.
 std::optional<Engine::Reading> Engine::read_peak() {
   const std::optional<Usage> before = meter_.usage(), &now = meter_.usage();
   meter_.read();
@@ -359,7 +360,8 @@ void Engine::close_op() {
   name_temporaries(entry, known_at_start);
 
   // A new kind of step may pass the budget because it moved too little in time. That is an error only if
-  // moving everything would not have been enough, and since the memory has been had, the step may finish.
+  // moving everything would not have been enough. The allocation has already succeeded, so such a step
+  // finishes and the error is thrown later.
   const CachedPlan* const plan = mover_.follower.plan().get();
   const bool repeats = plan && !plan->is_scaled() && entry.uncertainty == 0;
   const Bytes needed = repeats ? entry.other_bytes + entry.in_use : entry.least_needed();

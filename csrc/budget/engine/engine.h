@@ -1,5 +1,5 @@
 // Keeps a front end's buffers within a budget. Plans only make it faster: on-demand eviction and fetching
-// keep the budget and the contents right whatever the program does. One thread at a time may call it.
+// keep the budget and the contents right whatever the program does. Only one thread may call in at a time.
 #pragma once
 
 #include "budget/engine/state_policy.h"
@@ -25,7 +25,7 @@ class Engine {
     kBlank,     // has no memory until its first use
     kResident,  // has memory now
     kBorrowed,  // has memory, but stays outside the budget while the program refers to it
-    kHeld,  // the same, but only replays want it. It is in no op, unless it is added again as another kind
+    kHeld,      // like kBorrowed, but kept only for replays. In no op, unless re-added with another origin
   };
 
   enum class Ending { kSuccess, kFailure, kOutOfMemory };
@@ -35,29 +35,29 @@ class Engine {
 
   void add(Id buffer, Bytes bytes, Origin origin);
   void remove(Id buffer);
-  // Makes the buffers resident and ready in the current stream. They stay so while the program refers to
-  // them. Room is made for `coming` bytes more.
+  // Makes the buffers resident and ready in the current stream, for as long as the program refers to them.
+  // Also makes room for `coming` bytes that the program is about to allocate.
   void use(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
-  // The same, and keeps them resident until the next call of this, or an update.
+  // Like `use`, and keeps the buffers resident until the next `lock` or update.
   void lock(const std::vector<Use>& uses, OpKind kind);
   const std::set<Id>& locked() const { return uses_.locked; }
 
   // State is resident, unless its contents are `on_host`.
   void add_state(Id buffer, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
-  // For these two, see StatePolicy.
+  // See StatePolicy::evict and StatePolicy::prepare_for_holders.
   void evict_state(const std::vector<Id>& state) { state_.evict(state); }
   void prepare_for_holders(const std::vector<Use>& uses);
-  // Says that the current op need not have grown by this much. New optimizer state, for one, is made only
-  // once.
+  // Leaves `bytes` of the current op's growth out of the least budget that the step needs. New optimizer
+  // state, for example, is allocated only once.
   void note_avoidable(Bytes bytes);
-  // Says that under a smaller budget the current op would be cut up, down to this share of its growth.
+  // Says that a smaller budget would split the current op, leaving as little as `share` of its growth.
   void note_divisible(double share);
 
-  // In a step with no plan of its own: makes room for this much, now and before each later op.
-  // `despite_plan` is for a step whose plan can only be that of another kind.
+  // In a step with no plan of its own, makes room for `bytes` now and before each later op. `despite_plan`
+  // makes room in a recorded step that has a plan too, for when that plan must be another kind of step's.
   void expect_growth(Bytes bytes, bool despite_plan = false);
   bool has_plan() const { return mover_.follower.plan() && !mover_.follower.plan()->is_scaled(); }
-  // That includes one that was scaled from other lengths.
+  // Unlike `has_plan`, this also counts a plan that was scaled from steps of other sizes.
   bool has_any_plan() const { return mover_.follower.plan() != nullptr; }
   // The memory in use, without the buffers that could leave now.
   Bytes unmovable_bytes();
@@ -66,13 +66,13 @@ class Engine {
   void begin_step();
   // `request` is the size of the allocation that ran out of memory, where that is known.
   void end_step(Ending ending, Bytes request = 0);
-  // Whether this step has been refused, after which the program may have started over.
+  // Whether this step has thrown a BudgetError, which the program may have caught in order to start over.
   bool was_refused() const { return was_refused_; }
   // A step that needed more than the budget, and was not stopped, leaves an error for the next step's start
-  // to throw. This takes it instead.
+  // to throw. This returns that error and clears it.
   std::optional<BudgetError> take_overrun() { return std::exchange(overrun_, std::nullopt); }
-  // For a front end that can make later steps smaller. Unless this one needs more than `most`, it is not
-  // stopped, and `excuse_overrun` then drops its error and returns what it needed. Otherwise that returns 0.
+  // For a front end that can make later steps smaller: lets this step pass the budget, up to `most` bytes.
+  // `excuse_overrun` drops the error of such a step and returns the bytes that it needed, or else 0.
   void tolerate(Bytes most) { tolerated_ = std::max(tolerated_, most); }
   Bytes excuse_overrun() {
     return overrun_ && overrun_->min_budget <= tolerated_ ? take_overrun()->min_budget : 0;
@@ -82,59 +82,58 @@ class Engine {
   bool is_following() const { return following_.has_value(); }
   Bytes resident_bytes() const { return store_.resident_bytes(); }
   Bytes state_bytes() const { return store_.state_bytes(); }
-  // Those of the op that ended last in this step; null if there is none.
+  // The temporaries of the op that ended last in this step; null if no op has ended.
   Temporaries latest_temporaries() const;
   // Its recording is null until a step has ended.
   const EndedStep& last_step() const { return last_; }
   // Measures and plans the step, if that has not been done.
   Summary summarise(const EndedStep& step);
 
-  // For the passive mode; see passive.cpp.
-  // Comes at most once in a step, and at the same point in every step of a kind.
+  // For the passive mode; see passive.cpp. Call `begin_sampling` at most once in a step, and at the same
+  // point in every step of a kind.
   void begin_sampling();
   // Whether the step is passive, or is being recorded as the reference of passive steps.
   bool is_sampling() const { return records_samples_ || passive_; }
   bool is_passive() const { return passive_.has_value(); }
-  // `details` is a hash of what the front end is about to do. Returns true if the step is passive, and that
-  // can be skipped. The last sample is `kLastSample`, and comes just before `end_step`.
+  // `details` is a hash of what the front end is about to do. Returns true if the step is passive and matches
+  // its reference, so that the front end can skip the work. Pass `kLastSample` just before `end_step`.
   static constexpr uint64_t kLastSample = ~uint64_t{0};
   bool sample(uint64_t details);
-  // Passes over a passive step's next sample, if there is room for the `growth` that it could reveal.
+  // Skips a passive step's next sample and returns true, if there is room for the `growth` it could reveal.
   bool waive_sample(Bytes growth);
-  // The program has let go of a graph with no backward pass. A passive step can ask whether its reference
-  // did.
+  // Records that the program dropped an autograd graph without a backward pass through it. A passive step can
+  // ask whether its reference did so.
   void note_dropped_graph() { recording_->has_dropped_graph = true; }
   bool expects_dropped_graph() const { return recording_->reference->has_dropped_graph; }
-  // Steps that follow this one are not to be passive.
+  // Discards this step's samples, so that no step with this one as its reference is passive.
   void drop_samples();
-  // Comes once the front end has added its saved buffers, and before any other call but `add_state`.
+  // Call once the front end has added its saved buffers, and before any other call but `add_state`.
   void end_passive();
 
-  // For a front end that recomputes; see replays.cpp.
-  // Once the step has saved a buffer: returns whether its calls are wanted, and if so takes them from `log`.
+  // Call once the step has saved a buffer. Returns whether to log its calls, and if so keeps `log`.
   bool begin_calls(std::shared_ptr<CallLog> log);
   bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
   // Nothing once the step has grown too long to record.
   std::optional<Moment> now() const;
-  // By how much the other bytes have been above what they are now, from the start of that op.
+  // How far the memory outside buffers has been above its present level, at most, since `op` began.
   Bytes temporaries_since(int op) const;
   // Null unless the step follows a plan that recomputes.
   const CallPlan* call_plan() const;
-  // Replays run between these two, and are no part of the op. A burst that is `before_op` is for the next
-  // op, and does that op's discards first. While the step is being recorded, `resume` returns the most that
-  // the last replay allocated.
+  // Replays run between `pause` and `resume`, and count as no part of the op. With `before_op` they serve the
+  // next op, whose planned discards are made first. While the step is being recorded, `resume` returns the
+  // most that the last replay allocated.
   void pause(bool before_op);
   Bytes resume();
-  // Like `use`, for the inputs of a replay. It will allocate `coming` bytes, and the rest of its burst at
-  // most `later`. Returns whether there is room.
+  // Like `use`, for the inputs of a replay that will allocate `coming` bytes. The remaining replays of this
+  // pause will allocate at most `later`. Returns whether there is room.
   bool prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes later);
   // The front end has given a discarded buffer its contents again.
   void refill(Id buffer);
   PlanCache& plans() { return plans_; }
 
-  // Brings everything back for good. Returns the bytes of state that stay on the host.
+  // Fetches every buffer for good. Returns the bytes of state that stay on the host.
   Bytes close();
-  // Null for one that is outside the budget.
+  // Null for a buffer that is outside the budget.
   const Buffer* find(Id buffer) { return store_.find(buffer); }
 
  private:
@@ -147,7 +146,7 @@ class Engine {
   struct Following {
     size_t requests;        // that have been served
     Bytes tolerance;        // by how much the level may exceed the reference's
-    Bytes extra_allocated;  // ever, beyond the reference's count, at the last reading
+    Bytes extra_allocated;  // `Usage::ever_allocated` minus the reference's, at the last reading
     Bytes most_excess = 0;
     std::optional<Bytes> unexpected_peak{};
   };
@@ -179,9 +178,9 @@ class Engine {
   Borrowed take_borrowed(Id id);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
   void run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming = 0);
-  // Notes or throws an error if the op has proved that its step cannot keep the budget.
+  // If the op proves that its step cannot keep the budget, throws an error or keeps it in `overrun_`.
   void close_op();
-  // The highest level since the meter was last read: at most, and surely. It reads the meter.
+  // Upper and lower bounds on the peak since the meter's previous reading, and the level at that reading.
   struct Reading {
     Bytes most, surely, before;
   };
@@ -218,23 +217,23 @@ class Engine {
   PlanCache plans_{client_, limits_, policy_};
 
   std::map<Id, Borrowed> borrowed_;
-  PollList borrowed_polls_, held_polls_;    // the follow mode adds nothing to these
+  PollList borrowed_polls_, held_polls_;    // nothing is added to them while following
   int pauses_ = 0;                          // that have begun and not ended
-  bool is_before_op_ = false;               // the pause is
+  bool is_before_op_ = false;               // whether the current pause serves the next op
   std::optional<Recording::Pause> replay_;  // the one that is being timed
   Bytes level_at_pause_ = 0;
-  Bytes level_from_pauses_ = 0;  // by how much they have raised the level during this op
+  Bytes level_from_pauses_ = 0;  // by how much pauses have raised the level during this op
   Bytes sure_other_ = 0;         // the least that this op's other bytes can be
   bool closed_ = false;
   bool strict_ = false;   // an unmet budget is an error
-  bool ran_out_ = false;  // of the device's memory, since the last step that succeeded
+  bool ran_out_ = false;  // the device has run out of memory since the last step that succeeded
   bool was_refused_ = false;
   std::optional<BudgetError> overrun_;  // see take_overrun
   Bytes tolerated_ = 0;
   bool has_repeated_a_step_ = false;
   Bytes most_growth_ = 0;  // of any op in the latest step
   Bytes min_budget_so_far_ = 0;
-  double gpu_bytes_per_ms_ = 0;   // of its memory, once that has been asked for
+  double gpu_bytes_per_ms_ = 0;   // the GPU's memory bandwidth; 0 until first needed
   Bytes most_host_capacity_ = 0;  // at the end of any step
   std::optional<Bytes> spare_limit_;
   std::shared_ptr<Recording> recording_;
@@ -243,7 +242,7 @@ class Engine {
   bool records_samples_ = false;
   std::optional<Following> following_;
   std::optional<Passive> passive_;             // only while following
-  std::shared_ptr<CachedPlan> departed_from_;  // in this step
+  std::shared_ptr<CachedPlan> departed_from_;  // the plan whose reference this step departed from
   EndedStep last_;
 };
 

@@ -14,10 +14,10 @@ class ExtentAllocator {
   Bytes capacity() const { return capacity_; }
   // By how much the space must grow before `take(bytes)`.
   Bytes shortfall(Bytes bytes) const { return std::max<Bytes>(taken_ + padded(bytes) - capacity_, 0); }
-  // Nothing from here on is taken.
+  // The offset from which the whole space is free.
   Bytes used_end() const { return free_.ending_at(capacity_).value_or(capacity_); }
 
-  // To at least `used_end()`.
+  // `capacity` must be at least `used_end()`.
   void resize(Bytes capacity) {
     const Bytes end = used_end();
     free_.remove(end);

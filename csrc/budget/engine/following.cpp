@@ -1,7 +1,7 @@
 // The follow mode. A step that is like an earlier one, its *reference*, repeats that step's moves request by
-// request. It decides nothing, polls only the buffers that it moves or takes in, and times nothing. At the
-// first request that differs it goes back to recording, and takes what it has not recorded from the
-// reference.
+// request. A *request* is a call of the engine that may move buffers. The step decides nothing, polls only
+// the buffers that it moves or takes in, and times nothing. At the first request that differs it goes back to
+// recording, and takes what it has not recorded from the reference.
 #include "budget/engine/engine.h"
 
 namespace stepkit::budget {
@@ -128,7 +128,7 @@ void Engine::stop_following(bool is_whole) {
 
   // The current op is recorded from here on.
   Recording::Entry& op = recording_->entries.back();
-  // A passive step has left its gradients outside the buffers, where the reference had them inside.
+  // Resident bytes are not comparable after a passive step: only its reference had the gradients as buffers.
   level_from_pauses_ = recording_->was_passive ? 0 : store_.resident_bytes() - op.resident;
   sure_other_ = op.other_bytes - op.uncertainty;
   if (followed.unexpected_peak && (pauses_ == 0 || *followed.unexpected_peak > meter_.ceiling())) {
@@ -137,7 +137,7 @@ void Engine::stop_following(bool is_whole) {
     op.other_bytes = std::max(op.other_bytes, *followed.unexpected_peak - in_buffers);
     if (pauses_ == 0 && is_exact) sure_other_ = op.other_bytes;
   }
-  if (!recording_->was_passive) {  // or no op is left to make room for
+  if (!recording_->was_passive) {  // a step that was passive to its end has no op left to make room for
     for (const Recording::Entry& each : recording_->entries)
       most_growth_ = std::max(most_growth_, each.growth());
   }

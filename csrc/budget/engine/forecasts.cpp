@@ -13,18 +13,19 @@
 namespace stepkit::budget {
 namespace {
 
-// Stands in until a copy has been timed.
+// The link's assumed speed until a copy has been timed.
 constexpr double kUnmeasuredGbPerS = 10;
 
-// With its own run, a plan takes the machine's speed from five.
+// A plan takes the machine's speed from its own run and at most this many earlier ones.
 constexpr size_t kMostEarlierTimes = 4;
-// Logging is quicker than its estimate in a step of tiny calls, so no more of a run's time is put down to it.
+// The largest share of a run's time that is put down to logging, whose estimate is too high for tiny calls.
 constexpr double kMostLoggingShare = 0.25;
 // A scaled plan is made while its step waits, and serves only that step.
 constexpr double kEffortOfScaledPlans = 0.1;
 
-// Other bytes are an upper bound, which may not fit although the step does. Then the plan evicts all it can.
-// Only a storage that the program shrank can leave the buffers themselves too large.
+// Adds `margin` to each op's other bytes, but caps them so that the op fits. They are an upper bound, which
+// may not fit although the step does; the plan then evicts all it can. `budget` is raised if an op's buffers
+// alone exceed it, which happens only if the program shrank a storage.
 Trace fitted(Trace trace, Bytes& budget, Bytes margin) {
   for (Op& op : trace.ops) {
     Bytes room = budget;
@@ -42,7 +43,7 @@ double work_ms_of(const Trace& trace) {
   return total_ms;
 }
 
-// The share of the ops' time that is left without the drag of the step's own copies.
+// The share of the ops' time that is left without `drag_ms`, the delay caused by the step's own copies.
 double undragged_share(const Trace& trace, double drag_ms) {
   const double total_ms = work_ms_of(trace);
   return total_ms > 0 ? std::max(1 - drag_ms / total_ms, 0.5) : 1;
@@ -112,7 +113,7 @@ std::vector<double> predict_ms(const Trace& measured, const std::vector<Bytes>& 
   return times;
 }
 
-// It leaves out a run that has not been measured, since that could wait for a GPU.
+// A run that has not been measured is left out, since measuring it could wait for a GPU.
 std::vector<double> PlanCache::latest_work_ms(const CachedPlan& cached) const {
   std::vector<double> times = cached.earlier_work_ms;
   for (const std::shared_ptr<Recording>& run : {cached.recording, cached.reference}) {
@@ -136,7 +137,7 @@ double PlanCache::own_work_share(const Measured& run) const {
 // thread of each kernel, and so all of them.
 double PlanCache::drag() const { return !policy_.is_on_cpu ? 0 : cpu::has_idle_core() ? 0.5 : 1; }
 
-// The step's own copies decide, because they ran beside its work. A direction with none keeps its last speed.
+// Speeds come from the step's own copies, which ran beside its work. A direction with none keeps its speed.
 Link PlanCache::update_link(const Traffic& traffic) {
   for (const int way : {0, 1}) {
     if (traffic.ms[way] > 0) traffic_.bytes[way] = traffic.bytes[way], traffic_.ms[way] = traffic.ms[way];
@@ -161,8 +162,8 @@ void PlanCache::prepare(CachedPlan& cached) {
       trace.ops[op].other_bytes += cached.growth[op] - cached.recording->entries[op].growth();
     make_forecast(cached, std::move(trace), measured, state);
   });
-  // The search goes by measured times, so at the very limit it does not always find the same. An older plan
-  // that has just run without swapping is better than one that takes more risks.
+  // The search uses measured times, so near the least budget its result varies. The older plan is restored if
+  // the new one is refused, or if the new one is riskier and the older one has just run without swapping.
   const std::shared_ptr<CachedPlan> older = std::move(cached.replaced);
   const auto risk = [](const CachedPlan& plan) {
     return std::tuple(plan.uses_last_resorts, -plan.margin,

@@ -11,14 +11,14 @@
 
 namespace stepkit::budget {
 
-// Contiguous. It may outlive everything else here, and be dropped by any thread.
+// Contiguous host memory. A block may outlive its HostBlocks and its tier, and any thread may drop it.
 using HostBlock = std::shared_ptr<char>;
 
 // Cuts blocks from chunks of memory. Getting a chunk is slow, and the same sizes come back every step, so a
-// dropped block is kept for its size.
+// dropped block is kept for the next request of the same size.
 class HostBlocks {
  public:
-  // Every block starts at a multiple of this, and its size is one.
+  // Every block's start and size are multiples of this.
   static constexpr Bytes kAlignment = 512;
 
   // Null if no chunk has room.

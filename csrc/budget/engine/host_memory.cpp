@@ -8,13 +8,13 @@ namespace stepkit::budget {
 
 Bytes HostMemory::growth_for(Bytes bytes, bool for_blocks) {
   const Bytes room = std::min(budget_ - capacity(), client_.host_room());
-  // Memory is slow to pin or map, so it comes in batches: of this size, since the same sizes recur. A file
+  // Memory is slow to pin or map, so it is taken in multiples of `bytes`, since the same sizes recur. A file
   // that is not mapped grows for free.
   const Bytes batch = for_blocks        ? std::max(capacity() / 16, memory::kLargePage)
                       : device_ == kCpu ? 0
                                         : std::min(capacity() / 16, memory::kLargePage);
   const Bytes count = std::max<Bytes>(std::min(batch, room / 16) / bytes, 1);
-  // Huge pages make blocks quicker to write, but under a host budget what they round up would be missed.
+  // Huge pages make blocks quicker to write, but rounding up to them would waste part of a host budget.
   const Bytes unit =
       for_blocks && device_ == kCpu && budget_ == kUnlimited ? memory::kLargePage : memory::page_bytes();
   const Bytes wanted = round_up(count * bytes, unit), least = round_up(bytes, memory::page_bytes());

@@ -13,7 +13,7 @@ class HostMemory {
   HostMemory(Client& client, Device device, Bytes budget)
       : client_(client), device_(device), budget_(budget) {}
 
-  // Each gives nothing if there is no room. A block starts `misalignment` bytes past an aligned address.
+  // Both return nothing if there is no room. A block starts `misalignment` bytes past an aligned address.
   std::vector<Extent> take_extents(Bytes bytes);
   HostBlock take_block(Bytes bytes, Bytes misalignment);
   void give_back(const std::vector<Extent>& extents) { extents_.give_back(extents); }
@@ -21,7 +21,7 @@ class HostMemory {
   void trim();
   void close();
 
-  // Makes all later copies follow the work now in a stream.
+  // Makes all later copies wait for the work now in a stream.
   void follow(Stream stream);
   // Null until something has been taken.
   Tier* tier() const { return tier_.get(); }
@@ -38,8 +38,8 @@ class HostMemory {
   Bytes budget_;
   ExtentAllocator extents_;
   HostBlocks blocks_;
-  std::set<Stream> to_follow_;  // once there is a tier
-  std::unique_ptr<Tier> tier_;  // after what its copies touch, so that they end first
+  std::set<Stream> to_follow_;  // streams to pass to `Tier::follow` once the tier is open
+  std::unique_ptr<Tier> tier_;  // destroyed before `blocks_`, so that its copies end first
 };
 
 }  // namespace stepkit::budget

@@ -6,7 +6,7 @@
 
 namespace stepkit::budget {
 
-// When a buffer was last used, and which it is.
+// The time of a buffer's last use, and the buffer's id.
 using Age = std::pair<int64_t, Id>;
 
 // The resident buffers that are not in use, least recently used first. Its head is the oldest few, whose
@@ -28,7 +28,7 @@ class IdleQueue {
     const auto next = sizes_.upper_bound(head_end_);
     return next == sizes_.end() ? std::nullopt : std::optional(next->first.second);
   }
-  // By the buffer that `next_after_head` gives.
+  // Adds the buffer that `next_after_head` returns to the head.
   void extend_head() {
     const auto& [age, bytes] = *sizes_.upper_bound(head_end_);
     head_end_ = age;

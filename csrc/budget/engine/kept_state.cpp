@@ -44,10 +44,10 @@ std::vector<int> KeptState::keep(Trace& trace, Bytes room) const {
     return kept.push_back(buffer), true;
   };
   bool has_kept_all = slack.least(0, ops) >= 0;
-  // What comes last is in the way for the shortest time.
+  // The buffers made last go first, since they take up room for the shortest time.
   for (auto buffer = passing_.rbegin(); buffer != passing_.rend(); ++buffer)
     has_kept_all &= !is_persistent[*buffer] || take(*buffer, size_of(*buffer));
-  // Where weights have to move, the planner knows best which.
+  // If anything so far could not be kept, all lasting state is left for the planner to choose from.
   for (const int buffer : has_kept_all ? lasting_ : std::vector<int>())
     take(buffer, is_weight[buffer] ? 0 : size_of(buffer));
   std::partial_sum(changes.begin(), changes.end(), changes.begin());
@@ -58,7 +58,7 @@ std::vector<int> KeptState::keep(Trace& trace, Bytes room) const {
   return kept;
 }
 
-// Of the weights and optimizer state, whose copies the plan's time leaves out.
+// The bytes of weights and optimizer state that the plan moves. Its predicted time leaves their copies out.
 Bytes KeptState::moved_bytes(const Trace& trace, const Plan& plan) const {
   Table<char> stays(trace.sizes.size());
   for (const int buffer : plan.resident_at_start) stays[buffer] = true;

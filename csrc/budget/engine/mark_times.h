@@ -12,7 +12,7 @@ namespace stepkit::budget {
 
 class MarkTimes {
  public:
-  // It asks the marks every time, and knows of no waits.
+  // Queries the marks on each call of `between`, and finds no waits.
   MarkTimes() = default;
 
   // Reads a GPU's marks, once each. The host sets a mark just after it has launched the work before it. So if

@@ -5,8 +5,8 @@
 
 namespace stepkit::budget {
 
-// How full the device is, and how full the engine lets it get. That ceiling is the budget, or less where
-// other processes and fragmentation leave less. Only the budget is ever a reason to refuse a step.
+// How full the device is, and how full the engine lets it get. That limit, the *ceiling*, is the budget, or
+// less where other processes and fragmentation leave less. Only the budget is ever a reason to refuse a step.
 class Meter {
  public:
   Meter(Client& client, const Store& store, Bytes budget)
@@ -25,11 +25,11 @@ class Meter {
   Bytes other() const { return other_; }
   Bytes level() const { return store_.resident_bytes() + other_; }
   Bytes ceiling() const { return std::min(offered_, learned_); }
-  // The most that the device has certainly given in this step.
+  // The highest level that this step is known to have reached.
   Bytes reached() const { return reached_; }
   bool has_room(Bytes bytes) const { return level() + bytes <= ceiling(); }
 
-  // What the allocator says it could hand out wavers, and each change of the ceiling costs new plans.
+  // Small rises in the allocator's capacity are ignored: it wavers, and each new ceiling costs new plans.
   void begin_step() {
     const Bytes most_before = most_reached_;
     read();
@@ -40,7 +40,7 @@ class Meter {
     if (now->capacity < offered_ || usable == budget_ || usable > offered_ + offered_ / 16) offered_ = usable;
   }
 
-  // For after a step's first moves. If it began over the budget, that was the program's doing before it.
+  // Call after a step's first moves. Forgets a peak over the budget, since that dates from before the step.
   void excuse_start() {
     if (reached_ > budget_) client_.take_peak(), reached_ = 0;
   }
@@ -51,7 +51,7 @@ class Meter {
     return latest ? (note_level(*latest), std::optional(reached_)) : std::nullopt;
   }
 
-  // The device has certainly given this much.
+  // Records a level that the memory in use is known to have reached.
   void note_level(Bytes bytes) {
     most_reached_ = std::max(most_reached_, reached_ = std::max(reached_, bytes));
   }
@@ -72,8 +72,8 @@ class Meter {
   std::optional<Bytes> peak_since_last_read_;
   Bytes other_ = 0;
   Bytes budget_;
-  Bytes offered_;      // by the allocator
-  Bytes learned_;      // from running out
+  Bytes offered_;      // the ceiling that the allocator's capacity allows
+  Bytes learned_;      // the ceiling learned from running out of memory
   Bytes reached_ = 0;  // in this step
   Bytes most_reached_ = 0;
 };

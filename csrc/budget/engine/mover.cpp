@@ -9,8 +9,8 @@ void Mover::evict(Buffer& buffer) {
   is_held ? uses_.begin({{buffer.id, false}}) : store_.evict(buffer);
 }
 
-// Memory is given up at once, since that is as free now as later. A buffer that the program is slower to let
-// go of than it was waits, and one with no recipe is swapped instead.
+// Discards at once, since waiting would not make a discard cheaper. A buffer that is still in use stays
+// pending, and one that the front end cannot recompute is swapped instead.
 void Mover::discard_planned() {
   std::vector<Id> still_in_use;
   while (const std::optional<Id> id = follower.next(Action::kDiscard)) {
@@ -58,7 +58,7 @@ bool Mover::make_room(Bytes bytes) {
   return meter_.has_room(bytes);
 }
 
-// A fragmented allocator can fail within the budget. Then more is evicted, for as long as there is any.
+// A fragmented allocator can fail within the budget. Idle buffers are then evicted until the fetch succeeds.
 void Mover::fetch_now(Buffer& buffer, bool can_evict) {
   while (!store_.fetch(buffer, can_evict &= !store_.idle().all().empty())) {
     Buffer& oldest = store_.at(store_.idle().all().begin()->first.second);
@@ -82,7 +82,7 @@ void Mover::prefetch_planned(Bytes reserve) {
   }
 }
 
-// What the current op is about to use is not ahead of its use.
+// Checks the limit on prefetched bytes. Buffers that are in use do not count towards it.
 bool Mover::may_prefetch(const Buffer& buffer) const {
   Bytes ahead = store_.prefetched_bytes() + buffer.bytes;
   if (ahead <= most_prefetched_) return true;
@@ -91,8 +91,8 @@ bool Mover::may_prefetch(const Buffer& buffer) const {
   return ahead <= most_prefetched_;
 }
 
-// With no plan, copies still overlap with the work: the next victims are written early, and what was saved
-// last is fetched first.
+// With no plan, copies still overlap with the work: the next buffers to be evicted are copied early, and what
+// was saved last is fetched first.
 void Mover::move_without_plan(OpKind kind, Bytes reserve) {
   const Bytes window = lookahead_of(meter_.ceiling());
   IdleQueue& idle = store_.idle();

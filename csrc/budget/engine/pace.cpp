@@ -7,7 +7,7 @@ constexpr size_t kMostFollowedRuns = 3;
 // Until a step has been followed, this share of the waits is expected to stay. Guessing too little costs a
 // few more replays, and guessing too much stalls the step.
 constexpr double kGuessedShareOfWaits = 0.15;
-// A kind of step that has not been followed by then is recorded every time, so it keeps all of its waits.
+// A kind of step that is not followed within this many runs is always recorded, so it keeps all its waits.
 constexpr int64_t kRunsUntilFollowed = 16;
 
 // What a timeline spends on replays and stalls, from the start of one op to that of another.

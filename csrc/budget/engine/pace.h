@@ -1,6 +1,6 @@
-// How long a GPU's ops will take in the steps that follow a plan. That lies between the time in which the GPU
-// is busy, and the time that the slow host of a recorded step took. Plans that go by the latter hide more
-// copies behind the forward pass than it has time for.
+// How long a GPU's ops will take in followed steps. That is more than the GPU's busy time, and less than in a
+// recorded step, whose host is slow. A plan made from the recorded times would schedule more copies during
+// the forward pass than a followed step has time for.
 #pragma once
 
 #include "budget/engine/recording.h"
@@ -12,12 +12,12 @@ namespace stepkit::budget {
 class FollowedRuns {
  public:
   void add(const std::shared_ptr<const Forecast>& forecast, std::shared_ptr<Recording> run);
-  // Takes out of a recorded run's trace those of its `waits_ms` for the host that followed runs do not have.
-  // `runs` is how often its kind of step has come. It waits for the GPU.
+  // Removes from a recorded run's trace the part of its waits for the host, `waits_ms`, that followed runs do
+  // not have. `runs` is how often this kind of step has run. Waits for the GPU.
   void set_pace(Trace& trace, const std::vector<double>& waits_ms, int64_t runs) const;
 
  private:
-  std::shared_ptr<const Forecast> forecast_;  // that they followed
+  std::shared_ptr<const Forecast> forecast_;  // the plan that `runs_` followed
   std::vector<std::shared_ptr<Recording>> runs_;
 };
 

@@ -20,7 +20,7 @@ void Engine::begin_sampling() {
   const Recording& reference = *recording_->reference;
   const bool is_comparable = !reference.samples.empty() && reference.ops_before_samples == ops &&
                              reference.inherited == recording_->inherited;
-  // A passive step that departs loses its plan, so it has to be likely to be of this kind.
+  // A passive step that departs loses its plan, so only a step that is very likely of this kind goes passive.
   const bool is_expected =
       last_.plan == plan && !plan->forbids_passive && !plans_.has_other_kind_beginning_as(*recording_, *plan);
   if (!is_comparable || !is_expected || !store_.is_at_rest()) return;

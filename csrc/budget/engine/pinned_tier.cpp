@@ -70,7 +70,7 @@ class PinnedTier : public Tier {
   }
 
   std::shared_ptr<Copy> fetch_state(StateCopy& copy, Address memory, Bytes bytes, Stream stream) override {
-    // HostMemory leaves room for them after the contents.
+    // HostMemory leaves room for the checksums after the contents.
     const auto end = static_cast<Bytes>(address_of(copy.block)) + bytes;
     copy.checksums = {copy.block, reinterpret_cast<char*>(round_up(end, sizeof(uint64_t)))};
     return enqueue(false, bytes, stream, [&](cuda::Queue queue) {
@@ -79,7 +79,7 @@ class PinnedTier : public Tier {
     });
   }
 
-  // Only the GPU learns which pieces have changed, so those are not counted as bytes that cross.
+  // Only the GPU learns which pieces have changed, so those are not counted as transferred bytes.
   std::shared_ptr<Copy> write_back(const StateCopy& copy, Address memory, Bytes bytes,
                                    Stream stream) override {
     const Address host = address_of(copy.block);
@@ -113,7 +113,7 @@ class PinnedTier : public Tier {
   std::shared_ptr<Copy> enqueue(bool outward, Bytes bytes, Stream stream, const Work& work) {
     const cuda::Queue queue = (outward ? out_ : in_).queue;
     auto copy = std::make_shared<StreamCopy>(outward, bytes);
-    // Going in, this waits for the kernels that used the memory before the allocator handed it out again.
+    // For a fetch, this waits for the kernels that used the memory before the allocator handed it out again.
     cuda::follow(queue, stream);
     copy->started.set(queue);
     work(queue);

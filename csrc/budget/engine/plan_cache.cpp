@@ -13,19 +13,19 @@ namespace {
 constexpr size_t kMostPlans = 32, kEnoughToScaleFrom = 3;
 constexpr int kMostScaledInStep = 3;
 
-// Whether its first `op + 1` ops are those that end with `entry`.
+// Whether the cached step's first `op + 1` ops match those of a step whose op number `op` is `entry`.
 bool begins_with(const CachedPlan& cached, size_t op, const Recording::Entry& entry) {
   const std::vector<Recording::Entry>& entries = cached.recording->entries;
   return op < entries.size() && entries[op].signature == entry.signature && entries[op].has_calls_of(entry);
 }
 
-// The same, whatever the sizes.
+// Like `begins_with`, but ignores which buffers the ops use, and their sizes.
 bool begins_like(const CachedPlan& cached, size_t op, const Recording::Entry& entry) {
   const std::vector<Recording::Entry>& entries = cached.recording->entries;
   return op < entries.size() && entries[op].pattern == entry.pattern && entries[op].has_calls_of(entry);
 }
 
-// `next` is the step's next op. Backward saves nothing, and keeps the figure of its forward pass.
+// Updates `stretch` before the op `next`. Backward saves nothing, so it keeps its forward pass's stretch.
 void note_stretch(CachedPlan& scaled, const Recording& step, const Recording::Entry& next) {
   constexpr size_t kLatestOps = 16;
   const size_t op = step.entries.size(), earlier = op - std::min(op, kLatestOps);
@@ -66,8 +66,9 @@ std::shared_ptr<CachedPlan> PlanCache::match(const std::shared_ptr<CachedPlan>& 
   const size_t op = step.entries.size();
   if (current && current->is_scaled()) return scale(current, step, next);
   if (current && begins_with(*current, op, next)) return current;
-  // While this may still be a step that fits, nothing is moved. And since recomputing has to be prepared
-  // from the start, one odd step must not displace the usual plan.
+  // A kind that fits is preferred, so that nothing moves while the step may be of that kind. With
+  // recomputing, which has to be prepared from the start, a kind that has recurred is preferred to one seen
+  // only once.
   const auto distance = [&](const CachedPlan& cached) {
     // A first step has no gradients or optimizer state yet, and nothing else tells it from the later ones.
     const Bytes apart = std::abs(cached.recording->baseline - step.baseline) +
@@ -100,7 +101,7 @@ std::vector<const CachedPlan*> PlanCache::of_same_pattern(size_t op, const Recor
   return found;
 }
 
-// Keeps a scaled plan for as long as it foresees what is saved, and otherwise makes one.
+// Keeps a scaled plan while it predicts the saved bytes well enough, and otherwise tries to make a new one.
 std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& current,
                                              const Recording& step, const Recording::Entry& next) {
   const size_t op = step.entries.size();
@@ -137,8 +138,8 @@ std::shared_ptr<CachedPlan> PlanCache::scale(const std::shared_ptr<CachedPlan>& 
   return made;
 }
 
-// Writing calls down takes a little time, so it is done only for a plan that recomputes or that will be made
-// from this step. Where steps never repeat, it is tried ever more rarely.
+// Logging calls takes a little time, so it is done only for a plan that recomputes or that will be made from
+// this step. Where steps never repeat, logging is tried ever more rarely.
 bool PlanCache::wants_calls(const CachedPlan* current, const Recording& step) const {
   constexpr int64_t kPatience = 8;
   if (!policy_.may_recompute || (new_patterns_ > kPatience && !is_power_of_two(new_patterns_))) return false;
@@ -198,9 +199,9 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   return repeated;
 }
 
-// The kinds that have not been seen for the longest make room for it. One that was dropped and has come back
-// enlarges the cache, or else lengths that take turns would never get plans of their own. But where the heap
-// has to stay within the CPU's budget, scaled plans that may swap will do.
+// Adds a kind, and drops the least recently seen ones to make room. A dropped kind that comes back enlarges
+// the cache, or else lengths that take turns would never get plans of their own. The cache does not grow
+// where the heap must stay within the CPU's budget and plans may swap, since scaled plans are enough there.
 void PlanCache::add(std::shared_ptr<CachedPlan> cached) {
   const auto signature = [](const CachedPlan& each) { return each.recording->entries.back().signature; };
   const bool may_grow = !policy_.is_on_cpu || !policy_.may_swap || limits_.budget < kLeastBudgetForHeap;

@@ -22,7 +22,7 @@ inline bool is_power_of_two(int64_t number) { return (number & (number - 1)) == 
 // One kind of step: a recording of it, and the plan made from that.
 struct CachedPlan {
   std::shared_ptr<Recording> recording;
-  std::shared_ptr<const Forecast> forecast{};  // made when first wanted, with the next five
+  std::shared_ptr<const Forecast> forecast{};  // made when first wanted, as are the next five members
   std::vector<std::pair<int, int>> uses{};     // each buffer's first and last op, or -1
   std::optional<CallPlan> calls{};             // if it recomputes
   std::optional<BudgetError> refusal{};        // if it has to swap, and may not
@@ -34,20 +34,19 @@ struct CachedPlan {
   bool fits = false, uses_last_resorts = false;
   bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;
-  std::vector<double> earlier_work_ms{};  // what the ops took in all, in the latest few runs that were timed
+  std::vector<double> earlier_work_ms{};  // the ops' total time in each of the latest few timed runs
   std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first
   std::vector<Bytes> growth_ahead{};      // the largest from each op on, without the last op and the updates
-  // A *scaled* plan is for sizes that have not been seen, and its recording is of others. This is what it
-  // expects to have been saved by each op.
+  // A *scaled* plan is for sizes that have not been seen, and its recording is of a step with other sizes.
+  // Only a scaled plan has this: the bytes that it expects to have been saved by each op.
   std::vector<Bytes> expected_saved{};
-  // How many times what it expected the latest ops have saved, as in a longer micro-batch. At least 1.
+  // The bytes that the latest ops saved over those expected, and at least 1. A longer micro-batch raises it.
   double stretch = 1;
 
   size_t ops() const { return recording->entries.size(); }
-  // The first runs are slowed by warming up, so the 2nd, 4th, 8th and so on are timed and planned from
-  // afresh.
+  // Warming up slows the first runs, so runs 2, 4, 8 and so on are recorded, and each leads to a new plan.
   bool can_be_repeated() const { return reference && !is_power_of_two(runs + 1); }
-  // Attention's temporaries are quadratic in the length.
+  // `stretch` is squared because attention's temporaries are quadratic in the length.
   Bytes growth_of(size_t op) const {
     return static_cast<Bytes>(
         std::min(stretch * stretch * static_cast<double>(growth[op]), double{kUnlimited}));
@@ -65,10 +64,10 @@ class PlanCache {
   PlanCache(Client& client, Limits limits, Policy policy)
       : client_(client), limits_(limits), policy_(policy) {}
 
-  // The plan for a step whose next op is this. `current` stays while it matches.
+  // The plan for `step`, whose next op is `next`. `current` is kept for as long as it matches.
   std::shared_ptr<CachedPlan> match(const std::shared_ptr<CachedPlan>& current, const Recording& step,
                                     const Recording::Entry& next);
-  // Whether a step that has come so far, with this plan or none, should write down its calls.
+  // Whether `step` should log its calls, judging by its ops so far. `current` is its plan, or null.
   bool wants_calls(const CachedPlan* current, const Recording& step) const;
   // Whether the step could still turn out to be of another kind that recurs, or that does not fit.
   bool has_other_kind_beginning_as(const Recording& step, const CachedPlan& current) const;
@@ -82,7 +81,7 @@ class PlanCache {
   // Whether the latest kind of step has a reference to follow.
   bool expects_repeat() const { return !plans_.empty() && plans_.front()->can_be_repeated(); }
   bool may_recompute() const { return policy_.may_recompute; }
-  // Whether some kind of step has not fitted by itself.
+  // Whether some kind of step exceeds the budget unless buffers are moved or recomputed.
   bool has_tight_step() const {
     return std::any_of(plans_.begin(), plans_.end(), [](const auto& cached) { return !cached->fits; });
   }
@@ -115,7 +114,7 @@ class PlanCache {
   Policy policy_;
   std::vector<std::shared_ptr<CachedPlan>> plans_;  // the latest first
   std::deque<uint64_t> evicted_;                    // the signatures of the kinds that were dropped last
-  size_t returned_ops_ = 0;                         // of the kinds that came back after that
+  size_t returned_ops_ = 0;                         // the ops of dropped kinds that have come back
   Traffic traffic_;
   std::optional<double> assumed_gb_per_s_;
   bool has_refused_ = false;

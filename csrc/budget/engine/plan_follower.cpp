@@ -65,7 +65,7 @@ void PlanFollower::note_held(Id buffer, const Recording& step) {
   if (late != late_copies_.end()) late_copies_.erase(late), add_pending(Action::kCopyOut, buffer);
 }
 
-// The live buffer that stands where the plan's does.
+// The step's buffer that corresponds to a buffer of the plan's trace, if there is one yet.
 std::optional<Id> PlanFollower::find(int buffer, const Recording& step) const {
   const Recording& planned = *cached_->recording;
   if (static_cast<size_t>(buffer) >= planned.ids.size()) {  // a temporary

@@ -9,8 +9,8 @@
 namespace stepkit::budget {
 
 // Turns a plan's actions into pending moves of live buffers. A move stays pending until it is made, the
-// buffer is used or a later action cancels it. So the engine can be late, or skip one, and keep its place in
-// the plan. Holding and recomputing are the front end's work, and follow from its recipes.
+// buffer is used or a later action cancels it. So the engine can delay or skip a move, and keep its place in
+// the plan. Holding and recomputing are the front end's work, so those actions become no moves.
 class PlanFollower {
  public:
   using Kind = Action::Kind;
@@ -27,7 +27,7 @@ class PlanFollower {
   // The oldest pending move of a kind.
   std::optional<Id> next(Kind kind);
   void drop(Kind kind, Id buffer) { pending_[kind].erase(buffer); }
-  // For a buffer that is being used.
+  // Cancels the moves that a use of the buffer makes pointless.
   void drop(Id buffer) {
     for (const Kind kind : {Action::kRelease, Action::kCopyIn, Action::kDiscard}) drop(kind, buffer);
   }
@@ -48,8 +48,8 @@ class PlanFollower {
       pending_[kMoves];  // by kind: the serial number of each buffer's pending move
   std::deque<std::pair<Id, size_t>> queues_[kMoves];
   size_t serial_ = 0;
-  // The plan's temporaries whose copies out are due, but which the program has not let go of yet. A copy that
-  // began only at its release would have to wait behind all the others, and so would the step.
+  // The plan's temporaries whose copies out are due, but which the program has not let go of yet. Each is
+  // copied once it is free: a copy begun at its release would queue behind others and stall the step.
   std::set<int> late_copies_;
   std::set<Id> released_;
   std::set<Id> kept_;  // resident throughout

@@ -5,7 +5,7 @@
 namespace stepkit::budget {
 namespace {
 
-// A step with more, as with checkpoints of its own, has the rest timed as one.
+// In a step with more phases, as with checkpoints of its own, the rest are timed as one phase.
 constexpr size_t kMostPhases = 8;
 
 ByKind by_kind(const Recording::Entry& entry) {
@@ -23,7 +23,7 @@ const timing::Mark& start_of(const Recording::Entry& entry) {
   return entry.resumed ? *entry.resumed : entry.called;
 }
 
-// The op's own time up to a mark that comes after so many of its pauses.
+// The op's time up to `until`, without its first `pauses` pauses, which all come before that mark.
 double own_ms(const Recording::Entry& entry, const timing::Mark& until, size_t pauses, const MarkTimes& times,
               bool with_waits) {
   double ms = times.between(start_of(entry), until, with_waits);
@@ -32,7 +32,7 @@ double own_ms(const Recording::Entry& entry, const timing::Mark& until, size_t p
   return std::max(ms, 0.0);
 }
 
-// An op's pauses are shown after it. Returns when the last ends.
+// Adds an op's pauses to the timeline, after the op. Returns when the last one ends.
 double measure_pauses(const Recording::Entry& entry, double start_ms, const MarkTimes& times,
                       Measured& result) {
   Timeline& timeline = result.timeline;
@@ -94,7 +94,7 @@ void Recording::begin_following(std::shared_ptr<Recording> earlier_run) {
 void Recording::end_following(cuda::Queue queue, size_t kept_requests, Bytes excess) {
   const auto first = reference->requests.begin();
   requests.assign(first, first + static_cast<ptrdiff_t>(kept_requests));
-  // The step may not have come to the last request's polls, and does its own from here on.
+  // The step may not have reached the last request's polls, so only buffers that it has admitted are kept.
   if (!requests.empty()) {
     std::vector<Place>& freed = requests.back().freed;
     freed.erase(
@@ -143,7 +143,7 @@ void Recording::count_untimed(const std::vector<std::shared_ptr<Copy>>& copies) 
   for (const std::shared_ptr<Copy>& copy : copies) moved_bytes += copy->outward ? copy->bytes : 0;
 }
 
-// It leaves out what the program merely still refers to, which can vary with garbage collection.
+// Buffers that are still in use from earlier ops are left out, since they can vary with garbage collection.
 uint64_t Recording::signature_of(const std::vector<Use>& uses) const {
   const auto mix = [](uint64_t hash, int64_t value) { return mix_hash(hash + 1, value); };
   uint64_t hash = mix(entries.empty() ? 0 : entries.back().signature, static_cast<int64_t>(uses.size()));

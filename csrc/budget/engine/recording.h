@@ -13,7 +13,7 @@ namespace stepkit::budget {
 // An update is never refused, since it must not stop halfway.
 enum class OpKind { kSave, kRestore, kUse, kUpdate };
 
-// Bytes and milliseconds copied so far, each way.
+// The bytes copied and the time taken. Index 0 is to the device, and 1 is to the host.
 struct Traffic {
   double bytes[2] = {0, 0};
   double ms[2] = {0, 0};
@@ -26,7 +26,7 @@ struct Peaks {
 // A part of a step, such as a forward pass, that was timed as a whole.
 struct Phase {
   size_t first_op, end_op;
-  double ms, host_ms;  // the second is what the host took to launch it
+  double ms, host_ms;  // `host_ms` is the time that the host took to launch the phase
 };
 
 struct Measured {
@@ -37,7 +37,7 @@ struct Measured {
   double planning_ms;
   std::shared_ptr<const CallIndex> calls;  // null if the trace has none
   bool was_logged = false;                 // if not, any calls are an earlier run's
-  double leaving_ms = 0;           // the stall at its end, while state moves to its place for the next step
+  double leaving_ms = 0;           // the stall at the step's end, while state is placed for the next step
   std::vector<double> waits_ms{};  // by op, for a GPU's step that was recorded whole: see MarkTimes
   std::vector<Phase> phases{};     // of the ops that were followed
 };
@@ -46,11 +46,11 @@ struct Measured {
 // the step inherits, then the others as they came.
 class Recording {
  public:
-  // Past this the step is still run, but no more is written down.
+  // A step with more ops still runs, but the rest of it is not recorded.
   static constexpr size_t kMostOps = 250'000;
 
-  // A stretch within an op that is no part of it: planning, or one replay. So a trace shows what the step
-  // would have done by itself, whichever plan it followed.
+  // Time within an op that is not the op's own work: planning, or one replay. Pauses are left out of the
+  // trace, so it shows what the step would have done by itself, whichever plan it followed.
   struct Pause {
     bool is_replay = false;
     timing::Mark began{}, ended{};
@@ -64,7 +64,7 @@ class Recording {
     OpKind kind = OpKind::kUse;
     uint64_t signature = 0;
     uint64_t pattern = 0;
-    uint64_t calls_key = 0;  // 0 unless calls were being written down
+    uint64_t calls_key = 0;  // CallLog::key at the op's start; 0 unless calls were being logged
     Bytes saved_so_far = 0;
     ByKind resident_by_kind{};
     ByKind other_by_kind{};                     // what is known of other_bytes, at the op's start or end
@@ -108,8 +108,8 @@ class Recording {
   };
   // A call of the engine that may move buffers: an op, a replay or the like.
   struct Request {
-    uint64_t signature;  // a hash of it and all before it
-    Usage before;        // if memory is counted; the peak is that since the request before
+    uint64_t signature;  // a hash of this request and all before it
+    Usage before;        // if memory is counted; the peak is the highest since the previous request
     std::vector<PlacedMove> moves{};
     std::optional<Bytes> spare_limit{};
     std::vector<Place> freed{};  // the borrowed buffers that were found to be free before the next request
@@ -118,8 +118,8 @@ class Recording {
   // What a passive step has to confirm at one hook; see passive.cpp.
   struct Sample {
     uint64_t details;
-    std::optional<Usage> before;  // if it was read; the peak is that since the last one that was
-    size_t ops;                   // that had begun
+    std::optional<Usage> before;  // if usage was read; the peak is since the last sample that read it
+    size_t ops;                   // the number of ops that had begun
   };
 
   struct Life {
@@ -139,10 +139,10 @@ class Recording {
   Id id_at(Place place) const;
   // A hash of the next op and all before it.
   uint64_t signature_of(const std::vector<Use>& uses) const;
-  // The same without the buffers and their sizes, so that batches of different lengths share it.
+  // Like `signature_of`, but without the buffers and their sizes, so batches of different lengths share it.
   uint64_t pattern_of(const std::vector<Use>& uses, OpKind kind) const;
-  // Between these two the step's ops are those of `earlier_run`, as are all before them. Afterwards the step
-  // keeps so many of that run's `kept_requests`, and its levels are that run's plus `excess`.
+  // From its start until `end_following`, the step copies its ops' figures from `earlier_run`. At that point
+  // it takes the run's first `kept_requests` requests, and adds `excess` to the copied memory levels.
   void begin_following(std::shared_ptr<Recording> earlier_run);
   void end_following(cuda::Queue queue, size_t kept_requests, Bytes excess);
   // Takes the reference's next op. On a GPU it times the step's phases, for pace.h.
@@ -152,7 +152,7 @@ class Recording {
   void take_buffers_of_reference();
   void take_ops_of_reference(size_t ops);
   void count_untimed(const std::vector<std::shared_ptr<Copy>>& copies);
-  // From here to the end the step only waits for copies.
+  // Marks the point from which the step only waits for copies.
   void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
   void finish(cuda::Queue queue) { ended_.set(queue), entries.shrink_to_fit(), requests.shrink_to_fit(); }
   Peaks peaks() const;
@@ -168,12 +168,12 @@ class Recording {
   size_t ops_before_samples = 0;
   bool has_dropped_graph = false;  // see Engine::note_dropped_graph
   bool was_passive = false;        // to its end
-  // Then its buffers are numbered as no other step's are, so no plan matches it and none is made from it.
+  // A step that departs while passive numbers its buffers as no other does, so it matches and yields no plan.
   bool has_departed_passively = false;
   std::vector<Id> ids;                  // the buffers, by number
   std::unordered_map<Id, int> numbers;  // while the step runs: of those that are alive
-  // These three are given up once it has been measured. An `earlier` run of the same step lends its calls,
-  // or if this run has its own, the times that were shorter.
+  // `measure` releases these three. `earlier` is a previous run of the same kind. It supplies the calls if
+  // this run logged none, and otherwise the time of each call that was quicker in the earlier run.
   std::shared_ptr<CallLog> calls;
   std::shared_ptr<Recording> earlier, reference;
   std::optional<Id> first_new_id;
@@ -187,11 +187,10 @@ class Recording {
   std::optional<Bytes> exact_peak;   // of a step that has ended, where the allocator tells it
   std::optional<Peaks> final_peaks;  // of a step that has ended
   bool complete = true;
-  // Backward makes gradients as it goes. Where nothing counts them, filling the budget early raises the real
-  // peak.
+  // Set if backward makes gradients that no allocator counts. Fetching early would then raise the real peak.
   bool has_uncounted_growth = false;
-  // Most of its copies out went to new pages of a spill file, which can take twenty times as long as later.
-  // A plan made for that speed would swap nothing, and so never find out.
+  // Most of the step's copies out went to new pages of a spill file, which can be twenty times slower to
+  // write. Their times are ignored: a plan for that speed would swap nothing, and so never measure again.
   bool wrote_new_pages = false;
 
  private:

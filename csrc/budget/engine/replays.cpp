@@ -84,7 +84,7 @@ void Engine::begin_replay() {
   if (in_step()) replay_->began.set(store_.queue());
 }
 
-// Returns the most that it allocated.
+// Returns the most that the replay allocated.
 Bytes Engine::end_replay() {
   const std::optional<Reading> level = read_peak();
   Recording::Pause replay = std::move(*replay_);
@@ -127,7 +127,7 @@ bool Engine::prepare_replay(const std::vector<Use>& uses, Bytes coming, Bytes la
   record_request(details);
   uses_.end_finished();
   uses_.begin(own);
-  // Only an op is ever refused: the next one will be, if the step cannot fit.
+  // A replay is never refused. If the step cannot fit, its next op is.
   strict_ = false;
   store_.take_waited();
   const Bytes resident_before = store_.resident_bytes();

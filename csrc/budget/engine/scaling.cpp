@@ -1,6 +1,6 @@
 // Sizes are constant, linear or quadratic in a batch's length. So a line through a shorter and a longer step
-// gives each exactly or a little too high. Outside the known lengths it is a guess, and the engine's own
-// swapping makes up for what that misses.
+// gives each size exactly or a little too high. Outside the known lengths the line is a guess, and on-demand
+// swapping makes up for any shortfall.
 #include "budget/engine/scaling.h"
 
 #include <cmath>
@@ -34,7 +34,8 @@ ScaledStep scale_step(const std::vector<Recording*>& known, size_t op, Bytes sav
   for (Recording* step : known)
     nearest = is_usable(step) && distance(step) < distance(nearest) ? step : nearest;
   const Measured& near = nearest->measure();
-  // The nearest on the other side, or else the farthest, which magnifies noise least.
+  // The line's second point is the nearest step on the other side of `x`, or else the farthest step, which
+  // magnifies noise least.
   const auto rank = [&](const Recording* step) {
     const bool is_opposite = (x_of(step) - x) * (x_of(nearest) - x) <= 0;
     return std::pair(!is_opposite, is_opposite ? distance(step) : -distance(step));
@@ -50,7 +51,7 @@ ScaledStep scale_step(const std::vector<Recording*>& known, size_t op, Bytes sav
   const Trace& far = second ? second->measure().trace : near.trace;
   const double ratio = x / x_of(nearest),
                share = second ? (x - x_of(nearest)) / (x_of(second) - x_of(nearest)) : 0;
-  // With one step to go by, what may be constant is not taken to shrink.
+  // With only one known step, an amount that may be constant is never scaled down.
   const auto scaled = [&](Bytes a, Bytes b, bool may_be_constant) {
     const auto own = static_cast<double>(a);
     if (!second) return to_bytes(own * (may_be_constant ? std::max(ratio, 1.0) : ratio));

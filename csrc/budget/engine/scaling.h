@@ -1,4 +1,4 @@
-// Foresees a step from recorded ones that differ from it only in their sizes, as batches of other lengths do.
+// Predicts a step from recorded ones that differ from it only in their sizes, as batches of other lengths do.
 #pragma once
 
 #include "budget/engine/recording.h"
@@ -12,8 +12,8 @@ struct ScaledStep {
   Bytes peak = 0;                           // with nothing moved
 };
 
-// For a step that began with `baseline` other bytes, and has saved so much by the op. `known` is not empty,
-// and has the latest first.
+// For a step that began with `baseline` other bytes, and has saved `saved_so_far` bytes by `op`. `known` is
+// not empty, and has the latest first.
 ScaledStep scale_step(const std::vector<Recording*>& known, size_t op, Bytes saved_so_far, Bytes baseline);
 
 }  // namespace stepkit::budget

@@ -22,7 +22,7 @@ class StatePolicy {
   }
 
   // Evicts state that the program is about to take hold of, unless the step is likely to have room for it.
-  // Gradients pile up as the step goes on, so a step that has had room so far says nothing about them.
+  // Gradients pile up as the step goes on, so without a plan they are evicted even if there is room now.
   void prepare_for_holders(const std::vector<Use>& uses) {
     store_.use_current_stream();
     uses_.end_finished();
@@ -35,7 +35,7 @@ class StatePolicy {
     }
   }
 
-  // Outside a step: evicts those that are not held.
+  // Outside a step, evicts the given state, except for buffers that the program holds.
   void evict(const std::vector<Id>& state) {
     store_.use_current_stream();
     store_.remap_after_fork();
@@ -51,9 +51,9 @@ class StatePolicy {
     in_step_ = true;
   }
 
-  // For a step that succeeded, before `end_step`.
-  // State that is swapped during a step is left on the host when the step ends. Otherwise views that the
-  // program keeps between steps, as a state_dict has, would hold on the device what the next step must move.
+  // Call before `end_step`, if the step succeeded. State that is swapped during a step is left on the host
+  // when the step ends. Otherwise views that the program keeps between steps, as a state_dict has, would keep
+  // state on the device that the next step must evict.
   void place_for_next_step(const Recording& recording) {
     unlock();
     const PlanFollower& follower = mover_.follower;

@@ -24,7 +24,7 @@ void Engine::begin_step() {
 
 void Engine::end_step(Ending ending, Bytes request) {
   const bool succeeded = ending == Ending::kSuccess;
-  // After running out, a step evicts all it can. Its failure then says nothing about the ceiling.
+  // After running out of memory, the next step evicts all it can, so its failure says nothing of the ceiling.
   const bool has_evicted_all = ran_out_, shows_ceiling = ending == Ending::kOutOfMemory && !ran_out_;
   ran_out_ = ending == Ending::kOutOfMemory || (ran_out_ && !succeeded);
   bool was_followed = false;
@@ -36,7 +36,7 @@ void Engine::end_step(Ending ending, Bytes request) {
     was_followed = is_following() && (recording_->was_passive || repeat_request(kEnd));
     stop_following(was_followed);
     end_pause();
-    // The optimizer may have stepped by now, and an error must mean that it has not.
+    // Not strict, so any error is deferred: the optimizer may have stepped, and a throw must mean it has not.
     close_op();
     record_request(kEnd);
     if (!succeeded) overrun_.reset();
@@ -79,7 +79,8 @@ void Engine::end_step(Ending ending, Bytes request) {
   has_repeated_a_step_ |= last_.plan && last_.plan->runs >= 2;
   if (was_followed && ended->complete && plan == last_.plan && !policy_.is_on_cpu)
     plan->followed.add(plan->forecast, ended);
-  // A run that departed from its own kind's reference is mixed, so the next run is recorded in its place.
+  // A run that departed from its own kind's reference is only partly recorded. The reference is dropped, so
+  // that the next run is recorded whole and becomes the new one.
   if (std::exchange(departed_from_, nullptr) == last_.plan) {
     last_.plan->reference = nullptr;
   } else if (plan == last_.plan && !was_followed && !has_evicted_all && !plan->refusal && !overrun_ &&

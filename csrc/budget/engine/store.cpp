@@ -111,7 +111,7 @@ void Store::abandon(const std::shared_ptr<Copy>& copy, const Buffer& buffer) {
 void Store::drop_host_copy(Buffer& buffer) {
   abandon(std::exchange(buffer.copy_out, nullptr), buffer);
   if (!buffer.has_host_copy()) return;
-  // Callers have awaited a copy in that they still want.
+  // A fetch that is still wanted has been awaited by now, so one that is still a prefetch can be dropped.
   if (buffer.prefetched) abandon(std::exchange(buffer.copy_in, nullptr), buffer);
   spare_copies_.erase(age(buffer));
   host_.give_back(std::exchange(buffer.extents, {}));
@@ -157,7 +157,7 @@ void Store::await(Buffer& buffer) {
   }
   if (is_new_stream && buffer.refilled) cuda::follow(queue(), buffer.alloc_stream);
   if (is_new_stream) buffer.streams.push_back(stream_);
-  // On a GPU another stream may still have to be put behind the copy.
+  // A GPU keeps the copy, since a later use in another stream has to wait for it too.
   if (device_ == kCpu) buffer.copy_in = nullptr;
   set_prefetched(buffer, false);
   if (buffer.being_written) drop_host_copy(buffer);

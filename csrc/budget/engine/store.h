@@ -1,4 +1,4 @@
-// Where each buffer's contents are, and the safe ways to change that. It decides nothing.
+// Where each buffer's contents are, and the safe ways to move them. Callers decide what moves and when.
 #pragma once
 
 #include <set>
@@ -28,14 +28,14 @@ struct Buffer {
   bool prefetched = false;  // and not used yet
   bool discarded = false;   // only a replay can bring its contents back
   bool refilled = false;    // by a replay in `alloc_stream`
-  bool only_held = false;   // for replays: without those it would have died
+  bool only_held = false;   // alive only because replays need it
 
   // The storage of state points at its device memory while it is resident, and otherwise at its host copy.
   bool is_state = false;
   StateCopy state_copy{};  // in place of `extents`
   bool is_staged = false;  // resident, but its storage still points at the host copy
   bool used_in_step = false;
-  Bytes misalignment = 0;  // of its first address, which is kept: kernels can round differently at another
+  Bytes misalignment = 0;  // of its first address; kept, since kernels can round differently at another
 
   bool has_host_copy() const { return !extents.empty() || state_copy.block; }
 };
@@ -62,7 +62,7 @@ class Store {
   const Buffer& at(Id id) const { return buffers_.at(id); }
   // A buffer that is not resident has no contents yet.
   Buffer& add(Id id, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
-  // Resident, unless its contents are `on_host` and go straight to a host copy. False if that has no room.
+  // The state is resident, unless `on_host` gives contents to put in a host copy. False if that copy fails.
   bool add_state(Id id, Bytes bytes, Kind kind, Bytes misalignment, Address on_host);
   void remove(Buffer& buffer);
 
@@ -85,8 +85,8 @@ class Store {
   void evict(Buffer& buffer);
   // False if it is `optional` and the device is out of memory. State that is held stays where it is.
   bool fetch(Buffer& buffer, bool optional);
-  // On a GPU, starts to fetch a frozen weight ahead of its use. The program goes on seeing the host copy
-  // until `await`. A weight that it may have written to since the eviction is fetched then instead, or again.
+  // *Staging*, on a GPU, starts to fetch a frozen weight ahead of its use. The program sees the host copy
+  // until `await`. If it may have written to that copy since the eviction, the weight is fetched at its use.
   bool can_stage(const Buffer& buffer);
   // False if the device is out of memory.
   bool stage(Buffer& buffer);
@@ -94,13 +94,12 @@ class Store {
   bool discard(Buffer& buffer);
   // The front end has given a discarded buffer new memory, which work in the current stream fills.
   void refill(Buffer& buffer);
-  // A resident buffer that the program is done with.
+  // Adds a resident buffer that the program is done with, and that only replays need.
   void add_held(Id id, Bytes bytes, Stream alloc_stream);
-  // On the CPU, sees to it that released memory really goes back to the system. Returns whether that took
-  // time.
+  // On the CPU, returns freed heap memory to the system if enough has built up. Returns whether it trimmed.
   bool trim_heap(Bytes budget);
-  // Fetches everything, and gives the tier up. State stays on the host if it is held, or if the device has no
-  // room; returns its bytes.
+  // Fetches everything, and closes the tier. State stays on the host if it is held, or if the device has no
+  // room. Returns the bytes that stay.
   Bytes close();
 
   // Whether all buffers are resident, and using one would take no bookkeeping: there is no copy to wait for
@@ -153,7 +152,7 @@ class Store {
   ByAge absent_;
   std::set<Id> ids_;  // in the order they were added
   std::set<Id> state_;
-  HostMemory host_;           // after what its copies touch, so that they end first
+  HostMemory host_;           // destroyed before `buffers_`, so that its copies end first
   std::set<Stream> streams_;  // all that have been current
   memory::HeapTrimmer heap_;
   std::vector<std::shared_ptr<Copy>> started_;

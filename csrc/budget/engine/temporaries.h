@@ -13,7 +13,7 @@ namespace stepkit::budget {
 struct Maker {
   std::string name;
   uintptr_t layer;
-  std::string tensor;  // the type and shape of its largest; empty if that is not known
+  std::string tensor;  // the type and shape of its largest tensor; empty if that is not known
 };
 
 struct Temporary {
@@ -27,7 +27,7 @@ struct Temporary {
   Bytes bytes;
 };
 
-// At one op's peak. Steps of one kind share them.
+// The temporaries at one op's peak. Steps of one kind share the list.
 using Temporaries = std::shared_ptr<const std::vector<Temporary>>;
 
 }  // namespace stepkit::budget

@@ -62,7 +62,7 @@ class FinishedCopy : public Copy {
   bool wait() override { return true; }
 };
 
-// Of the piece that starts `start` bytes into some memory, which ends at `end` or later.
+// The checksum of the piece at offset `start` in `memory`. The piece stops at offset `end` at the latest.
 uint64_t checksum_of(Address memory, Bytes start, Bytes end) {
   return cpu::checksum_of_piece(memory + static_cast<Address>(start),
                                 std::min(end - start, checksum::kPieceBytes));
@@ -91,8 +91,8 @@ std::shared_ptr<Copy> copy_in_tasks(bool outward, Bytes bytes, size_t tasks, con
   return copy;
 }
 
-// For state, which the threads that compute have to wait for anyway. `work(start, end)` handles whole pieces,
-// few enough to stay in a core's cache.
+// Copies state on the threads that compute, which have to wait for it anyway. `work(start, end)` handles
+// whole pieces, few enough to stay in a core's cache.
 template <class Work>
 std::shared_ptr<Copy> copy_in_parallel(bool outward, Bytes bytes, const Work& work) {
   constexpr Bytes kTaskBytes = 8 * checksum::kPieceBytes;
@@ -207,8 +207,8 @@ class SpillTier : public ThreadedTier {
         counts_all_tensors_(counts_all_tensors) {}
 
   // A copy thread with no core of its own delays one thread of each kernel, and so all of them, for as long
-  // as it copies. They are quicker if they share the copy. Only a read from the disk is still left to the
-  // thread.
+  // as it copies. The kernels' threads are quicker if they share the copy. Only a read that needs the disk is
+  // left to the copy thread.
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                              Stream stream) override {
     const auto copy_lane = [&](size_t lane) {

@@ -41,23 +41,24 @@ class Copy {
   virtual bool wait() = 0;
 
   const bool outward;
-  Bytes bytes;  // that are known to cross
+  Bytes bytes;  // that are known to be transferred
   timing::Mark started;
   timing::Mark ended;
 };
 
-// A linear space. Copies in one direction run in order. Destruction waits for them.
+// Host storage, addressed as one linear *space*. Copies in one direction run in order. The destructor waits
+// for all copies.
 class Tier {
  public:
   virtual ~Tier() = default;
 
   // Makes the space this large, or throws and stays as it was.
   virtual void grow(Bytes capacity) = 0;
-  // Makes it as small as it can, down to `capacity`, and returns its size.
+  // Shrinks the space as far as it can, down to `capacity`, and returns the new size.
   virtual Bytes shrink(Bytes capacity) = 0;
-  // Memory for HostBlocks, apart from that space.
+  // Allocates memory for HostBlocks, outside the linear space.
   virtual HostBlock map(Bytes bytes) = 0;
-  // The copy follows the work now in `stream`.
+  // The copy starts after the work now in `stream`.
   virtual std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                                      Stream stream) = 0;
   // These two copy state, which the program may use straight afterwards. So on the CPU the copy has been made
@@ -67,7 +68,7 @@ class Tier {
                                            Stream stream) = 0;
   // Says that the state will be fetched soon.
   virtual void read_ahead(const StateCopy&, Bytes) {}
-  // Makes all later copies follow the work now in `stream`.
+  // Makes all later copies wait for the work now in `stream`.
   virtual void follow(Stream stream) = 0;
   // Says that the program may now compute on the blocks.
   virtual void expect_direct_use() {}
@@ -81,7 +82,7 @@ std::unique_ptr<Tier> make_pinned_tier(Device device);
 // Spill files, with a thread each way. For a budget of all tensors, its blocks stay out of the resident
 // memory, and while no core is idle the threads that compute make its copies.
 std::unique_ptr<Tier> make_spill_tier(const std::string& directory, bool counts_all_tensors);
-// The same threads over any storage. `transfer` copies one extent.
+// A tier with a copy thread each way, over any storage. `transfer` copies one extent.
 using Transfer = std::function<void(bool outward, Extent extent, Address memory)>;
 std::unique_ptr<Tier> make_threaded_tier(Transfer transfer, std::function<HostBlock(Bytes)> map);
 

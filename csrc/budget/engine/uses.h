@@ -24,7 +24,7 @@ class UseTracker {
     for (const Id id : in_use.poll(is_free)) store_.end_use(store_.at(id));
   }
 
-  // The same for every buffer, which is worth its cost before a refusal.
+  // Like `end_finished`, but polls every buffer except `uses`. That is worth its cost before a refusal.
   void end_all_finished_but(const std::vector<Use>& uses) {
     const auto is_free = [&](Id id) { return !includes(uses, id) && !is_held(id); };
     for (const Id id : in_use.poll(is_free, true)) store_.end_use(store_.at(id));
@@ -38,7 +38,7 @@ class UseTracker {
     return true;
   }
 
-  // Takes in the uses that began in the follow mode, which keeps no list of them.
+  // Lists or ends the uses that began while following, when `in_use` is not kept up to date.
   void poll_all() {
     for (const Id id : store_.ids()) {
       if (Buffer& buffer = store_.at(id); buffer.in_use && !end_if_finished(buffer))
