@@ -73,7 +73,7 @@ class Simulator {
     int last_read_in = -1;  // the op of the last call that reads it
     bool resident_at_start = false;
     bool alive = false;  // between its first op and its last
-    bool held = false;   // it stays until it is discarded
+    bool held = false;   // kept after the program is done with it, until a kDiscard
     bool resident = false;
     bool on_host = false;
     bool ahead = false;  // prefetched and not yet used
@@ -190,7 +190,8 @@ class Simulator {
 
   ptrdiff_t number(const Buffer& buffer) const { return &buffer - buffers_.data(); }
 
-  // The program has a temporary from the op in which it is made to the last in which a call reads it.
+  // A temporary can be held only while the program has it: from the op that makes it to the last op in which
+  // a call reads it.
   void hold(Buffer& buffer) {
     require(!buffer.persistent && !buffer.held && !buffer.overwritten, "buffer ", number(buffer),
             " cannot be held");
@@ -213,7 +214,7 @@ class Simulator {
     end_prefetch(buffer);
   }
 
-  // All of the call's outputs take memory while it runs, and those that are `wanted` keep it.
+  // All of the call's outputs take memory while it runs. Only the `wanted` outputs stay resident afterwards.
   void replay(const Call& call, const std::vector<Buffer*>& inputs, const std::vector<Buffer*>& wanted) {
     require(call.op < position_ && position_ < ops(), "a call is replayed before it has run, or too late");
     for (const Buffer* input : inputs) {
@@ -282,7 +283,7 @@ class Simulator {
   Limits limits_;
   Link link_;
   std::vector<Buffer> buffers_;
-  std::vector<const Buffer*> kept_of_call_;  // by the stages of the latest replay
+  std::vector<const Buffer*> kept_of_call_;  // outputs kept so far by the stages of the latest replay
   Timeline result_;
   int position_ = 0;
   double now_ = 0;

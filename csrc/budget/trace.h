@@ -20,7 +20,7 @@ struct Op {
   std::vector<int> reads;
   std::vector<int> writes;
   Bytes other_bytes = 0;
-  Bytes other_at_start = 0;  // what a replay just before the op finds of them
+  Bytes other_at_start = 0;  // the part of other_bytes that is in use during a replay just before the op
 
   template <class Visit>
   void for_each_buffer(Visit visit) const {
@@ -34,19 +34,20 @@ struct Call {
   std::vector<int> reads;
   std::vector<int> writes;
   int op = 0;
-  Bytes other_bytes = 0;  // that it needs while it runs, besides its buffers
-  // The fewest modules that were running at any time since the call before. It is low between blocks.
+  Bytes other_bytes = 0;  // needed while the call runs, besides its buffers
+  // The shallowest nesting of modules since the previous call. A low depth marks a boundary between blocks.
   int depth = INT_MAX;
-  // Whether it is a later *stage* of the call before, and so runs only straight after that. Its other bytes
-  // then include what the earlier stages made. A saved trace does not say this, which errs on the safe side.
+  // Whether this call is a later *stage* of the previous call, and so runs only straight after it. Its
+  // other_bytes then include the earlier stages' writes. A saved trace lacks this flag, which can only
+  // overstate the memory that a replay needs.
   bool is_later_stage = false;
 
-  // `kept` is what a replay keeps of the earlier stages' writes.
+  // other_bytes without `kept`, the earlier stages' writes that the replay keeps and so has already counted.
   Bytes other_bytes_besides(Bytes kept) const { return std::max<Bytes>(other_bytes - kept, 0); }
 };
 
-// A buffer lives from its first op to its last. A persistent one always lives, and the trace repeats.
-// One that only calls use is a *temporary*: it is among the ops' other bytes, unless a plan holds it.
+// A buffer lives from its first op to its last. A persistent buffer always lives, and the trace repeats.
+// A buffer that only calls use is a *temporary*: it counts in the ops' other_bytes, unless a plan holds it.
 struct Trace {
   std::vector<Bytes> sizes;
   std::vector<Op> ops;
@@ -58,7 +59,7 @@ struct Trace {
 struct Link {
   double out_gb_per_s;
   double in_gb_per_s;
-  // The share of a copy's time that it takes from the ops. On the CPU they run on the same cores.
+  // The share of a copy's duration by which it delays the ops. On the CPU, copies and ops share the cores.
   double drag = 0;
 
   double out_ms(Bytes bytes) const { return static_cast<double>(bytes) / out_gb_per_s / 1e6; }
@@ -70,7 +71,7 @@ struct Limits {
   Bytes prefetch = kUnlimited;
   bool may_swap = true;
   double effort = 1;      // the share of its usual work that the search may do
-  double logging_ms = 0;  // what a step pays to write its calls down, if its plan replays any
+  double logging_ms = 0;  // the time to log a step's calls, charged only to a plan that replays any
 };
 
 // kHold keeps a buffer that the program is done with, and kDiscard frees one without a copy. kRecompute
@@ -89,7 +90,7 @@ struct Plan {
 
 // What memory is for.
 enum Kind { kWeights, kGradients, kOptimizer, kSaved, kOther };
-// The bytes of each kind but the last, which is the rest.
+// The bytes of each Kind except kOther, which is whatever remains of the total.
 using ByKind = std::array<Bytes, kOther>;
 
 // A step over time, simulated or measured. The gaps between ops and replays are stalls.
@@ -135,7 +136,7 @@ struct BudgetError : std::runtime_error {
 // Throws a ValueError that names the first fault. The planner and the simulator take only checked traces.
 void check(const Trace& trace);
 
-// Such as "3.2 GiB".
+// A size for messages, such as "3.20 GiB".
 std::string size_text(Bytes bytes);
 
 }  // namespace stepkit::budget

@@ -1,6 +1,6 @@
 // An op's excess bytes must leave before the op and return after it. Counting only the buffers that were last
-// written from some op j on, or that are needed again by some op m, gives a least distance from j to the op
-// and from the op to m. The bound is the longest path through such distances and the ops themselves.
+// written from some op j on, or that are needed again by some op m, gives a least time from j to the op
+// and from the op to m. The bound is the longest path through those times and the ops' own.
 #include <algorithm>
 
 #include "budget/planner/problem.h"
@@ -19,7 +19,6 @@ double lower_bound_ms(const Problem& problem) {
   if (problem.fits) return problem.start_ms[wrap];
   const int width = 1 + wrap / std::max(kFewestBins, kMostWork / wrap), bins = 1 + wrap / width;
 
-  // Heads and tails can be absent without a copy on this side of the wrap, so they are left out of the bins.
   std::vector<const Gap*> opening, closing;
   for (const Gap& gap : problem.gaps) {
     if (gap.before - gap.after > 1) opening.push_back(&gap);
@@ -28,6 +27,8 @@ double lower_bound_ms(const Problem& problem) {
   std::sort(opening.begin(), opening.end(), [](auto* a, auto* b) { return a->after < b->after; });
   std::sort(closing.begin(), closing.end(), [](auto* a, auto* b) { return a->before < b->before; });
   Table<Bytes> by_write(static_cast<size_t>(bins)), by_use(static_cast<size_t>(bins));
+  // Counted outside the bins: a buffer not yet written in this repetition can be absent without a copy out,
+  // and a buffer in its tail needs no copy in before the wrap.
   Bytes unwritten = 0, unneeded = 0;
   const auto count = [&](const Gap& gap, Bytes bytes) {
     (gap.written < 0 ? unwritten : by_write[gap.written / width]) += bytes;

@@ -9,7 +9,8 @@ namespace stepkit::budget {
 
 Table<int> segments_of(const Dataflow& flow, double parts) {
   const int calls = flow.calls();
-  // By the first call after a boundary.
+  // Indexed by the first call after a boundary: the recomputable bytes that cross it, the discardable bytes
+  // that are made before it, and how many overwritten temporaries cross it.
   Table<double> crossing(static_cast<size_t>(calls) + 2), before(static_cast<size_t>(calls) + 1);
   Table<int> unholdable(crossing.size());
   for (const Dataflow::Node& value : flow.values) {
@@ -32,7 +33,7 @@ Table<int> segments_of(const Dataflow& flow, double parts) {
       const double bytes = before[call] - before[starts.back()];
       if (bytes > most && best < calls) break;
       if (bytes < 0.4 * most || unholdable[call]) continue;
-      // Of boundaries that are about as narrow, the last makes the fewest segments.
+      // Of boundaries that about as few bytes cross, take the last, which makes the fewest segments.
       if (best == calls || crossing[call] <= 1.02 * crossing[best]) best = call;
     }
     if (best == calls) break;
@@ -69,7 +70,7 @@ Recomputed cheapest_at(const Dataflow& flow, const Table<int>& segments, double 
     std::fill(segment.begin() + segments[s], segment.begin() + segments[s + 1], s);
 
   MinCut cut(value_node(flow.values.count()));
-  Table<char> is_open(flow.values.size());  // the others are in memory whatever is chosen
+  Table<char> is_open(flow.values.size());  // false for a buffer that is in memory whatever is chosen
   for (int v = 0; v < flow.values.count(); ++v) {
     const Dataflow::Node& value = flow.values[v];
     const bool crosses =

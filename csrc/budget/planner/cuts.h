@@ -5,13 +5,13 @@
 
 namespace stepkit::budget {
 
-// The first call of each segment, and then the number of calls. What crosses from one segment to another is
-// held, which bounds the bursts. Each has at most `1 / parts` of the bytes that could be discarded, and they
-// meet where the least crosses.
+// Divides the calls into *segments*. Returns the first call of each, and then the number of calls. A buffer
+// that one segment makes and another reads is held, which bounds the bursts of replays. Where possible, a
+// segment has at most `1 / parts` of the bytes that could be discarded, and ends where few bytes cross.
 Table<int> segments_of(const Dataflow& flow, double parts);
 
-// The same, for segments that are the model's own blocks: one set for each level of its tree of modules. With
-// everything in them recomputed, they are the plans that checkpointing makes.
+// Divisions like those of segments_of, but into the model's own blocks: one for each level of its tree of
+// modules. Recomputing everything inside the blocks gives the plans that checkpointing makes.
 std::vector<Table<int>> blocks_of(const Dataflow& flow);
 
 // The choice with the least sum of replayed milliseconds and `price` times the held bytes.

@@ -6,7 +6,7 @@
 namespace stepkit::budget {
 namespace {
 
-// Uses that are this close are taken to be of one backward pass.
+// Uses of a buffer that are at most this many ops apart are taken to belong to one backward pass.
 constexpr int kOpsWithinAPass = 8;
 
 }  // namespace
@@ -69,7 +69,8 @@ void Dataflow::find_levels() {
 }
 
 // A buffer is worth discarding only while some op is over the budget: between forward and backward, and then
-// between backward passes over a retained graph. A pass has moved on once it uses an older buffer.
+// between backward passes over a retained graph. A gap after the buffer's first counts only if an op in it
+// uses an older buffer, which shows that the backward pass has gone on to earlier layers.
 void Dataflow::find_gaps(Bytes budget) {
   Table<int> over_before{0}, oldest(trace.ops.size(), INT_MAX), previous(values.size(), -1);
   for (const Bytes bytes : level) over_before.push_back(over_before.back() + (bytes > budget));

@@ -5,7 +5,7 @@
 
 namespace stepkit::budget {
 
-// For each buffer, whether it is recomputed. If not, it is held for as long as a replay needs it.
+// For each buffer, whether it is recomputed. Any other buffer is held for as long as a replay needs it.
 using Recomputed = Table<char>;
 
 struct Dataflow {
@@ -15,12 +15,12 @@ struct Dataflow {
     int maker = -1, last_reader = -1;  // calls
     int first_op = -1, last_op = -1;
     bool persistent = false, overwritten = false;
-    bool has_gap = false;  // in which to discard it
+    bool has_gap = false;  // idle at some time when discarding it would help
     bool can_recompute = false;
 
     bool is_temporary() const { return last_op < 0 && !persistent; }
   };
-  // A buffer is discarded after an op, or wanted back for it.
+  // In `discards`, the buffer can be discarded after `op`. In `returns`, it is needed again for `op`.
   struct Event {
     int op, buffer;
   };
@@ -36,15 +36,15 @@ struct Dataflow {
   const Op& op(int index) const { return trace.ops[static_cast<size_t>(index)]; }
   int calls() const { return static_cast<int>(trace.calls.size()); }
   int ops() const { return static_cast<int>(trace.ops.size()); }
-  // Recomputes only what cannot be held, should a replay need it.
+  // The choice that discards nothing. It marks only the overwritten temporaries, which cannot be held.
   Recomputed nothing() const;
 
   const Trace& trace;
   Table<Node> values;
   Table<char> can_replay;
-  std::vector<Event> discards, returns;  // in order
+  std::vector<Event> discards, returns;  // sorted by op
   std::vector<Wait> waits;               // of the buffers that are not persistent
-  // By op, with nothing moved or discarded: the memory in use during it, and just before it.
+  // By op, with nothing moved or discarded: the memory in use during the op, and just before the op.
   Table<Bytes> level, level_before;
   Bytes persistent_bytes = 0;
   double total_ms = 0;

@@ -118,7 +118,7 @@ void Expansion::hold_inputs() {
   for (int s = 0; s < steps_.count(); ++s) steps_[s].level += held += changes_[s];
 }
 
-// A buffer that is kept is idle while it waits, until a replay or an op wants it.
+// A buffer that is not discarded is idle during a Wait or while held, until a replay or an op reads it.
 void Expansion::count_idle() {
   changes_.assign(steps_.size() + 1, 0);
   double sum = 0, squares = 0;
@@ -140,8 +140,9 @@ void Expansion::count_idle() {
   for (int s = 0; s < steps_.count(); ++s) steps_[s].idle = idle += changes_[s];
 }
 
-// Each step becomes an op, and a buffer gets a new number each time that it is refilled. What cannot be
-// swapped goes into the other bytes: a burst's temporaries, and held buffers after their last use.
+// The trace for plan_swaps. Each Step becomes an op, and a buffer gets a new number each time that a replay
+// refills it; `originals` maps those numbers back. What cannot be swapped goes into other_bytes: a burst's
+// temporaries, and held buffers after their last use.
 Trace Expansion::as_trace(Table<int>& originals) const {
   Trace trace{flow_.trace.sizes, std::vector<Op>(steps_.size()), flow_.trace.persistent};
   const auto op_at = [&](int step) -> Op& { return trace.ops[static_cast<size_t>(step)]; };
@@ -207,7 +208,7 @@ Plan Expansion::plan(Limits limits, Link link) const {
         {stay.kind == Stay::kHeld ? Action::kHold : Action::kRecompute, stay.buffer, stay.from});
     if (stay.kind != Stay::kRefilled) actions.push_back({Action::kDiscard, stay.buffer, stay.to + 1});
   }
-  // Before each step memory is freed first, and taken last. So far `before_op` is a step.
+  // Before each Step come discards, then swaps, then holds and replays. Here `before_op` still indexes Steps.
   const auto order = [](const Action& action) {
     const int rank = action.kind == Action::kDiscard ? 0 : action.kind < Action::kDiscard ? 1 : 2;
     return std::pair(action.before_op, rank);

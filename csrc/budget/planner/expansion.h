@@ -1,9 +1,9 @@
 // What a step does once it is known which buffers are recomputed.
 //
 // When an op wants a discarded buffer, a *burst* of replays comes before it: the buffer's call, and those of
-// all inputs that are absent too, in their first order. Every discarded buffer that they make is kept. A
-// temporary is freed after the burst's last use of it. What the replays start from is held until the last
-// burst that depends on it has ended. The front end does the same (csrc/torch/replayer.cpp).
+// all inputs that are absent too, in their original order. Every discarded buffer that they make is kept. A
+// temporary is freed after the burst's last use of it. An input that is not recomputed is held until the last
+// burst that depends on it has ended. csrc/torch/replayer.cpp follows the same rules in a real step.
 #pragma once
 
 #include "budget/planner/dataflow.h"
@@ -13,23 +13,23 @@ namespace stepkit::budget {
 
 class Expansion {
  public:
-  // An op, or a replay before it.
+  // One entry of the expanded trace: an op, or a replay that runs before that op.
   struct Step {
-    int op, call;  // -1 for an op
+    int op, call;  // `call` is the replayed call, or -1 for the op itself
     double ms;
-    Bytes level;            // with nothing swapped
-    Bytes unswappable;      // of a replay's level
-    Bytes other_bytes = 0;  // a replay's own
-    Bytes idle = 0;         // of the level: what waits long enough to be worth swapping
+    Bytes level;            // the memory in use, with nothing swapped
+    Bytes unswappable;      // the part of a replay's level that cannot be swapped; 0 for an op
+    Bytes other_bytes = 0;  // what a replay needs besides its buffers
+    Bytes idle = 0;         // the part of the level that is unused for long enough to be worth swapping
   };
 
   explicit Expansion(const Dataflow& flow) : flow_(flow) {}
 
-  // Returns false if that would replay several times as many calls as there are.
+  // Lists the Steps for `choice`. Returns false if it would replay several times as many calls as there are.
   bool expand(const Recomputed& choice);
   const Table<Step>& steps() const { return steps_; }
   double replay_ms() const { return replay_ms_; }
-  // Fills in each step's `idle` and the next figure, which only a plan that may swap needs.
+  // Computes each Step's `idle` and idle_buffer_bytes(), which only a plan that may swap needs.
   void count_idle();
   // The size of the buffer that a typical idle byte is in.
   double idle_buffer_bytes() const { return idle_buffer_bytes_; }
@@ -37,7 +37,8 @@ class Expansion {
   Plan plan(Limits limits, Link link) const;
 
  private:
-  // A buffer's stay in memory that the original trace does not have, from one step to another.
+  // Time in memory, between two Steps, that the original trace does not have: a replay refills a discarded
+  // buffer, a replay makes a temporary for its burst, or an input is held for later replays.
   struct Stay {
     enum Kind { kRefilled, kTemporary, kHeld } kind;
     int buffer, from, to;

@@ -24,11 +24,11 @@ class MinCut {
   void solve() {
     while (find_distances()) saturate_shortest_paths();
   }
-  // After `solve`. Of all the minimum cuts, this one has the fewest such nodes.
+  // Valid after `solve`, which finds the minimum cut with the fewest nodes on the source's side.
   bool is_on_source_side(int node) const { return distance_[node] >= 0; }
 
  private:
-  // An edge's reverse is its neighbour in the table.
+  // The reverse of edge `e` is edge `e ^ 1`. `room` is the capacity that the flow has not used.
   struct Edge {
     int to, next;
     double room;
@@ -49,8 +49,8 @@ class MinCut {
     return distance_[kSink] >= 0;
   }
 
-  // A path may be of any length so long as it leads away from the source. A step's layers are nearly
-  // separate problems, so they then all advance in the same round.
+  // Accepts a path of any length, so long as each edge leads away from the source or into the sink. A step's
+  // layers are nearly separate problems, so this lets one round add flow in all of them.
   void saturate_shortest_paths() {
     Table<int> untried = first_, path;
     for (int node = kSource;;) {

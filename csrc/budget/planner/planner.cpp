@@ -1,5 +1,5 @@
-// Chooses what to recompute. Minimum cuts propose choices, and a quick estimate of their time, bursts and
-// swapping included, improves them. The best few then get their swapping planned, and are simulated.
+// Chooses what to recompute. Minimum cuts propose choices (cuts.h). A local search improves them, using a
+// quick estimate of the time for replays and swaps. The best few get their swaps planned, and are simulated.
 #include "budget/planner/planner.h"
 
 #include <cmath>
@@ -17,21 +17,21 @@ namespace stepkit::budget {
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
-// Among plans of nearly the same time, the one that copies least wins.
+// The least cost of a millisecond of copying, so that of nearly equal plans the one that copies least wins.
 constexpr double kLeastDrag = 0.01;
-// The effort of each part of the search, in calls and ops visited. A trace of up to kTiny is searched with
-// the real planner of swaps too.
+// The effort of each part of the search, in calls and ops visited. A trace of up to kTiny calls and ops also
+// gets `polish`, which plans the swaps of the choices that it tries instead of estimating them.
 constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kFlipWork = 1'000'000, kTiny = 64;
 constexpr int kMostWindows = 24;
-// At this many times the ladder's highest price, a block holds the least that it can.
+// At this multiple of the highest price that `search` otherwise tries, a block holds as little as it can.
 constexpr double kCheckpointPrice = 1e6;
 
 double drag_ms(const Timeline& timeline, Link link) {
   return std::max(link.drag * timeline.copying_ms() - timeline.stall_ms, 0.0);
 }
 
-// The estimate of stalls is rough. So the best choice is also kept for links that take this many times as
-// long, the last of which is none.
+// The estimate of stalls is rough, so a best choice is kept for each of these factors on the time of a copy.
+// The last, kNever, stands for no swapping at all.
 constexpr double kSlowdowns[] = {1, 2, 0.5, kNever};
 constexpr size_t kEstimates = std::size(kSlowdowns);
 
@@ -48,7 +48,7 @@ class RecomputeSearch {
   Forecast run() {
     estimate(flow_.nothing());
     if (!flow_.returns.empty()) search(0);
-    // At the very limit much depends on where the segments meet, so others are tried before refusing.
+    // Near the least budget, fitting depends on the segments' boundaries, so try others before refusing.
     for (const double shift : {0.5, 0.25, 0.75}) {
       if (is_stuck()) search(shift);
     }
@@ -56,7 +56,7 @@ class RecomputeSearch {
     if (limits_.may_swap) {
       plan(flow_.nothing());
       for (const Candidate& candidate : best_) plan(candidate.choice);
-      // Stalls suggest that the estimate was wrong, so the search is run again for the other links.
+      // Stalls suggest that the estimate was wrong, so search again with the other kSlowdowns.
       while (++goal_ + 1 < kEstimates && stalls_much() && !flow_.returns.empty() && limits_.effort >= 1) {
         search(0);
         for (const Candidate& candidate : best_) plan(candidate.choice);
@@ -84,15 +84,16 @@ class RecomputeSearch {
     return timeline.stall_ms - link_.drag * timeline.copying_ms() > 0.02 * timeline.total_ms;
   }
 
-  // What is over the budget has to leave before its step, and to come back after it. Only what is idle can be
-  // away, so since any earlier step the link must move the rest out, and until any later one back in.
+  // Estimates the stalls of the current expansion. An op's or replay's bytes over the budget must be copied
+  // out before it, and back in after it. At any other op or replay only the idle bytes can be off the device,
+  // so the link must move the remainder in the time between the two.
   double stall_ms(double out_ms_per_byte, double in_ms_per_byte) const {
     double now = 0, work_ms = 0;
-    double out_start = 0;  // the link is as far as if it had worked without a pause since then
-    double in_end = 0;     // all that has had to be away could be back by then
+    double out_start = 0;  // copies out have got as far as if they had run without a pause since this time
+    double in_end = 0;     // the earliest time by which everything that had to leave could be back
     for (const Expansion::Step& step : expansion_.steps()) {
       const bool is_over = step.level > limits_.budget;
-      // A buffer has its memory for the whole of its copy.
+      // One typical buffer more must leave, since a buffer occupies its memory for the whole of its copy.
       const double away = static_cast<double>(step.level - limits_.budget) + expansion_.idle_buffer_bytes();
       const auto idle = static_cast<double>(step.idle);
       now = std::max(now, in_end - idle * in_ms_per_byte);
@@ -104,7 +105,8 @@ class RecomputeSearch {
     return std::max(now, in_end) - work_ms;
   }
 
-  // A choice that cannot fit costs more than any that can, and less the nearer it comes.
+  // Returns the choice's cost, and updates `best_`. A choice that cannot fit costs more than any that can,
+  // and its penalty grows with the bytes over the budget.
   double estimate(const Recomputed& choice) {
     if (!expansion_.expand(choice)) return kNever;
     if (limits_.may_swap) expansion_.count_idle();
@@ -140,7 +142,7 @@ class RecomputeSearch {
 
   // `shift`, from 0 to 1, gives numbers of segments that lie between the usual ones.
   void search(double shift) {
-    // The prices at which the first call and the last become worth replaying.
+    // The lowest and highest prices of a held byte at which some call becomes worth replaying.
     double lowest = kNever, highest = 0;
     for (const Call& call : flow_.trace.calls) {
       Bytes bytes = 0;
@@ -179,8 +181,8 @@ class RecomputeSearch {
     flip();
   }
 
-  // Noise in the measured times can lead a search away from the only choices that fit. This one takes the
-  // same path in every run, and the true times then improve on what it has found.
+  // Noise in the measured times can lead a search away from the only choices that fit. With equal times for
+  // all calls, the search takes the same path in every run. `flip` then refines the result with true times.
   void search_with_equal_times() {
     Trace untimed = flow_.trace;
     for (Call& call : untimed.calls) call.ms = 1;
@@ -191,8 +193,9 @@ class RecomputeSearch {
     flip();
   }
 
-  // Equal layers tie at every price, and late ones gain least, since they are wanted back first. So, starting
-  // from the best rung of the ladder, each window of calls may move to a rung of its own.
+  // `ladder` has the cuts' choices, its *rungs*, by rising price. One price treats equal layers alike, yet
+  // discarding a late layer gains least, since backward needs it first. So, starting from the best rung, each
+  // *window* of consecutive segments may take its part of the choice from a different rung.
   void mix(std::vector<Candidate>& ladder, const Table<int>& segments, int attempts) {
     for (Candidate& rung : ladder) rung.cost = estimate(rung.choice);
     const auto start = std::min_element(
@@ -209,7 +212,7 @@ class RecomputeSearch {
       }
       return differs;
     };
-    // Moves a window by `distance` rungs that differ there, if that helps.
+    // Moves a window by `distance` rungs if that lowers the cost. Only rungs that change the window count.
     const auto move = [&](int window, int direction, int distance) {
       Recomputed choice = current.choice;
       ptrdiff_t rung = rungs[window];
@@ -243,7 +246,8 @@ class RecomputeSearch {
     return open;
   }
 
-  // Random changes to a few buffers that are near each other. Two such places can trade their memory.
+  // Toggles a few neighbouring buffers at random, and keeps the change unless it costs more. Some attempts
+  // change two places at once, so that one place can use the memory that the other frees.
   void flip() {
     const std::vector<int> open = open_values();
     std::mt19937 random;
@@ -287,7 +291,7 @@ class RecomputeSearch {
       if (planned_ && cost >= planned_cost_) return;
       planned_ = std::move(made), planned_cost_ = cost, planned_choice_ = choice;
     } catch (const BudgetError&) {
-      if (!planned_) throw;  // otherwise it is a burst that does not fit
+      if (!planned_) throw;  // with a plan in hand, the error only means that a replay does not fit
     }
   }
 
@@ -298,7 +302,7 @@ class RecomputeSearch {
   int size_;
   Table<int> windows_;
   Candidate best_[kEstimates];
-  size_t goal_ = limits_.may_swap ? 0 : kEstimates - 1;  // the estimate that the search lowers
+  size_t goal_ = limits_.may_swap ? 0 : kEstimates - 1;  // the index in best_ that the search minimises
   Bytes least_peak_ = kUnlimited;
   std::set<Recomputed> planned_choices_;
   std::optional<Forecast> planned_;

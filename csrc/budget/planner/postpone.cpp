@@ -12,7 +12,7 @@ Forecast postpone_fetches(const Trace& trace, Forecast forecast, Limits limits, 
   Table<double> start_ms{0.0};
   for (const Op& op : trace.ops) start_ms.push_back(start_ms.back() + op.ms);
 
-  // Backwards, so that each copy knows its buffer's next use and when the link is next wanted.
+  // Walk backwards, so that the buffer's next use and the start of the next copy in are known at each copy.
   std::vector<Action>& actions = forecast.plan.actions;
   int position = start_ms.count() - 1;
   Table<int> next_use(trace.sizes.size(), position);

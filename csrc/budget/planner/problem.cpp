@@ -12,7 +12,7 @@ struct Life {
   bool persistent = false;
   bool constant = false;
   int last = -1;
-  // While the ops are walked:
+  // Updated as the ops are walked: the latest use, the latest write, and the index of the head gap.
   int previous = -1;
   int written = -1;
   int head = -1;

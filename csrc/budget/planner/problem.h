@@ -1,4 +1,5 @@
-// A trace restated as idle gaps, of which enough must be spent off the device to cover each op's excess.
+// A trace restated as the gaps in which buffers are idle. A plan moves buffers off the device for enough of
+// those gaps to cover each op's *excess*: the bytes by which the op would pass the budget.
 #pragma once
 
 #include "budget/trace.h"
@@ -15,7 +16,8 @@ struct Table : std::vector<T> {
 };
 
 // The time between two uses of a buffer. Positions are the ops and then `wrap`, where the trace starts again.
-// A gap across the wrap is split into a tail and a head. If both are chosen, the buffer is absent there too.
+// A gap across the wrap is split into a *tail*, after the buffer's last use, and a *head*, before its first.
+// If both are chosen, the buffer is absent at the wrap too.
 struct Gap {
   int buffer;
   Bytes size;
@@ -39,7 +41,7 @@ struct Problem {
   Limits limits;
   Link link;
   int wrap;
-  Table<Gap> gaps;              // each buffer's in order
+  Table<Gap> gaps;              // the gaps of any one buffer are in time order
   std::vector<int> persistent;  // includes unused buffers only if everything fits
   // By position:
   Table<double> ms;
@@ -48,7 +50,7 @@ struct Problem {
   Table<Bytes> excess;  // over the budget, if nothing is swapped
   Table<Bytes> allocated;
   Table<Bytes> freed;
-  Table<Bytes> idle_constant;
+  Table<Bytes> idle_constant;  // bytes of the constant buffers that this op does not use
   Bytes persistent_bytes = 0;
   bool fits = true;
 };
@@ -56,7 +58,7 @@ struct Problem {
 // For each gap, whether its buffer leaves the device.
 using Choice = Table<char>;
 
-// No plan is faster than this.
+// A time that no plan for `problem` can beat.
 double lower_bound_ms(const Problem& problem);
 
 }  // namespace stepkit::budget

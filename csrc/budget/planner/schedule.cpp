@@ -49,7 +49,7 @@ class Scheduler {
     Bytes size;
     int wanted_after;
     int wanted_until;
-    int trip = -1;  // the last trip that has opened
+    int trip = -1;  // of the trips that share this copy, the latest whose gap has begun
     double end = -1;
     size_t action = 0;
     bool used = false;
@@ -168,7 +168,8 @@ class Scheduler {
     return trip.fetched_at = in_free_ = std::max(in_free_, now_) + problem_.link.in_ms(trip.gap->size);
   }
 
-  // Without `may_wait`, releases only a buffer whose copy ends before this op could start anyway.
+  // Returns whether a buffer was released. Without `may_wait`, releases only a buffer whose copy ends before
+  // this op could start anyway.
   bool release_one(bool may_wait) {
     while (true) {
       for (; !copying_.empty() && copying_.top().first <= std::max(now_, ready_); copying_.pop()) {
@@ -266,7 +267,7 @@ class Scheduler {
 
   Earliest<int> unready_;  // copies that await their buffer's last write
   Earliest<int> unsent_;   // copies, the most urgent first
-  // Trips. A heap may hold some that have moved on to another state.
+  // Trips, by state. A heap may still list a trip that has since changed state.
   Earliest<int> unopened_;
   Earliest<int> unclosed_;
   std::set<std::pair<int, int>> leaving_;  // by next use
@@ -282,7 +283,7 @@ class Scheduler {
   double copying_ms_ = 0;
   Bytes resident_;
   Bytes ahead_ = 0;           // prefetched and not yet used
-  Table<Bytes> ahead_until_;  // the same bytes, by the position of their use
+  Table<Bytes> ahead_until_;  // the bytes of ahead_, by the position of their use
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ inline constexpr double kForever = std::numeric_limits<double>::infinity();
 
 struct Schedule {
   Plan plan;
-  double ms = kForever;  // stays so if the choice breaks the prefetch limit
+  double ms = kForever;  // remains kForever if the choice breaks the prefetch limit
   double copying_ms = 0;
 };
 

@@ -124,7 +124,7 @@ void Selection::trim_at_wrap() {
   const double total_ms = problem_.start_ms[problem_.wrap];
   Bytes ahead = 0;
   double queued_ms = 0;
-  // Heads are numbered in the order of their first uses, and tails in that of their last.
+  // Heads are numbered in the order of their first uses, and tails in the order of their last uses.
   for (int g = 0; g < gaps.count(); ++g) {
     const Gap& head = gaps[g];
     if (!head.is_head() || !choice_[g] || !choice_[head.twin]) continue;

@@ -20,7 +20,7 @@ class Selection {
   Slack& slack() { return slack_; }
 
   void set(int gap, bool chosen);
-  // Adds gaps wherever there is an excess, and returns them. Without a margin it always finds enough.
+  // Chooses more gaps wherever the slack is negative, and returns them. With no margin they always suffice.
   std::vector<int> cover(const Table<double>& ranks);
   // Drops, in order, those of `gaps` that are not needed. A head and its tail are dropped together.
   void prune(const std::vector<int>& gaps);

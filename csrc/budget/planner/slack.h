@@ -43,7 +43,8 @@ class Slack {
   }
 
  private:
-  // A node holds its range's minimum less its parent's. The leaves at both ends are sentinels.
+  // Restores the invariant that a node holds its range's minimum minus its parent's minimum. The leaves at
+  // both ends are sentinels.
   void lift(int node) {
     const Bytes lower = std::min(nodes_[2 * node], nodes_[2 * node + 1]);
     nodes_[2 * node] -= lower;

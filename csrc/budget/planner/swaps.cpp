@@ -12,7 +12,7 @@
 namespace stepkit::budget {
 namespace {
 
-// Among plans of nearly the same time, the one that copies least wins.
+// The cost of a millisecond of copying, so that of nearly equal plans the one that copies least wins.
 constexpr double kPriceOfCopying = 1e-3;
 // The search's effort, in gaps and ops visited, and its most attempts on a small trace.
 constexpr int kSearchWork = 200'000;
@@ -43,7 +43,7 @@ class Search {
   }
 
  private:
-  // Copies that take the ops' cores cost their time, however well they are placed.
+  // Copies that share the ops' cores delay the ops (Link::drag), even if the schedule has no stall.
   double time_of(const Schedule& schedule) const {
     return std::max(schedule.ms, problem_.start_ms[problem_.wrap] + problem_.link.drag * schedule.copying_ms);
   }

@@ -28,14 +28,14 @@ class Section(NamedTuple):
 
 
 class Change(NamedTuple):
-    """One that the program could make."""
+    """A change that the user could make to the program to save memory."""
 
     saved_bytes: int
     text: str
 
 
 def best_changes(changes: Iterable[Change], total: int) -> list[str]:
-    """A sentence for each of the best two, without a second that saves little of the `total`."""
+    """Advice on the two changes that save most. The first must save over 1% of `total`, the second 10%."""
     best = sorted((each for each in changes if each.saved_bytes > total / 100), reverse=True)[:2]
     chosen = best[:1] + [each for each in best[1:] if each.saved_bytes > total / 10]
     return [f"{each.text}. That would save about {size_text(each.saved_bytes)}." for each in chosen]

@@ -38,7 +38,7 @@ class Work(NamedTuple):
     end_ms: float
     bytes: int
     unswapped_bytes: int
-    by_kind: Sequence[int] = (0, 0, 0, 0)  # of `bytes`, each of KINDS but the last
+    by_kind: Sequence[int] = (0, 0, 0, 0)  # the part of `bytes` in each of KINDS except "other"
 
 
 class Transfer(NamedTuple):
@@ -102,7 +102,7 @@ class Chart:
         yield from self._axes()
         yield self._area("unswapped", [op.unswapped_bytes for op in self._ops])
         yield self._area("other" if self._shows_kinds else "swapped", [op.bytes for op in self._ops])
-        # Each kind is drawn over the sum of itself and those above it.
+        # Stack the kinds: each area is the sum of a kind and those before it, and the tallest is drawn first.
         for count in range(len(KINDS) - 1, 0, -1) if self._shows_kinds else ():
             yield self._area(KINDS[count - 1], [sum(op.by_kind[:count]) for op in self._ops])
         if self._shows_budget:

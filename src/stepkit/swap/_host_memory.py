@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PROC = Path("/proc")
-# Past a limit the system kills the process, so this share of each is left free.
+# Past a limit the system kills the process, so this share of each limit is left free.
 _KEPT_FREE = 1 / 20
 
 
 class _Files(NamedTuple):
     limits: tuple[str, ...]
     usage: str
-    cache_prefix: str  # of the counts in memory.stat that include the groups below
+    cache_prefix: str  # marks the counts in memory.stat that include descendant cgroups
 
 
 _FILES = {
@@ -25,7 +25,7 @@ _FILES = {
 
 
 def _lines(path: Path) -> list[str]:
-    """Empty if unreadable: a cgroup has only its controllers' files."""
+    """The file's lines, or none if it is unreadable: a cgroup has only the files of its own controllers."""
     with contextlib.suppress(OSError):
         return os.fsdecode(path.read_bytes()).splitlines()
     return []
@@ -50,7 +50,7 @@ def _groups() -> Iterator[tuple[Path, _Files]]:
         fields = line.split(" ")
         kind = fields[-3]
         if kind in own and (kind == "cgroup2" or "memory" in fields[-1].split(",")):
-            # A container may be shown only its own part of the tree.
+            # A container may be shown only its own part of the cgroup tree.
             root, mount = map(_mount_path, fields[3:5])
             below = own[kind].relative_to(root) if own[kind].is_relative_to(root) else Path()
             yield from ((mount / group, _FILES[kind]) for group in (below, *below.parents))

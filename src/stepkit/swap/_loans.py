@@ -1,4 +1,4 @@
-"""Keeps a pool's array right while the program still has memory that a finished `use` gave it.
+"""Keeps a pool's array correct while the program still has memory from a `use` block that has ended.
 
 Such memory may be written at any time, through a slice, a tensor or a CuPy array. So it stays the array's
 true contents until the program lets go of it, and is then copied into the pool if the two may differ.
@@ -21,27 +21,30 @@ class Lease:
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
-        self.hold: Memory | None = None  # while it is set, the engine's buffer gets every write
+        self.hold: Memory | None = None  # while set, keeps the engine's buffer in `raw`, so no write is lost
 
 
 class Loan:
-    """What has been handed out of one array."""
+    """The state of the memory that one pool array has lent to the program."""
 
     def __init__(self, handle: _core.SwapHandle, nbytes: int) -> None:
         self.handle, self.nbytes = handle, nbytes
         self.lease: weakref.ref[Lease] | None = None
-        self.raw: Any = None  # the true contents, if the engine may have missed a write
-        self.checksum: object = None  # of the engine's contents, unless they were given out for writing since
-        self.copies = 0  # to the host, which had ended when that checksum was known to hold
+        self.raw: Any = None  # the lent memory, while it may have a write that the engine has missed
+        self.checksum: object = None  # of the engine's contents; reset when they are lent for writing
+        self.copies = 0  # how many of the array's copies to the host had ended when the memory was lent
 
 
 class Loans:
-    """Call its methods with the `lock`. A Memory is never put in a variable, which a traceback would keep."""
+    """All the loans of one pool. Hold `lock` while calling any method.
+
+    A Memory is never put in a local variable, since a traceback would keep it and so prevent its eviction.
+    """
 
     def __init__(self, engine: _core.Swapper, backend: Any, budget: int) -> None:
         self._engine, self._backend, self._budget = engine, backend, budget
         self.lock = threading.RLock()
-        self.open: dict[object, list[Loan]] = {}  # of each `use` block that is running
+        self.open: dict[object, list[Loan]] = {}  # the loans of each `use` block that is running
         self._held: dict[weakref.ref[Loan], weakref.ref[Lease]] = {}
         self._ended: dict[weakref.ref[Loan], object] = {}
 
@@ -74,7 +77,7 @@ class Loans:
         self._make_room(in_use.union(wanted))
 
     def _take_back(self, loan: Loan, in_use: set[Loan]) -> bool:
-        """Returns false if the arrays in use leave no room for it yet."""
+        """Copies any writes to the lent memory into the pool. Returns false if `in_use` leaves no room."""
         is_same = loan.checksum is not None and loan.checksum == self._backend.checksum(loan.raw)
         # A copy that was made during the loan may have caught a write that was undone afterwards.
         if not is_same or self._engine.count_copies(loan.handle)[0] != loan.copies:
@@ -86,7 +89,10 @@ class Loans:
         return True
 
     def _has_checksum(self, loan: Loan) -> bool:
-        """Whether the array's host copy has it. The memory of a resident array says nothing about that."""
+        """Whether the array's host copy matches `loan.checksum`.
+
+        False if the array is still resident in the lent memory, which says nothing about the host copy.
+        """
         memories = self._engine.use([(loan.handle, False)])
         try:
             return memories[0][0] is not loan.raw and self._backend.checksum(memories[0][0]) == loan.checksum
@@ -102,7 +108,10 @@ class Loans:
             memories.clear()
 
     def _make_room(self, in_use: set[Loan]) -> bool:
-        """Returns whether these arrays fit. Kept ones stay in place only in room that those do not need."""
+        """Returns whether `in_use` fits the budget.
+
+        Other arrays that a lease keeps resident become evictable, unless they fit in the room that is left.
+        """
         room = self._budget - sum(loan.nbytes for loan in in_use)
         spare = min(room, self._budget // 2)  # the other half is left for prefetching
         for key, reference in reversed(list(self._held.items())):

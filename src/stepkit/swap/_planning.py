@@ -19,7 +19,7 @@ _FOR_BATCH_SIZE_FINDERS = "\nTreat this as you would CUDA out of memory."
 
 
 class BudgetError(MemoryError, RuntimeError):
-    """A budget cannot be met. `min_budget` is a lower bound on one that can, in bytes."""
+    """A budget cannot be met. `min_budget` is a lower bound on the budget that is needed, in bytes."""
 
     def __init__(self, message: str, min_budget: int) -> None:
         super().__init__(message + _FOR_BATCH_SIZE_FINDERS)
@@ -91,7 +91,7 @@ def plan(
 ) -> Plan:
     """Plan the copies and replays that keep a trace within `budget`, and delay its ops as little as possible.
 
-    If it may `swap`, it raises `BudgetError` only if one op's buffers and `other_bytes` do not fit.
+    With `swap=True`, it raises `BudgetError` only if one op's buffers and `other_bytes` do not fit.
     `max_prefetch_bytes` caps what is fetched ahead of its use.
     """
     return make_plan(**forecast(trace, budget, link, max_prefetch_bytes, recompute, swap, as_report=False)[0])

@@ -31,7 +31,7 @@ class _NumPyBackend:
         self._numpy = numpy
 
     def allocate(self, nbytes: int) -> Memory:
-        """Always aligned alike, since a kernel can round differently at another address."""
+        """Gives every array the same alignment, since a kernel can round differently at another."""
         padded = self._numpy.empty(nbytes + _ALIGNMENT, "uint8")
         skip = -(address := padded.ctypes.data) % _ALIGNMENT
         return padded[skip : skip + nbytes], (address + skip, nbytes)
@@ -79,7 +79,7 @@ class _CuPyBackend(_NumPyBackend):
 
     def stream(self) -> int:
         stream = self._cupy.cuda.get_current_stream(self._device)
-        self._streams[stream.ptr] = stream  # the engine keeps its handle
+        self._streams[stream.ptr] = stream  # kept alive, since the engine stores its raw handle
         return int(stream.ptr)
 
     def accept(self, array: Any) -> Any:
@@ -92,9 +92,9 @@ class _CuPyBackend(_NumPyBackend):
             return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0))
 
     def _wait(self) -> None:
-        """The engine does not order the work on memory that the program has kept."""
+        """Waits for every stream seen so far. The engine does not order work on memory that is still lent."""
         self.stream()
-        if _PER_THREAD_STREAM in self._streams:  # which is another stream in each thread
+        if _PER_THREAD_STREAM in self._streams:  # this handle names a different stream in each thread
             _core.synchronize(self._device)
         for stream in list(self._streams.values()):
             stream.synchronize()
@@ -161,7 +161,7 @@ class PoolArray:
 class _Use:
     """The block of `Pool.use`. Only `_memories` holds the memory, so that no traceback's frames can.
 
-    The pool's own blocks keep no view, so their memory is not lent.
+    `get` and `put` keep no view after their block, so they pass `is_lent=False` and no loan is tracked.
     """
 
     def __init__(self, pool: "Pool", read: Any, write: Any, is_lent: bool = True) -> None:
@@ -256,8 +256,8 @@ class Pool(Swapping):
     ) -> _Use:
         """Give the arrays of `read` and then those of `write` to a `with` block. All keep their contents.
 
-        An array, slice or tensor that is kept longer stays valid, outside the budget. A later write to it
-        reaches the pool, or raises.
+        An array, slice or tensor that is kept after the block stays valid, outside the budget. A later write
+        to it either reaches the pool or raises.
         """
         return _Use(self, read, write)
 

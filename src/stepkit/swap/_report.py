@@ -82,7 +82,7 @@ class Report:
     def tradeoff(self) -> list[tuple[int, float]]:
         """Budgets from `min_budget` up to the unswapped peak, each with the step's predicted milliseconds.
 
-        Without swapping, it starts at the first that can be kept.
+        If swapping is off, the list starts at the first budget that can be met.
         """
         if not self._trace:
             return []
@@ -142,7 +142,7 @@ class Report:
         time = f"{self.step_ms:.1f} ms"
         if self.plan.actions or self.moved_bytes:
             time += f", of which {self.stall_ms:.1f} went on copies"
-        # The bound is from the plan's own run of this kind of step, which may have been slower.
+        # The bound comes from the run that was planned, which may have been slower than this step.
         if self.plan.actions and self.plan.lower_bound_ms <= self.step_ms * (1 + 1e-9):
             time += f" (best possible: {self.plan.lower_bound_ms:.1f} ms)"
         speeds = f", at {self.link.out_gb_per_s:.3g} GB/s out and {self.link.in_gb_per_s:.3g} in"
@@ -166,7 +166,7 @@ class Report:
         changes = list(self._changes)
         if self.budget >= UNLIMITED and self._is_whole_step and len(self.tradeoff) > 1:
             whole, whole_ms = self.tradeoff[-1]
-            # The first budget is only a lower bound.
+            # Skip the first budget: it is only a lower bound, and may be too small in practice.
             size, ms = next(each for each in self.tradeoff[1:] if each[1] <= _ACCEPTABLE_SLOWDOWN * whole_ms)
             text = f"Set a budget of {size_text(size)}, for about {ms / (whole_ms or 1) - 1:.0%} more time"
             changes.append(_breakdown.Change(whole - size, text))
@@ -177,7 +177,8 @@ class Report:
         notes += filter(None, [self._remark])
         if self.overshoot_bytes and not self._peak_is_exact:
             notes.append("For an exact peak, call torch.cuda.reset_peak_memory_stats() before the step.")
-        # Checkpointing repeats the forward pass. Later steps are expected to stall as the plan predicts.
+        # Checkpointing costs at most one more forward pass. Compare that with this step's stalls, or with the
+        # stalls that the plan predicts for later steps if those are shorter.
         stall_ms = min(self.stall_ms, self.plan.predicted_ms - (self.step_ms - self.stall_ms))
         if 0 < self._forward_ms < stall_ms and not self.plan.recomputed_bytes:
             notes.append(

@@ -20,7 +20,7 @@ for _power, _name in enumerate(["kilo", "mega", "giga", "tera", "peta"], start=1
     _PREFIXES |= dict.fromkeys([f"{_name[0]}i", f"{_name[:2]}bi"], 1024**_power)
 _UNITS = {prefix + end: factor for prefix, factor in _PREFIXES.items() for end in ("", "b", "byte", "bytes")}
 _TEXT = re.compile(r"\s*((?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:e[+-]?[0-9]{1,2})?)\s*([a-z]*|%)\s*")
-# Text with no unit is bytes, as a shell or a variable would pass them. Below this, the unit was forgotten.
+# Text with no unit is bytes, as a shell would pass them. A number below this is refused as a forgotten unit.
 _LEAST_WITHOUT_UNIT = 1000
 _EXPECTED = "expected a number of bytes, or text such as '8GiB', '500 MB' or '80%'"
 

@@ -21,17 +21,18 @@ class Backend(Protocol):
     """A framework's memory on one device, as the engine uses it. Memory is held while Python refers to it."""
 
     def stream(self) -> int:
-        """The current one, on a GPU."""
+        """The handle of the current stream, on a GPU."""
 
     @property
     def usage(self) -> Callable[[], tuple[int, int, int, int]] | None:
-        """Gives the allocated bytes: now, ever, at their peak and at most. With that count the budget covers
-        all of the device's memory, and with None only the buffers.
+        """A function that returns the allocator's bytes: in use, ever allocated, at the peak, and its limit.
+
+        With such a function the budget covers all of the device's memory, and with None only the buffers.
         """
 
     @property
     def watch(self) -> _core.TensorWatch | None:
-        """Set if that count is from stepkit's own allocator."""
+        """Set if the figures of `usage` come from stepkit's own allocator."""
 
     @property
     def out_of_memory(self) -> type[Exception]:
@@ -143,13 +144,13 @@ class Swapping:
         self._mark_closed()
 
     def _mark_closed(self) -> None:
-        """No step will start, so none could raise the last one's error."""
+        """Warns if the last step did not fit, since no later step will start and raise that error."""
         self._closed = True
         if self._swapper and (overrun := self._swapper.take_overrun()):
             warnings.warn(f"{self._name}: the last step did not fit: {overrun[0]}", stacklevel=4)
 
     def _bring_back(self, swapper: _core.Swapper) -> None:
-        """On the CPU what stays behind is a mapped file, which is as quick as other memory."""
+        """Warns of state that stays on the host, except on the CPU, where a mapped file is no slower."""
         if (left := swapper.close()) and not self._is_on_cpu:
             warnings.warn(
                 f"{self._name}: {_core.size_text(left)} of weights and state stay in host memory, where they "

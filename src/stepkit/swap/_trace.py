@@ -43,10 +43,10 @@ class Call(NamedTuple):
 class Trace:
     """Buffers, in bytes, the ops that use them, and the calls that could recompute them.
 
-    A buffer lives from its first op to its last. A persistent one always lives, and the trace repeats. One
-    that only calls use is a temporary: it is among the ops' `other_bytes`, unless a plan holds it. The
-    temporaries in `overwritten` cannot be held. `other_at_start` is how much of each op's `other_bytes` a
-    replay just before that op finds in use; by default all.
+    A buffer lives from its first op to its last. A persistent buffer always lives, and the trace repeats. A
+    buffer that only calls use is a temporary: it counts in the ops' `other_bytes`, unless a plan holds it.
+    The temporaries in `overwritten` cannot be held. `other_at_start` is how much of each op's `other_bytes`
+    is in use during a replay just before that op; by default all of it.
     """
 
     def __init__(
