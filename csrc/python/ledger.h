@@ -7,7 +7,7 @@
 
 namespace stepkit::python {
 
-// An object is in one account at a time. The GIL guards it.
+// An *account* is a key under which sizes are totalled; each object is in one. The GIL guards the ledger.
 class Ledger {
  public:
   explicit Ledger(std::function<void(int64_t change)> on_change = {}) : on_change_(std::move(on_change)) {}

@@ -2,9 +2,9 @@
 //
 // A tensor's own method, such as `weight.add_(1)`, runs without the GIL and without raising any count that
 // would show it. While this thread keeps the GIL no such call can start, and a thread whose call has ended
-// goes to sleep until it gets the GIL. So short calls are waited for. A long one has its arguments' addresses
-// on its stack, which is searched as a conservative garbage collector does: it may find too much, but is
-// safe.
+// goes to sleep until it gets the GIL. So short calls are waited for. A long call has its arguments'
+// addresses on its thread's stack, which is searched as a conservative garbage collector does: it may find
+// too much, but is safe.
 #pragma once
 
 #include <dlfcn.h>
@@ -27,9 +27,9 @@ class OtherThread {
   // `id` is the system's, and `handle` is what threading.get_ident gives.
   OtherThread(long id, unsigned long handle) : id_(id), handle_(handle) {}
 
-  // Whether it is in a long call that may be using one of these addresses, which are sorted.
+  // Whether the thread is in a long call that may be using one of these addresses, which are sorted.
   bool may_be_using(const std::vector<Address>& addresses) const {
-    // The thread's own clock counts, so a thread that the system holds up is waited for.
+    // The limit is on the thread's CPU time, so a thread that the system has descheduled is waited for.
     constexpr int64_t kShortCallNs = 500'000;
     const int64_t start = busy_ns();
     for (; is_running(); std::this_thread::sleep_for(std::chrono::microseconds(20))) {
@@ -41,12 +41,13 @@ class OtherThread {
  private:
   int64_t busy_ns() const {
     timespec time{};
-    clock_gettime(static_cast<clockid_t>(~static_cast<unsigned long>(id_) << 3 | 6), &time);  // Linux's id
+    clock_gettime(static_cast<clockid_t>(~static_cast<unsigned long>(id_) << 3 | 6), &time);  // its CPU clock
     return time.tv_sec * 1'000'000'000 + time.tv_nsec;
   }
 
-  // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. The file says
-  // "running", or gives the system call's number (-1 in a page fault), and ends with the caller's address.
+  // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. Its `syscall`
+  // file says "running", or gives the system call's number (-1 in a page fault), and ends with the caller's
+  // address.
   bool is_running() const {
     std::string line;
     std::getline(std::ifstream("/proc/self/task/" + std::to_string(id_) + "/syscall"), line);
@@ -59,7 +60,7 @@ class OtherThread {
     return is_waiting_for_team_ = dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
   }
 
-  // It reads page by page from the stack's start, through a file, since the far end need not be mapped.
+  // Reads page by page from the stack's base, through /proc/self/mem, since the far end need not be mapped.
   bool has_on_stack(const std::vector<Address>& addresses) const {
     constexpr size_t kMostBytes = 512 << 10;
     pthread_attr_t attributes;

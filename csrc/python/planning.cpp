@@ -17,7 +17,7 @@ using OpFields = std::tuple<double, std::vector<int>, std::vector<int>, Bytes>;
 
 using CallFields = std::tuple<double, std::vector<int>, std::vector<int>, int, Bytes>;
 
-// Speeds out and in, and the drag.
+// The fields are the speeds out and in, in GB/s, and Link::drag.
 Link link_of(const std::array<double, 3>& fields) { return {fields[0], fields[1], fields[2]}; }
 
 Trace make_trace(std::vector<Bytes> sizes, std::vector<OpFields> ops, std::vector<int> persistent,

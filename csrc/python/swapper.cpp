@@ -132,14 +132,14 @@ bool Swapper::allocate(Id id, Bytes bytes, bool optional) try {
   throw;
 }
 
-// The program may still be using a buffer that is removed, so that one only loses its slot.
+// A buffer that is being removed keeps its memory, since the program may still be using it.
 void Swapper::free(Id id) {
   usage_.reset();
   if (id != being_removed_) slots_.at(id)->free();
 }
 
-// The per-thread default stream's handle means another stream in each thread. The legacy stream waits for all
-// of them and they for it, so it stands in.
+// The per-thread default stream's handle means another stream in each thread. So the legacy stream is used
+// instead, which synchronises with all of those.
 Stream Swapper::stream() {
   constexpr Stream kPerThread = 2;
   if (!stream_) stream_ = device == kCpu ? 0 : invoke(ask_stream_).cast<Stream>();
@@ -180,7 +180,7 @@ namespace {
 
 using Exclusive = Swapper::Exclusive;
 
-// An array of a Pool's. It is held while Python refers to its memory.
+// One array of a Pool. It is held while Python refers to its memory.
 struct ArraySlot : Slot {
   explicit ArraySlot(py::object locator) : locate_memory(std::move(locator)) {}
   void receive(py::object allocated) override { memory = std::move(allocated); }
@@ -253,7 +253,7 @@ void end_step(Swapper& swapper, const py::object& error, Bytes request) {
   if (engine->in_step()) engine->end_step(error.is_none() ? Engine::Ending::kSuccess : failure, request);
 }
 
-// The message and the least budget.
+// Returns the message and the minimum budget of a pending BudgetError. See Engine::take_overrun.
 std::optional<std::pair<std::string, Bytes>> take_overrun(Swapper& swapper) {
   if (swapper.is_inherited()) return std::nullopt;
   const std::optional<BudgetError> error = Exclusive(swapper, Exclusive::kStayingPassive)->take_overrun();
@@ -283,7 +283,7 @@ std::vector<TemporaryFields> fields_of(const Temporaries& temporaries) {
   return all;
 }
 
-// Also says whether the peak was in one of that op's replays.
+// The temporaries of the op with the highest peak, and whether that peak was in one of its replays.
 std::pair<std::vector<TemporaryFields>, bool> temporaries_at_peak(const EndedStep& step) {
   const Recording::Entry* highest = nullptr;
   const auto peak = [](const Recording::Entry& op) {

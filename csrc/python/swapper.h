@@ -1,5 +1,5 @@
-// The swap engine, over memory that Python objects own. All bookkeeping is on this side, where Ctrl-C cannot
-// stop it halfway.
+// The swap engine, over memory that Python objects own. All bookkeeping is in C++, where Ctrl-C cannot stop
+// it halfway.
 #pragma once
 
 #include <mutex>
@@ -18,7 +18,7 @@ struct Handle;
 // The front end's record of one buffer. For these methods, see budget::Client.
 struct Slot {
   virtual ~Slot() = default;
-  // Takes device memory from the backend's `allocate`, which is larger by `misalignment`.
+  // Takes device memory from the backend's `allocate`. It is `misalignment` bytes larger than the buffer.
   virtual void receive(py::object memory) = 0;
   virtual void free() = 0;
   virtual std::pair<Address, budget::Bytes> locate() = 0;
@@ -56,8 +56,8 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
           bool may_recompute, bool may_swap);
   ~Swapper() override;
 
-  // The engine, for one thread at a time. Its mutex is taken with the GIL, which is released during waits.
-  // A passive step first becomes active, unless the call is one that it can make.
+  // The engine, for one thread at a time. Its mutex is taken with the GIL, which is released during waits. A
+  // passive step first becomes active, unless the mode is kStayingPassive.
   class Exclusive {
    public:
     enum Mode { kActive, kStayingPassive };
@@ -76,20 +76,20 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
 
   // The caller then adds the buffer to the engine.
   HandleRef add_slot(std::unique_ptr<Slot> slot);
-  // Null for a buffer that is about to be removed. The oldest comes first.
+  // The handles of all buffers, oldest first, without those that are about to be removed.
   std::vector<HandleRef> handles() const;
   Slot* find_slot(budget::Id id) const { return slots_.count(id) ? slots_.at(id).get() : nullptr; }
-  // For after the front end has changed the device's memory within a call of the engine.
+  // Drops the cached usage, for a front end that changes the device's memory within a call of the engine.
   void forget_usage() { usage_.reset(); }
   // Handles die on any thread, and in the garbage collector in the middle of a call, so this may only queue.
   void remove(budget::Id id);
-  // Whether the current stream is another than the one that allocated the buffer.
+  // Whether the current stream differs from the one that allocated the buffer.
   bool is_in_other_stream(budget::Id id);
-  // A forked child has the parent's file, but not its threads or streams.
+  // Whether this is a forked child, which has the parent's spill file, but not its threads or streams.
   bool is_inherited() const { return tier_forks_ && *tier_forks_ != timing::count_forks(); }
 
-  // Then Python code that runs is the engine's callback, or a signal handler or finalizer that interrupts
-  // one.
+  // If true, any Python code that is running is a callback of the engine, or a signal handler or finalizer
+  // that has interrupted such a callback.
   bool is_entered_by_this_thread() const { return owner_ == std::this_thread::get_id(); }
 
   void while_waiting(const std::function<void()>& wait) override;
@@ -97,8 +97,8 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   const Device device;
   const py::object allocate_memory, locate_memory, out_of_memory;
   std::function<budget::Temporaries(budget::Bytes, budget::Bytes)> find_temporaries;  // may be empty
-  std::function<void()> become_active;  // of a front end that begins sampling; it calls Engine::end_passive
-  Ledger unmanaged;                     // memory that is no buffer, with a budget::Kind for an account
+  std::function<void()> become_active;  // set by a front end that samples; must call Engine::end_passive
+  Ledger unmanaged;                     // memory outside any buffer; its account is its budget::Kind
 
  private:
   void remove_queued() noexcept;
@@ -132,13 +132,13 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Id next_id_ = 0;
   std::vector<budget::Id> queued_removals_;
   budget::Id being_removed_ = -1;
-  // The framework's answers. They last until the call of the engine ends, or the second until it changes the
-  // device's memory.
+  // Cached answers of the framework. Both last for one call of the engine, and `usage_` is also dropped when
+  // that call allocates or frees device memory.
   std::optional<cuda::Stream> stream_;
   std::optional<budget::Usage> usage_;
   std::mutex mutex_;
   std::thread::id owner_;
-  std::optional<int> tier_forks_;  // the count when the tier was opened
+  std::optional<int> tier_forks_;  // timing::count_forks() when the tier was opened
   std::unique_ptr<budget::Engine> engine_;
 };
 

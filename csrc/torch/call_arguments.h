@@ -9,7 +9,7 @@ namespace stepkit::torch {
 
 inline bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_CheckExact(object); }
 
-// Calls `visit` with each thing in nested tuples and lists.
+// Calls `visit` with each item of nested tuples and lists. It descends at most four levels.
 template <class Visit>
 void for_each_leaf(PyObject* object, const Visit& visit, int depth = 0) {
   if (depth > 3 || !is_sequence(object)) return visit(object);
@@ -19,7 +19,8 @@ void for_each_leaf(PyObject* object, const Visit& visit, int depth = 0) {
 
 class CallArguments {
  public:
-  // `kwargs` may be null. Instances of the `constant_types` never change. The caller keeps all three alive.
+  // `kwargs` may be null. Instances of the `constant_types` never change. The caller keeps the arguments
+  // alive.
   CallArguments(const py::tuple& constant_types, py::handle deferred_type, PyObject* args, PyObject* kwargs)
       : constant_types_(constant_types), args_(args), kwargs_(kwargs) {
     const auto see = [&](PyObject* leaf) {
@@ -52,7 +53,7 @@ class CallArguments {
   }
 
   std::vector<PyObject*> tensors;  // each once
-  bool are_plain = true;           // all else is constants
+  bool are_plain = true;           // every argument is a plain tensor or a constant
   bool has_deferred = false;
 
  private:

@@ -10,10 +10,11 @@ using Subscribers = std::vector<std::shared_ptr<Subscriber>>;
 // replaced and never changed, because any Python code that an event runs may subscribe.
 Api& the_api = *new Api;
 auto& subscribers = *new std::shared_ptr<const Subscribers>(std::make_shared<Subscribers>());
-// The event that this thread is checking for. It is cleared when the event comes.
+// The event that `reaches` is waiting for in this thread. It is cleared when the event comes.
 thread_local std::optional<Event> awaited;
 
-// An awaited event goes no further, so that a check neither shows in a profile nor runs PyTorch's work.
+// Returns the subscribers to tell. An awaited event throws instead, so that `reaches` neither shows in a
+// profile nor runs PyTorch's work.
 std::shared_ptr<const Subscribers> announce(Event event) {
   if (awaited != event) return subscribers;
   awaited.reset();
@@ -30,8 +31,9 @@ bool reaches(Event event, const py::object& trigger) {
   return reached;
 }
 
-// Each subscriber surrounds the next, and the last surrounds `work`. One that is told of an event may change
-// the later ones, as `stepkit run` does by starting a step, and the new ones are then told of it too.
+// Each subscriber surrounds the next, and the last surrounds `work`. A subscriber may change the list during
+// the event, as `stepkit run` does by starting a step. New subscribers that come after it then get the event
+// too.
 template <class Tell, class Work>
 py::object surround(const Subscribers& all, size_t first, const Tell& tell, const Work& work) {
   return stolen(with_python_errors([&] {
@@ -52,8 +54,9 @@ bool is_covered(py::handle owner, py::handle name) {
   return !api().installed_patches.contains(reinterpret_cast<uintptr_t>(py::getattr(owner, name).ptr()));
 }
 
-// The compiler, TorchScript and the like read the property too, and must find nothing changed. So this looks
-// for Module.__call__ in the calling frame, or in the next if another library's getter is in between.
+// The compiler, TorchScript and the like also read the property that `module_call_hook` serves, and must find
+// nothing changed. So this looks for Module.__call__ in the calling frame, or in the next if another
+// library's getter is in between.
 bool is_about_to_be_called() {
   const auto is_module_call = [](PyFrameObject* frame) {
     return frame && stolen(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))).is(api().module_call_code);
@@ -66,7 +69,7 @@ bool is_about_to_be_called() {
 }
 
 // Module.__call__ goes through `self._compiled_call_impl` when that is not None, so a property of that name
-// on the class reaches every call. This is its getter. `found` is the getter that it covers, or None.
+// on the class reaches every call. Returns its getter. `found` is the getter that it replaces, or None.
 py::object module_call_hook(const py::object& found) {
   const auto unpatched = [found](py::handle module) {
     return found.is_none() ? own_compiled_call(module) : found(module);
@@ -145,7 +148,7 @@ class PythonSubscriber : public Subscriber {
   py::object target_;
 };
 
-// Outer subscribers see the time of inner ones.
+// An outer subscriber wraps the inner ones, so a time that it measures includes theirs.
 void subscribe(const std::shared_ptr<Subscriber>& subscriber, bool outermost) {
   Subscribers all = *subscribers;
   all.insert(outermost ? all.begin() : all.end(), subscriber);

@@ -79,7 +79,7 @@ struct PythonBlock {
   Entered entered;
 };
 
-// Keeps a hook's calls of PyTorch from the torch function mode that writes the program's calls down.
+// Hides a hook's own PyTorch calls from torch function modes, such as the tape's.
 struct OutsideModes : Entered {
   OutsideModes() : Entered(holds(api().has_modes) ? api().without_modes() : py::object()) {}
 };
@@ -91,7 +91,7 @@ class Subscriber {
  public:
   virtual ~Subscriber() = default;
   virtual void set_subscribed(bool) {}
-  // These two surround the work: each calls `proceed` once, and returns its result.
+  // `module_call` and `backward` wrap PyTorch's work: each calls `proceed` once, and returns its result.
   virtual py::object module_call(py::handle /*module*/, const Arguments&, const Proceed& proceed) {
     return proceed();
   }
@@ -105,8 +105,9 @@ class Subscriber {
 };
 
 // For a subscriber that has hooks before and after the work. `end(result)` is called whatever has failed,
-// with a null result then. If it raises itself, it is called again with signals deferred, so it must be safe
-// to repeat. An error of `begin` or of the work comes before one of `end`'s, unless that is an interrupt.
+// with a null result then. If `end` raises, it is called again with signals deferred, so it must be safe to
+// repeat. An error from `begin` or the work takes priority over an error from `end`, unless `end`'s is an
+// interrupt such as Ctrl-C.
 template <class Begin, class End>
 py::object around(const Begin& begin, const Proceed& proceed, const End& end) {
   const auto attempt = [](const auto& hook) {

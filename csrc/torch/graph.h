@@ -7,7 +7,7 @@ namespace stepkit::torch {
 
 struct Graph {
   struct Node {
-    py::object object;  // keeps its address, by which it is known
+    py::object object;  // kept alive, since its address identifies the node
     uint64_t number;    // autograd counts the nodes that each thread makes
   };
   std::vector<Node> nodes;

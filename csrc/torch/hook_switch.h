@@ -34,7 +34,7 @@ class HookSwitch {
   };
 
   bool is_off() const { return static_cast<bool>(taken_); }
-  // Inside a node of autograd's this lasts until that node ends, when autograd resets the thread's hooks.
+  // Inside an autograd node, the hooks stay on only until the node ends, when autograd resets them.
   void put_back() const {
     if (is_off() && !has_any() && holds(are_enabled_))
       checked(PyObject_Call(push_.ptr(), taken_.ptr(), nullptr));

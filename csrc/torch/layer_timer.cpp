@@ -6,7 +6,7 @@
 namespace stepkit::torch {
 namespace {
 
-// Of each tensor, its rank and then its sizes.
+// For each tensor in turn: its rank, and then its sizes.
 using Shapes = std::vector<int64_t>;
 
 // Looks for tensors in lists and dicts, down to `nesting` levels.
@@ -37,14 +37,14 @@ class LayerTimer : public Subscriber, public std::enable_shared_from_this<LayerT
   static constexpr int kUntimed = -1;
   explicit LayerTimer(std::shared_ptr<Profiler> profiler) : profiler_(std::move(profiler)) {}
 
-  // Told of a module when it is first called, unless it has been added, and when it turns out to be compiled.
+  // Called with a module at its first call, unless it has been added, and when it turns out to be compiled.
   py::object on_new_module = py::none();
-  // Told the number of each outermost layer that is called.
+  // Called with the number of each outermost layer, before its forward.
   py::object before_forward = py::none();
 
   // Gives the phase of an outermost call, once the program is known to train: see `trains`.
   py::object phase_of_call = py::none();
-  // If it does not, as when it only serves a model, a call without gradients is its forward pass.
+  // Whether the program trains. If not, as when it serves a model, calls without gradients count as forward.
   bool trains = false;
 
   // Nothing inside a compiled layer is timed.
@@ -67,7 +67,7 @@ class LayerTimer : public Subscriber, public std::enable_shared_from_this<LayerT
 
   std::string last_phase() const { return profiler_->layers.phases().last_phase(); }
 
-  // A step that raised is still open.
+  // First ends the phase of an optimizer step that raised, which is still open.
   void begin_optimizer() {
     end_optimizer(false);
     if (enabled()) optimizer_phase_ = profiler_->layers.phases().begin("optimizer", profiler_->now());

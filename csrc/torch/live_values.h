@@ -8,7 +8,7 @@
 
 namespace stepkit::torch {
 
-// A tensor, as far as it can be told from others cheaply.
+// A tensor with its storage and version at one moment, which together identify its value.
 struct Sighting {
   py::handle tensor;
   py::object storage;
@@ -44,8 +44,9 @@ class LiveValues {
   const ValueRef& of(const Sighting& seen) {
     ValueRef& value = place_of(seen.storage);
     if (value && value->version != seen.version && !value->is_volatile) {
-      // Within a round, the cause may be an alias with a version counter of its own. But a custom Function
-      // gives a new version to what it has marked as dirty.
+      // The version has changed unseen. Within a round (see `round`) the cause may be an alias with its own
+      // version counter, so the value stays spoilt. A last resort's product is replaced instead, since a
+      // custom Function gives a new version to what it has marked as dirty.
       const bool for_good = value->round == round && value->last_resort < 0;
       spoil(*value);
       if (auto* entry = logged(*value); entry && value->round != round) entry->is_lasting = true;
@@ -76,8 +77,8 @@ class LiveValues {
       if (const ValueRef value = storage ? place_of(storage) : nullptr) spoil(*value);
     }
   }
-  // A write through a weight's alias is seen as any other is, since values go by storage. A read must not be
-  // taken for a sign that the value has changed.
+  // Whether the tensor is a weight's alias, such as `.data`, whose version differs from the weight's. Reading
+  // it must not count as a change. Writes through it are seen anyway, since values go by storage.
   bool is_alias(const Sighting& seen) {
     const ValueRef& value = place_of(seen.storage);
     return value && value->has_alias && value->version != seen.version &&
@@ -93,14 +94,14 @@ class LiveValues {
     return value;
   }
 
-  // Whether the tensor has all of its storage's bytes. What a call leaves unwritten, it would not repeat.
+  // Whether the tensor spans its whole storage. A replay would not repeat bytes that are left unwritten.
   bool covers(const Sighting& seen, const Value& value) const {
     const py::object bytes = stolen(PyObject_GetAttr(seen.tensor.ptr(), attribute().nbytes.ptr()));
     if (!bytes) ignore_error();
     return bytes && PyLong_AsLongLong(bytes.ptr()) >= value.bytes;
   }
 
-  // Gives it a number in the log, unless it has one. `salt` tells it from the call's other values.
+  // Gives the value a number in the log, unless it has one. `salt` tells it from the call's other values.
   budget::CallLog::LoggedValue& enter(Value& value, uint64_t call_key, int64_t salt) {
     value.round = round;
     if (value.number < 0) {
@@ -119,7 +120,8 @@ class LiveValues {
     return log && value.number >= 0 ? &log->values[static_cast<size_t>(value.number)] : nullptr;
   }
 
-  // No replay may read or make it from now on. What happens after its backward pass is no concern of plans.
+  // Bars replays from reading or making the value. The log, and so later plans, are affected only if the
+  // value's backward pass has not ended.
   void spoil(Value& value) {
     if (value.recipe || !value.held.expired()) settle_();
     value.is_volatile = true;
@@ -127,9 +129,9 @@ class LiveValues {
       entry->can_be_read = entry->can_be_made = false;
   }
 
-  // The value is saved for a backward step that is not PyTorch's own, and that may write to it. So replays
-  // may read it only from `first_call` on, as one backward pass is done with those calls' products before
-  // that step runs. A second pass may not be, so those calls are last resorts.
+  // The value is saved for a custom backward function, which may write to it. So only the replays of calls
+  // from `first_call` on may read it: the first backward pass has finished with their products before that
+  // function runs. A second pass may need them again, so those calls are last resorts.
   void expose(Value& value, int first_call) {
     if (value.first_reader < first_call) settle_();
     value.readable_from = first_call;
@@ -156,7 +158,7 @@ class LiveValues {
     for (const ValueRef& value : all()) value->recipe = nullptr, value->first_reader = kNoCall;
   }
 
-  // Those that are still alive are lasting.
+  // Values that outlive the step are logged as lasting: the program keeps them anyway.
   void end_step() {
     for (const ValueRef& value : all()) {
       if (auto* entry = logged(*value)) entry->is_lasting = true;
@@ -177,7 +179,7 @@ class LiveValues {
     ValueRef value;
   };
 
-  // A copy, since letting go of a recipe can end storages.
+  // Returns a copy, since dropping a recipe can free storages and so change the map.
   std::vector<ValueRef> all() const {
     std::vector<ValueRef> found;
     for (const auto& [storage, entry] : by_storage_) found.push_back(entry.value);

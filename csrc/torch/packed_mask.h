@@ -1,4 +1,4 @@
-// A dropout mask of the CPU's, packed while its call runs. See stepkit/torch/_budget/masks.py.
+// A CPU dropout mask, packed while its call runs. See stepkit/torch/_budget/masks.py.
 #pragma once
 
 #include "cpu/masks.h"

@@ -4,7 +4,7 @@
 
 namespace stepkit::torch {
 
-// The first layers have told the engine what kind of step this is, and whether the tape is wanted.
+// Tried once a step, as soon as the first layers have shown the kind of step and whether the tape is wanted.
 void Step::begin_sampling() {
   if (has_tried_sampling_ || awaits_first_save_ || !passes_.empty() || !swapper_->engine().has_saved())
     return;
@@ -17,8 +17,8 @@ void Step::begin_sampling() {
   skips_gradients_ = weights_ && is_passive();
 }
 
-// For work that a passive step could not make up for later. A passive step departs, and a recorded one will
-// have no passive followers.
+// Called before work that a passive step could not make up for later. A passive step becomes active. A
+// recorded step drops its samples, so that no step that follows it is passive.
 void Step::require_active() {
   if (swapper_->engine().is_sampling()) Swapper::Exclusive(*swapper_)->drop_samples();
 }
@@ -37,7 +37,8 @@ bool Step::sample_save(py::handle tensor) {
   if (is_capturing_) untraced.emplace();
   const StorageMemory* const memory =
       is_plain_tensor(tensor) ? storages_->layout.memory_under(tensor) : nullptr;
-  // What a CUDA graph saves must never be registered, and a departure could not tell it from the rest.
+  // Tensors saved during a CUDA graph's capture must never be registered, and `register_sampled_saves` could
+  // not tell them from the others.
   if (!memory || (is_capturing_ && holds(is_capturing_))) return require_active(), false;
   const bool is_skipped = sample(Hook::kSave, memory->bytes);
   if (is_skipped && storages_->counts_cpu && !memory->is_allocator_s_own()) {
@@ -48,8 +49,8 @@ bool Step::sample_save(py::handle tensor) {
   return is_skipped;
 }
 
-// Gradients can be made with no saved tensor between them, and so with no other sample. Finding them
-// means walking the graph, which is spared where a gradient for every weight would fit as well.
+// Samples the bytes of the leaves that will get gradients, since backward can make those with no restore, and
+// so no sample, in between. The walk of the graph is skipped if a gradient for every weight would fit.
 void Step::sample_backward(py::handle outputs) {
   if (!weights_ || !swapper_->engine().is_sampling()) return;
   if (sample(Hook::kBackward)) {
@@ -93,7 +94,7 @@ void Step::become_active() {
   if (failure) std::rethrow_exception(failure);
 }
 
-// An input is registered as an activation is, since the tensor that would tell them apart may be gone.
+// Inputs are registered like activations, since the original tensor, which tells them apart, may be gone.
 // Neither moves before the program has let go of it.
 void Step::register_sampled_saves() {
   const CollectorPaused no_view_dies;

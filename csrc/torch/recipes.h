@@ -10,7 +10,7 @@ namespace stepkit::torch {
 // Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
 inline constexpr Bytes kSmallestProduct = 65;
 
-// Stands after every call of a log.
+// A call index that is higher than any in a log.
 inline constexpr int kNoCall = INT_MAX;
 
 struct Recipe;
@@ -19,18 +19,18 @@ struct Value {
   Bytes bytes = 0;
   int64_t version = 0;
   int number = -1;           // in the step's log, once a call there has read or made it
-  uint64_t key = 0;          // the same in every step that has come this way
+  uint64_t key = 0;          // the same in every step whose calls have been the same so far
   int round = -1;            // the backward passes that had ended when it was last read or made
   bool is_volatile = false;  // it may be written where no version counter sees it
   bool is_saved = false, is_watched = false;
-  bool has_alias = false;      // with a version counter of its own
+  bool has_alias = false;      // an alias such as `.data`, which has its own version counter
   int readable_from = -1;      // see LiveValues::expose
   int first_reader = kNoCall;  // the first call in the log whose recipe reads it
   int last_resort = -1;  // the call that made it, if that is a last resort and no other kind has read it
   std::weak_ptr<Handle> handle;
   std::weak_ptr<KeptView> held;  // the view that keeps it for replays, if it is not recomputed
 
-  // If the plan recomputes it.
+  // These are set only if the plan recomputes the value.
   std::shared_ptr<Recipe> recipe;
   int place = 0;  // among the recipe's products
   int discards_left = 0;
@@ -81,7 +81,7 @@ struct Recipe {
   int64_t order = 0;
   uint64_t key = 0;
   double growth = 1;
-  std::shared_ptr<char> alive;  // one for all, which tells whether any is left
+  std::shared_ptr<char> alive;  // shared by all recipes in use; see Tape::has_recipes
 };
 
 }  // namespace stepkit::torch

@@ -11,7 +11,8 @@
 
 namespace stepkit::torch {
 
-// A GPU's allocator gives at least 512 bytes, and a call of it is slow. So several checksums share a block.
+// A GPU's allocator gives at least 512 bytes, and each allocation is slow. So several checksums share a
+// block.
 struct ChecksumBlock {
   LooseMemory memory;
   cuda::Stream stream;
@@ -33,7 +34,7 @@ class ReplayChecks {
     if (differs_) cuda::unpin(reinterpret_cast<Address>(differs_), device_);
   }
 
-  // This and `compare` are for within a call of the engine.
+  // Call `take` and `compare` only while holding Swapper::Exclusive.
   Checksum take(const StorageMemory& memory) {
     const auto data = reinterpret_cast<Address>(memory.data);
     if (device_ == kCpu) return {cpu::checksum_of(data, memory.bytes, cpu::loops().quick_checksum)};

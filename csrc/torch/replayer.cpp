@@ -22,7 +22,7 @@ bool is_discarded(const HandleRef& handle) { return handle && Storage::of(handle
 
 }  // namespace
 
-// The conditions to replay in. Calls run with gradients if they first did, since that picks kernels. The
+// Sets up autograd for replays. A call has gradients on if its first run had, since that picks kernels. The
 // program's modes, transforms and hooks see nothing.
 class Replayer::Scope {
  public:
@@ -52,7 +52,7 @@ class Replayer::Scope {
     now_ = wanted;
   }
 
-  // It stops a call once that has saved what is wanted.
+  // The exception that stops a replayed call once it has saved all the wanted tensors.
   static py::handle enough() {
     static const py::handle type = PyErr_NewException("stepkit._core.Enough", nullptr, nullptr);
     return type;
@@ -117,7 +117,7 @@ class Replayer::Burst {
   struct Replay {
     std::shared_ptr<Recipe> recipe;
     std::vector<HandleRef> sources{};  // by input; null for a temporary, and for what stays where it is
-    size_t last_product = 0;           // of those that are wanted
+    size_t last_product = 0;           // the index of the last product that the burst needs
 
     Bytes bytes(double least_growth = 1) const {
       Bytes sum = 0;
@@ -126,12 +126,12 @@ class Replayer::Burst {
     }
   };
   struct Temporary {
-    int readers = 0;  // that are still to come
+    int readers = 0;  // replays that have yet to read it
     py::object storage;
   };
   using Products = std::vector<std::pair<ValueRef, py::object>>;
 
-  // Then that product takes no new memory.
+  // Whether the call writes in place to a temporary that no later replay reads, and so needs no copy of it.
   bool writes_over_temporary(const Replay& replay) const {
     if (!replay.recipe->is_in_place || replay.sources[0]) return false;
     const auto found = temporaries_.find(replay.recipe->inputs[0].value.get());
@@ -222,7 +222,7 @@ class Replayer::Burst {
     if (StorageLayout::tensors_on(made) > 0 || !storages_.layout.memory_at(made).is_allocator_s_own())
       storage = call_method(storage, attribute().clone);
     Storage& record = Storage::of(handle);
-    ValueRef spent;  // letting go of a recipe can end buffers, which is left until the engine is free
+    ValueRef spent;  // outlives the engine's lock, since dropping a recipe can remove buffers
     const Swapper::Exclusive engine(storages_.swapper);
     if (!storages_.checks.compare(*record.checksum, storages_.layout.memory_of(storage)))
       owner_.fail(kOtherBits);

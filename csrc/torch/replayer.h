@@ -9,33 +9,34 @@ namespace stepkit::torch {
 
 class Replayer {
  public:
-  // Is given each tensor that the call saves, with its position among them.
+  // Called with each tensor that a replayed call saves, and that tensor's position among the saves.
   using OnSave = std::function<void(int position, py::handle tensor)>;
 
   // `parts` is a stepkit.torch._budget.replays.ReplayParts.
   Replayer(std::shared_ptr<Storages> storages, const py::object& parts);
 
-  // Makes a discarded storage again, in a *burst* of replays as foreseen in budget/planner/expansion.h. It is
-  // `before_op` if backward is waiting for the storage, as the plan expects.
+  // Makes a discarded storage again, in a *burst* of replays as foreseen in budget/planner/expansion.h.
+  // `before_op` is true if backward is waiting for the storage, as the plan expects.
   void recompute(const HandleRef& handle, bool before_op);
   // Replays one call on other storages. Returns its results, after its first argument if it writes to that.
   // `mode` is a dispatch mode to run it under, or None.
   py::list try_out(const Recipe& recipe, const std::vector<py::object>& inputs, const OnSave& on_save,
                    py::object mode);
-  // Raises if a GPU has found a replay to differ. Until then, within a backward pass, nothing waits for it.
+  // Waits for a GPU's checksum comparisons, and raises if a replay differed. In a backward pass, replays
+  // leave that wait to this call.
   void finish_checks();
   // The settings that choose PyTorch's kernels. The tuple is the same object for as long as they are equal.
   py::object read_settings();
 
   bool is_in_backward = false;
-  std::vector<uint64_t> suspects;  // the keys of the calls that have had a part in a fault
+  std::vector<uint64_t> suspects;  // the keys of the calls that may have caused a replay to fail or differ
 
  private:
   class Scope;
   class Burst;
 
   py::object filled(py::handle pattern, const std::vector<py::object>& tensors) const;
-  // Null if it has stopped at `last_save`.
+  // Returns the call's results, or null if it was stopped after the save at position `last_save`.
   py::object run(Scope& scope, const Recipe& recipe, const std::vector<py::object>& inputs,
                  const OnSave& on_save, int last_save, py::object trial_mode = py::none());
   [[noreturn]] void fail(const std::string& cause, const py::error_already_set* reason = nullptr) const;
@@ -46,7 +47,7 @@ class Replayer {
   const py::tuple setting_getters_;
   py::object settings_;
   std::recursive_mutex mutex_;
-  std::vector<uint64_t> unchecked_;  // the keys of the calls that `finish_checks` will vouch for
+  std::vector<uint64_t> unchecked_;  // the keys of the replays that await `finish_checks`
 };
 
 }  // namespace stepkit::torch

@@ -1,8 +1,9 @@
 // The tensors that autograd has saved since a step began sampling. See budget/engine/passive.cpp.
 //
-// A passive step keeps each tensor as autograd gave it, which is much quicker than detaching it. But a node's
-// own output then refers to that node and is kept by it, and it would follow a later `tensor.data = ...`. So
-// the tensors are detached as soon as the step departs, ends, or gives any tensor new data.
+// A passive step keeps each tensor as autograd gave it, which is much quicker than detaching it. But a node
+// that saves its own output then forms a reference cycle, and the saved tensor would follow a later
+// `tensor.data = ...`. So the tensors are detached as soon as the step departs, ends, or gives any tensor new
+// data.
 #pragma once
 
 #include "torch/storage.h"
@@ -12,7 +13,7 @@ namespace stepkit::torch {
 class SampledSaves {
  public:
   struct Save {
-    // Makes it as an active step would have. Returns the tensor that it has let go of, if any.
+    // Detaches the saved tensor, as an active step does at once. Returns the tensor it replaced, or null.
     virtual py::object detach() = 0;
     virtual KeptView& view() = 0;
     Address layer = 0;
@@ -30,7 +31,7 @@ class SampledSaves {
   ~SampledSaves() { all().erase(this); }
 
   void add(Save& save) { save.place = saves_.size(), saves_.push_back(&save), ++alive_; }
-  // Takes any save, and returns whether it was one of these.
+  // Returns whether the save was in this list. Any save may be passed.
   bool remove(const Save& save) {
     if (save.place >= saves_.size() || saves_[save.place] != &save) return false;
     return saves_[save.place] = nullptr, --alive_, true;
@@ -40,7 +41,7 @@ class SampledSaves {
   // The oldest comes first. Those that have died are null.
   const std::vector<Save*>& saves() const { return saves_; }
 
-  // Any of them may die meanwhile, with a graph that only kept itself alive.
+  // Saves may die during the loop, since detaching can free a graph that only a cycle kept alive.
   void detach_all() {
     if (alive_ == 0 || detached_ == saves_.size()) return;
     const OutsideCompiler untraced;

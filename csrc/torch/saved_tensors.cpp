@@ -97,7 +97,7 @@ class SavedTensor final : public SampledSaves::Save {
   void replace(py::object unpack) { replacement_ = std::move(unpack), drop_view(); }
   bool is_replaced() const { return !view_; }
 
-  // The origin of each saved tensor that was made of this one.
+  // The Origin (see _compat/origins.py) of each live save of `tensor`. Missing ones are made.
   static py::list origins_of(const py::object& origins, py::handle tensor) {
     py::list found;
     const auto first = by_given().find(checked(PyWeakref_NewRef(tensor.ptr(), nullptr)).ptr());
@@ -109,8 +109,8 @@ class SavedTensor final : public SampledSaves::Save {
   }
 
  private:
-  // The latest saved tensor of each weak reference. It is leaked, since graphs are freed until the process
-  // ends.
+  // By a tensor's weak reference: its latest save, which heads a list linked by `next_alike_`. The map is
+  // leaked, since graphs are freed until the process ends.
   static std::unordered_map<PyObject*, SavedTensor*>& by_given() {
     static auto& all = *new std::unordered_map<PyObject*, SavedTensor*>;
     return all;
@@ -128,7 +128,7 @@ class SavedTensor final : public SampledSaves::Save {
     layer = step_->note_saved(tensor, *view_);
   }
 
-  // Python gives the same weak reference each time, so that stands for the tensor for as long as it is kept.
+  // Python reuses a tensor's weak reference while that lives, so its address identifies the tensor.
   void note_given(py::handle tensor) {
     given_ = checked(PyWeakref_NewRef(tensor.ptr(), nullptr));
     PyObject_GC_UnTrack(given_.ptr());  // it has no callback, so it is in no cycle
@@ -155,9 +155,9 @@ class SavedTensor final : public SampledSaves::Save {
 
   std::shared_ptr<Step> step_;
   std::optional<KeptView> view_;
-  py::object next_node_;  // the number that autograd's next node was to get
+  py::object next_node_;  // autograd's next node number at the time of the save
   py::object given_;      // a weak reference, since a strong one would keep its memory on the device
-  py::object weights_;    // that a tensor of a subclass has inside it
+  py::object weights_;    // the views of weights inside a saved tensor of a subclass
   py::object origin_, dtensor_, replacement_;
   SavedTensor *previous_alike_ = nullptr, *next_alike_ = nullptr;
 };
@@ -187,7 +187,8 @@ void bind_saved_tensors(py::module_& module) {
   module.def(
       "is_replaced", [](py::handle packed) { return SavedTensor::in(packed).is_replaced(); }, "packed"_a);
   module.def("announce_saves", announce_saves, "context"_a);
-  // Returns a function that calls `set_data`. It is native, for the reason that `followed_by` is.
+  // Returns a function that calls `set_data`. It is native, so that the compiler and torch function modes see
+  // only `set_data`.
   module.def(
       "after_detaching_saves",
       [](const py::object& set_data) {

@@ -79,7 +79,8 @@ void State::lock(const py::iterable& tensors, Bytes room, bool writes, bool in_b
   Swapper::Exclusive(*swapper_)->lock(uses, in_backward ? budget::OpKind::kRestore : budget::OpKind::kSave);
 }
 
-// A layer may give its own weight new data, and then uses that. Anything else is taken for an update.
+// A locked weight has been given new data by its running layer, which will use it. Any other assignment is
+// treated as part of an update.
 void State::take_new_data(py::handle tensor, bool in_backward) {
   if (!knows(tensor)) return;
   const budget::Id before = storages_->find(tensor)->slot.id;
@@ -186,7 +187,7 @@ HandleRef State::refresh(py::handle tensor, budget::Kind kind) {
     if (storage_of(tensor).is(record->object) && !is_outdated(*record)) return record->add(tensor), known;
     record->remove(tensor);
   }
-  // Optimizers count steps in scalars, which would be asked about again in every step.
+  // Optimizers count steps in scalars, for which `can_adopt` would be called again in every step.
   if (is_plain_tensor(tensor) && to_int(py::getattr(tensor, attribute().ndim)) == 0) return nullptr;
   if (!storages_->memory.attr("can_adopt")(tensor).cast<bool>()) return nullptr;
   const py::object storage = storage_of(tensor);

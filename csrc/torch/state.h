@@ -14,17 +14,17 @@ class State {
   ~State() { release(); }
 
   const std::shared_ptr<Storages>& storages() const { return storages_; }
-  // It also takes a storage.
+  // Whether the tensor, or storage, is state.
   bool knows(py::handle tensor) const { return StateStorage::of(storages_->find(tensor)); }
-  // The one with this id; None if it has died.
+  // The state tensor whose Python object is at this address. None if it has died or is no longer state.
   py::object tensor(PyObject* identity) const;
 
-  // Makes them state. Returns the bytes of those that are new.
+  // Makes the tensors state. Returns the bytes of those that were not state before.
   Bytes adopt(const py::iterable& tensors, budget::Kind kind);
-  // Lets a tensor move with the state whose storage it is on. Returns false if that is no state's.
+  // Lets a tensor move with the state whose storage it is on. Returns false if the storage is not state.
   bool adopt_view(py::handle tensor);
   void adopt_gradients(const py::iterable& parameters);
-  // Makes the CPU's tensors on one storage the device's, pointing at a host copy.
+  // Turns CPU tensors that share one storage into the device's state, which starts evicted, in a host copy.
   void adopt_from_cpu(const py::list& tensors, budget::Kind kind);
   // Drops every weak reference to the tensor. It stays where it is until it is adopted again.
   void forget(py::handle tensor);
@@ -33,9 +33,10 @@ class State {
   // Fetches the tensors and keeps them on the device, in place of those locked before. Past the first, those
   // that do not fit in `room` are left where they are. Whether a use `writes` matters only to the plan.
   void lock(const py::iterable& tensors, Bytes room, bool writes, bool in_backward);
-  // For state that the program has just given other data. Adopts that, and makes room for the next such.
+  // Called after an assignment to a state tensor's `data`. Adopts the new storage, and keeps it locked if the
+  // old one was, or else makes room for the next assignment.
   void take_new_data(py::handle tensor, bool in_backward);
-  // See StatePolicy. So many `harmless_tensors` on each storage do not count as holders.
+  // See StatePolicy. Up to `harmless_tensors` other tensors on each storage do not count as holders.
   void prepare_for_holders(const py::iterable& tensors, size_t harmless_tensors);
   // Outside a step: evicts all that is not held. With `only_misplaced`, just the state that counts as
   // resident though its memory is not the device's: an overflow block, or the host copy that another budget
@@ -45,7 +46,7 @@ class State {
   bool is_held(py::handle tensor) const;
   // Whether any locked state has tensors on it that the engine has not been given.
   bool has_views_of_locked() const;
-  // For a CUDA graph that is about to be captured, during which no storage is to be watched.
+  // Returns all state's storages and ends their write watches, before a CUDA graph is captured.
   py::list all_storages() const;
 
  private:

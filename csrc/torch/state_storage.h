@@ -36,7 +36,7 @@ class StateStorage : public Storage {
     expected_tensors_ = aliases_.size();
   }
 
-  // The buffer goes with its last tensor, unless autograd has saved it. So this may destroy the slot.
+  // Removing the last alias removes the buffer, unless autograd has saved it. So this may destroy `*this`.
   void remove(py::handle tensor) {
     storages->unindex(tensor, *this);
     aliases_.extract(tensor.ptr());
@@ -58,7 +58,7 @@ class StateStorage : public Storage {
     const HandleRef last = std::move(keep);
   }
 
-  // Null if it has died.
+  // The alias whose Python object is at this address. Null if it has died.
   py::object tensor(PyObject* identity) const {
     const auto found = aliases_.find(identity);
     return found == aliases_.end() ? py::object() : revived(found->second.life());
@@ -74,7 +74,7 @@ class StateStorage : public Storage {
 
   bool is_held(bool exactly) override {
     if (has_holder_besides(expected_tensors_)) return true;
-    // Polls of a buffer that has been found held stay exact, or it would pass for idle.
+    // Once a buffer has been found held, its polls are exact, since a quick poll could miss that holder.
     if (!exactly && !was_held_) return false;
     const OutsideModes unrecorded;
     const py::list aliases = tensors();
@@ -117,7 +117,7 @@ class StateStorage : public Storage {
   const budget::Kind kind;
   bool is_misplaced = false;      // see State::evict
   bool is_new_and_empty = false;  // nothing can hold it before its first `repoint`
-  size_t harmless_tensors = 0;    // that are on the storage, and will never read or write it again
+  size_t harmless_tensors = 0;    // other tensors on the storage that will never read or write it again
 
  private:
   struct Alias {
@@ -131,8 +131,8 @@ class StateStorage : public Storage {
     return tensor.is_none() ? py::object() : tensor;
   }
 
-  // Leaves out those that the program has given other data. Python code may run meanwhile, and remove
-  // aliases.
+  // The live aliases, without those that the program has given other data. Python code may run during the
+  // loop and remove aliases, so it walks a copy.
   py::list tensors() {
     std::vector<PyObject*> identities;
     for (const auto& [identity, alias] : aliases_) identities.push_back(identity);
@@ -179,7 +179,7 @@ class StateStorage : public Storage {
     });
   }
 
-  // Kernels can round differently at another alignment, so the memory starts where the first did.
+  // Kernels can round differently at another alignment, so new memory gets the original's misalignment.
   void receive(py::object allocated) override {
     spare_ = LooseMemory(storages->layout.memory_of(allocated));
     if (misalignment == 0) return;
@@ -217,10 +217,10 @@ class StateStorage : public Storage {
   LooseMemory spare_;  // its device memory, between `receive` and `repoint` or between `repoint` and `free`
   StorageMemory expected_memory_;
   std::unordered_map<PyObject*, Alias> aliases_;
-  size_t expected_tensors_ = 0;  // how many of them are on `storage_`, as far as is known
+  size_t expected_tensors_ = 0;  // how many aliases are still on the storage, as far as is known
   bool was_held_ = false;
   std::optional<WriteWatch> watch_;                      // of its host copy
-  std::vector<std::pair<PyObject*, int64_t>> versions_;  // of the aliases when that began
+  std::vector<std::pair<PyObject*, int64_t>> versions_;  // of the aliases, when the watch began
 };
 
 }  // namespace stepkit::torch

@@ -55,20 +55,21 @@ bool Step::is_own_thread() const {
   return thread_ == std::this_thread::get_id() && forks_ == timing::count_forks();
 }
 
-// A step that follows a reference is not being traced, or will depart from it at its next save.
+// A followed step skips the call of `is_ignored`: if it is being traced, it departs at its next save anyway.
 bool Step::is_here() const {
   if (!wants_saves() || (!swapper_->engine().is_following() && holds(is_ignored_))) return false;
   return is_own_thread() || (!passes_.empty() && to_int(invoke(api().graph_task_id)) >= 0);
 }
 
-// Inputs, buffers and autocast's cached weights are the program's, until it lets go of them.
+// Inputs, module buffers and autocast's cached weights are no activations: the program keeps them too.
 bool Step::is_activation(py::handle base) const {
   if (is_true(base, attribute().is_leaf)) return false;
   return to_int(call_method(base, attribute().element_size)) != 2 ||
          !parts_.attr("is_cast_weight")(base).cast<bool>();
 }
 
-// Memory that PyTorch does not own, such as a view of a mapped dataset, is not its tensors' memory.
+// Whether the storage counts towards the budget. Memory that PyTorch does not own, such as a view of a mapped
+// dataset, does not.
 bool Step::is_tensors_memory(py::handle storage, const StorageMemory& memory) const {
   return storages_->is_on_device(memory) && memory.data &&
          (memory.is_allocator_s_own() || call_method(storage, attribute().resizable).ptr() == Py_True);
@@ -105,7 +106,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
     if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;
     if (!view.is_watched && !is_activation(base)) origin = Origin::kBorrowed;
-    // If this gives the storage a record, as state, the view is attached to that below.
+    // This may adopt the storage as state. The view is then attached to that record below.
     if (origin == Origin::kBorrowed && moves_casts_ && !handle && !is_true(base, attribute().is_leaf))
       weights_.attr("adopt_saved_cast")(base);
   }
@@ -139,7 +140,8 @@ void Step::note_new_data(py::handle tensor) {
     require_active(), state->take_new_data(tensor, !passes_.empty());
 }
 
-// Under a budget each would have begun an op as it was saved, and all but the largest could have left by now.
+// With hooks, each tensor would have begun an op as it was saved, and all but the largest could have been
+// evicted by now. So their bytes are noted as avoidable.
 std::vector<std::shared_ptr<KeptView>> Step::watch(const py::list& tensors) {
   std::vector<std::shared_ptr<KeptView>> views;
   Bytes total = 0, largest = 0;
@@ -174,7 +176,7 @@ Address Step::note_saved(py::handle tensor, const KeptView& view) {
       tape_->note_saved(tensor, is_plain_tensor(tensor) ? view.handle() : nullptr);
     if ((tape_->is_on() ? !tape_->is_logging : swapper_->engine().has_saved()) && !holds(is_ignored_)) {
       awaits_first_save_ = false;
-      was_following_ = false;  // the mode cannot go off inside a call, so the next module looks at it again
+      was_following_ = false;  // makes the next module update the mode, which cannot go off inside a call
       recomputer_.attr("start_logging")();
     }
   }
@@ -218,7 +220,8 @@ bool Step::is_ordinary_type(py::handle module) {
   return is_ordinary_type_[Py_TYPE(module.ptr())] = answer;
 }
 
-// An ordinary module reads only its own weights, and the tape may see its calls. Python judges the others.
+// An ordinary module reads only its own weights, and the tape may see its calls. For other modules, StepParts
+// and WeightHooks decide.
 bool Step::is_ordinary(py::handle module) {
   static const py::handle forward = interned("forward").release();
   const py::object members = checked(PyObject_GenericGetDict(module.ptr(), nullptr));
@@ -239,8 +242,8 @@ bool Step::hides_calls() const {
   });
 }
 
-// Up to half of the budget is fetched. While our hooks are off, autograd would hold what it saves until
-// backward, so then the weights are evicted instead.
+// Fetches and locks weights, up to half of the budget. While saved-tensor hooks are disabled, autograd would
+// hold the weights that it saves until backward, so they go to `prepare_for_holders` instead.
 void Step::lock_weights(py::list weights) {
   const std::shared_ptr<State> state = state_.lock();
   if (!calls_.empty() && layers_.count(layer())) {
@@ -365,7 +368,8 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
       tape_->begin_backward();
       if (tape_->is_trying) recomputer_.attr("poll_trial")();
     }
-    // Without a model the accounting finds the gradients. The reference of a followed step has found them.
+    // Without `model=` the accounting hooks the gradients, except in a followed step, whose reference has
+    // found them already.
     if (weights_ ? !skips_gradients_ : !swapper_->engine().is_following())
       (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
   };

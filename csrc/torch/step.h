@@ -1,5 +1,5 @@
-// The one owner of a budget's step. It knows where the step is, takes the tensors that autograd saves, gives
-// them back, and says when weights are about to be used. Python is told only of what is rare or slow.
+// Runs one budget's step. It tracks the running phase and module, takes and returns the tensors that autograd
+// saves, and fetches weights before their use. Only rare or slow work calls into Python.
 #pragma once
 
 #include "torch/hook_switch.h"
@@ -16,7 +16,7 @@ class Step : public Subscriber {
   // `tape` is null if nothing is recomputed. `parts` is a stepkit.torch._budget.modules.StepParts.
   Step(const std::shared_ptr<State>& state, std::shared_ptr<Tape> tape, const py::object& parts);
 
-  // The three are the budget's MemoryAccounting, and its WeightHooks and Recomputer or None.
+  // Takes the budget's MemoryAccounting, its WeightHooks or None, and its Recomputer or None.
   void begin(py::object accounting, py::object weights, py::object recomputer);
   // Comes before the engine's step ends. Returns whether the step has been passive to its end.
   bool finish(bool succeeded);
@@ -27,26 +27,26 @@ class Step : public Subscriber {
   bool wants_saves() const {
     return accounting_ && forks_ == timing::count_forks() && !swapper_->is_entered_by_this_thread();
   }
-  // Gives the engine the storage of a view that was made of `tensor`, if that can move. `in_graph` is the
-  // tensor itself, or the DTensor that it is the shard of.
+  // Gives `tensor`'s storage to the engine, if it can move, and attaches `view`, which was made from
+  // `tensor`. `in_graph` is what autograd saved: `tensor` itself, or the DTensor that it is the shard of.
   void save(KeptView& view, py::handle tensor, py::handle in_graph);
-  // Comes after each save. Returns the layer.
+  // Called after each save, to tell the tape. Returns the running layer.
   Address note_saved(py::handle tensor, const KeptView& view);
-  // For a saved tensor of a subclass: gives the engine its views of weights. Returns them, or null if it has
-  // none. They are fetched by the second method.
+  // For a saved tensor of a subclass: gives the engine its views of weights. Returns those views, or null if
+  // there are none. Pass them to `fetch` before their use.
   py::object adopt_views_in(py::handle tensor);
   void fetch(const py::object& weights);
   // The program has assigned to the tensor's `data`.
   void note_new_data(py::handle tensor);
   py::object restore(const KeptView& view, Address layer);
-  // In place of those saves, for a step with no hooks: tensors that autograd has been found to keep.
+  // Replaces `save` in a step without hooks, for tensors that were found by reading autograd's graph.
   std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
   Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
-  // For where a backward pass runs the program's code, which may save tensors. See hook_switch.h.
+  // Called before a backward pass runs the program's code, which may save tensors. See hook_switch.h.
   void put_hooks_back() const { hook_switch_.is_off() && is_here() ? hook_switch_.put_back() : void(); }
 
   // For the passive mode; see passive.cpp.
-  // These come before each save and each restore. If they return true, the engine is not to be told of it.
+  // Called before each save and each restore. True means that the step is passive, and skips the engine.
   bool sample_save(py::handle tensor);
   bool sample_restore(SampledSaves::Save& save) {
     save.was_restored = true;
@@ -54,7 +54,7 @@ class Step : public Subscriber {
   }
   // Whether saved tensors need not be detached yet.
   bool keeps_given_tensors() const { return is_passive() && !swapper_->engine().expects_dropped_graph(); }
-  // These take every saved tensor.
+  // Called as any saved tensor is made and dropped. Only those of a sampling step are tracked.
   void add_sampled(SampledSaves::Save& save) {
     swapper_->engine().is_sampling() ? sampled_.add(save) : void();
   }
@@ -71,7 +71,7 @@ class Step : public Subscriber {
   bool is_here() const;
   bool is_in_forward() const { return is_own_thread() && to_int(invoke(api().graph_task_id)) < 0; }
   py::handle running_module() const { return calls_.empty() ? py::handle(Py_None) : calls_.back().module; }
-  // For an error: the phase, the layer, and the layer that has just returned to it.
+  // For error messages: the phase, the current layer, and the child layer that has just returned, or 0.
   std::tuple<const char*, Address, Address> place(bool op_has_ended) const;
   // By layer: the most that its own calls have had saved at once in this step.
   py::dict saved_by_layer() const;
@@ -80,9 +80,8 @@ class Step : public Subscriber {
   size_t foreign_tensors_on(py::handle storage) const;
 
   TemporaryFinder temporaries;
-  Bytes smallest_noted = 0;  // the accounting is told of tensors from this size
-  py::object graph_reader =
-      py::none();  // is given each module's inputs and output, and where backward starts
+  Bytes smallest_noted = 0;              // the accounting is not told of smaller saved tensors
+  py::object graph_reader = py::none();  // called with modules' inputs and outputs, and backward's roots
   size_t backward_passes = 0;
   bool saw_own_device = false;
   py::object other_device = py::none();
@@ -92,13 +91,14 @@ class Step : public Subscriber {
     size_t number;
     py::handle module;
     bool is_ordinary;                     // see `is_ordinary`
-    int children = 0;                     // the calls that it has made so far
+    int children = 0;                     // the module calls that it has finished so far
     bool is_special = false;              // see `is_special`
-    py::object first_node = py::int_(0);  // the number that autograd's next node was to get at its start
+    py::object first_node = py::int_(0);  // autograd's next node number when the call began
   };
   struct Layer {
     std::shared_ptr<SavedBytes> saved = std::make_shared<SavedBytes>();
-    // By the number of calls that it has made: the weights that it then saved without calling their module.
+    // Weights that the layer has saved without their being locked, as when it reads a child's weight
+    // directly. The key is ModuleCall::children at that save, so that later calls lock them there.
     std::unordered_map<int, std::vector<PyObject*>> borrowed_weights{};
   };
 
@@ -132,8 +132,7 @@ class Step : public Subscriber {
 
   const std::shared_ptr<Swapper> swapper_;
   const std::shared_ptr<Storages> storages_;
-  const std::weak_ptr<State>
-      state_;  // a graph that outlives the budget must not keep the weights in its care
+  const std::weak_ptr<State> state_;  // weak, since a graph can keep the step alive after its budget
   const std::shared_ptr<Tape> tape_;
   const py::object parts_, is_autocast_on_, running_node_, is_ignored_, is_capturing_, are_hooks_enabled_,
       parameters_name_, children_name_;
@@ -146,15 +145,16 @@ class Step : public Subscriber {
   int forks_ = 0;
   const char* phase_ = "outside a step";
   std::vector<ModuleCall> calls_;
-  std::vector<BackwardPass> passes_;  // that are running
+  std::vector<BackwardPass> passes_;  // the running ones, outermost first
   size_t count_ = 0, passes_before_step_ = 0;
   SampledSaves sampled_{storages_->without_transforms};
   HookSwitch hook_switch_{parts_};
   bool needs_hooks_in_backward_ = false;  // some backward pass has saved a tensor, or may have done so unseen
   bool has_tried_sampling_ = false;
   bool has_dropped_graph_ = false;  // a sampled save has died, and not by backward's use of it
-  bool skips_gradients_ = false;    // a passive step neither hooks them nor gives them to the engine
-  // The latest layers to return and to get a saved tensor back, and the one that is getting one back.
+  bool skips_gradients_ = false;    // a passive step neither hooks nor adopts gradients
+  // The layer that returned last, the layer whose saved tensor was restored last, and the layer whose saved
+  // tensor is being restored now.
   Address left_ = 0, restored_ = 0;
   std::optional<Address> restoring_;
   bool awaits_first_save_ = false, was_following_ = false;

@@ -34,18 +34,18 @@ inline bool is_plain_tensor(py::handle object) {
   return has_type(object, api().tensor_type) || has_type(object, api().parameter_type);
 }
 inline bool is_true(py::handle object, py::handle name) { return py::getattr(object, name).ptr() == Py_True; }
-// Nothing if Python has to be asked, as for a subclass.
+// Reads the version without Python. Nothing for a subclass or an inference tensor.
 inline std::optional<int64_t> quick_version_of(py::handle tensor) {
   return is_plain_tensor(tensor) ? StorageLayout::version_of(tensor) : std::nullopt;
 }
-// No torch function mode sees it.
+// The tensor's version, read so that no torch function mode sees the access.
 inline int64_t version_of(py::handle tensor) {
   if (const auto version = quick_version_of(tensor)) return *version;
   const OutsideModes unrecorded;
   return to_int(py::getattr(tensor, api().version_name));
 }
 
-// Null for a tensor that has none, such as a sparse one.
+// Null for a tensor without a storage, such as a sparse one.
 inline py::object storage_of(py::handle tensor) {
   PyObject* const storage = PyObject_CallMethodNoArgs(tensor.ptr(), attribute().untyped_storage.ptr());
   if (!storage) ignore_error();
@@ -53,7 +53,7 @@ inline py::object storage_of(py::handle tensor) {
 }
 
 // The records of one budget, and what they share. `memory` is a stepkit.torch._budget.memory.TorchMemory, and
-// `names` is stepkit.torch._compat.private. It lives no longer than `swapper`.
+// `names` is stepkit.torch._compat.private. This object must not outlive `swapper`.
 struct Storages : std::enable_shared_from_this<Storages> {
   Storages(Swapper& owner, py::object device_memory, const py::object& names)
       : swapper(owner),
@@ -70,7 +70,7 @@ struct Storages : std::enable_shared_from_this<Storages> {
   void unindex(py::handle object, const Storage& record);
   // The caller then adds the buffer to the engine.
   HandleRef add(std::unique_ptr<Storage> record);
-  // For a storage that autograd has not saved, and that a replay will read. Null if it cannot move.
+  // Makes a buffer of a storage that a replay will read and autograd has not saved. Null if it cannot move.
   HandleRef hold(const py::object& storage);
 
   // A device is two bytes, and the rest of its field is padding.
@@ -117,7 +117,7 @@ class Storage : public Slot {
     saved_by_ = layer;
     layer->peak = std::max(layer->peak, layer->now += saved_bytes_ = memory().bytes);
   }
-  // The tensors on it, other than idle kept views.
+  // Counts the tensors on the storage, without kept views. All the views that are lent out count as one.
   size_t foreign_tensors();
 
   bool is_held(bool) override { return has_other_holder(0) || !memory().is_allocator_s_own(); }
@@ -163,7 +163,7 @@ class KeptView {
       : tensor_(py::reinterpret_borrow<py::object>(given)), version_(version_of(given)) {
     if (detaches) detach();
   }
-  // For a step that only watches: the very tensor that autograd keeps, or the one that this is a view of.
+  // For a step without hooks (Step::watch): wraps the tensor that autograd keeps, or its base, undetached.
   struct Watched {};
   KeptView(py::handle kept, Watched)
       : is_watched(true), is_own_(true), tensor_(py::reinterpret_borrow<py::object>(kept)), version_(0) {}
@@ -174,8 +174,8 @@ class KeptView {
     Storage::of(handle_).lent_.erase(this);
   }
 
-  // A weight is kept as it is, as autograd would keep it. Anything else could lead back to the graph.
-  // Returns the given tensor, if it has let go of that now. It comes before `attach`.
+  // Replaces the given tensor with a detached view, since it could lead back to the graph. A weight is kept
+  // as it is, as autograd would keep it. Returns the tensor that was replaced, or null. Precedes `attach`.
   py::object detach() {
     if (is_own_ || (has_type(tensor_, api().parameter_type) && is_true(tensor_, attribute().is_leaf)))
       return {};
@@ -183,15 +183,15 @@ class KeptView {
     is_own_ = true;
     return given;
   }
-  // From now on the view does not hold its storage on the device. Nor can the garbage collector list it.
+  // From now on the view does not keep its storage on the device, and `gc.get_objects` does not list it.
   void attach(HandleRef handle) {
     if (!(handle_ = std::move(handle)) || !is_own_) return;
     ++Storage::of(handle_).views_;
     if (!is_watched) PyObject_GC_UnTrack(tensor_.ptr());
-    // A dispatch mode has seen it being made, and may have kept it.
+    // A dispatch mode that saw the view being made may have kept it.
     if (is_lent(Storage::of(handle_).storages->layout)) lend();
   }
-  // The storage must have its contents. It stays where it is for as long as the result is referred to.
+  // Returns the tensor. The storage must have its contents, and cannot move while the result is referred to.
   py::object lend() const {
     if (handle_ && is_own_) Storage::of(handle_).lent_.insert(this);
     return tensor_;
@@ -209,7 +209,7 @@ class KeptView {
   }
 
   const HandleRef& handle() const { return handle_; }
-  // Only for what does not read its elements, and runs no Python.
+  // The storage may have no memory, so the caller must neither read the elements nor run Python code.
   py::handle tensor() const { return tensor_; }
   bool is_the_given_tensor() const { return !is_own_; }
   int64_t version() const { return version_; }
@@ -234,7 +234,7 @@ inline HandleRef Storages::find(py::handle object) const {
   return found == index.end() ? nullptr : found->second->handle.lock();
 }
 
-// An object whose handle has died may stand for a new buffer already.
+// Erases the entry only if it is still `record`'s: once a handle has died, the object may have a new record.
 inline void Storages::unindex(py::handle object, const Storage& record) {
   if (const auto found = index.find(object.ptr()); found != index.end() && found->second == &record)
     index.erase(found);

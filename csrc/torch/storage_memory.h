@@ -16,14 +16,14 @@ namespace stepkit::torch {
 
 using namespace python;
 
-// What follows a storage's memory from PyTorch 2.13. One of the flags says that there is a `materializer`,
-// which PyTorch then calls and clears before it gives an address to write to.
+// The fields that follow StorageMemory in c10::StorageImpl, since PyTorch 2.13. One of the flags says that
+// there is a `materializer`, which PyTorch then calls and clears before it gives an address to write to.
 struct StorageChecks {
   uint8_t flags[8];
   void (*materializer)(void* storage);
 };
 
-// As c10::StorageImpl has them.
+// The fields of c10::StorageImpl that describe its memory, in the same layout.
 struct StorageMemory {
   void* data;
   void (*deleter)(void*);
@@ -31,7 +31,7 @@ struct StorageMemory {
   int64_t device;
   int64_t bytes;
 
-  // Only for the fields in a storage itself.
+  // Valid only on the fields inside a real storage, and not on a copy of them.
   StorageChecks& checks() { return *reinterpret_cast<StorageChecks*>(this + 1); }
   bool is_allocator_s_own() const { return data == context; }
   // False after `resize_`, `share_memory_`, or sending a GPU's tensor to another process.
@@ -48,8 +48,8 @@ class LooseMemory {
   explicit LooseMemory(StorageMemory& storage) : own_{nullptr, storage.deleter, nullptr, 0, 0} {
     exchange(storage);
   }
-  // A storage that gets this keeps its allocator, so PyTorch takes it for the device's memory, and can
-  // resize it.
+  // Wraps memory that `owner` keeps alive. A storage that is given it keeps its allocator, so PyTorch treats
+  // it as the device's memory, and can resize it.
   LooseMemory(std::shared_ptr<void> owner, void* data, int64_t bytes)
       : own_{data, release_owner, new std::shared_ptr<void>(std::move(owner)), 0, bytes} {}
   LooseMemory(LooseMemory&& other) noexcept { std::swap(own_, other.own_); }
@@ -113,18 +113,18 @@ class StorageLayout {
     find_version(names);
   }
 
-  // The place of that flag in StorageChecks; nothing in a release whose storages have no materializer.
+  // The index in StorageChecks::flags that marks a materializer. Nothing if this PyTorch has none.
   std::optional<size_t> materializer_flag;
 
   StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
 
-  // Of a tensor's storage, with no Python object made for that. Null if it has none.
+  // The memory of a tensor's storage, found without making a Python object. Null if it has no storage.
   const StorageMemory* memory_under(py::handle tensor) const {
     void* const handle = storage_under(tensor);
     return handle ? &memory_at(handle) : nullptr;
   }
 
-  // PyTorch's own object, on which the next two are quick.
+  // The storage's c10::StorageImpl. Given that, `memory_at` and `tensors_on` need no Python.
   void* handle_of(py::handle storage) const {
     return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
   }
@@ -133,7 +133,8 @@ class StorageLayout {
   }
   // Slices of the storage count as tensors.
   static size_t tensors_on(void* handle) { return users_of(handle) - 1; }
-  // What a call of one of the tensor's methods has: a reference to its handle, and PyTorch's own object.
+  // The addresses that a running method of the tensor has on its stack: that of the at::Tensor inside the
+  // Python object, and that of its TensorImpl.
   std::array<Address, 2> addresses_of(py::handle tensor) const {
     return {reinterpret_cast<Address>(tensor.ptr()) + tensor_offset_,
             reinterpret_cast<Address>(impl_of(tensor))};
@@ -148,7 +149,8 @@ class StorageLayout {
   // The C++ references to a tensor, without that of its Python object.
   size_t cpp_references(py::handle tensor) const { return users_of(impl_of(tensor)) - 1; }
   // Whether C++ has a weak reference to the tensor, as autocast's cache has to each weight that it has cast.
-  // Their count follows the other. It includes one for the tensor itself, and its top bit is a flag.
+  // The weak count follows the strong count in memory. It includes one for the tensor itself, and its top bit
+  // is a flag.
   bool has_weak_reference(py::handle tensor) const {
     return (users_of(static_cast<char*>(impl_of(tensor)) + sizeof(uint32_t)) & INT32_MAX) > 1;
   }
@@ -193,7 +195,7 @@ class StorageLayout {
       materializer_flag = changed - now.flags;
   }
 
-  // The counter is the first object after the storage that a tensor shares with its alias.
+  // The version counter is the first pointer after the storage that a tensor shares with its detached alias.
   void find_version(const py::object& names) const {
     const auto [tensor, alias, version] =
         names.attr("version_probe")().cast<std::tuple<py::object, py::object, int64_t>>();
@@ -233,7 +235,8 @@ class StorageLayout {
   }
   void* impl_of(py::handle tensor) const { return field_of(tensor.ptr(), tensor_offset_); }
   void* storage_under(py::handle tensor) const { return field_of(impl_of(tensor), storage_offset_); }
-  // The count follows the pointer to the virtual table. It is polled too often to ask Python for it.
+  // The strong reference count follows the pointer to the virtual table. It is polled too often to ask Python
+  // for it.
   static size_t users_of(void* handle) {
     return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(handle) + sizeof(void*)),
                            __ATOMIC_ACQUIRE);
@@ -241,7 +244,7 @@ class StorageLayout {
 
   py::object handle_name_, is_private_file_;
   size_t offset_ = 0, tensor_offset_ = sizeof(PyObject), storage_offset_ = 0;
-  static inline std::pair<size_t, size_t> version_offsets_{};  // in a tensor's Python object, and in its own
+  static inline std::pair<size_t, size_t> version_offsets_{};  // to the TensorImpl, then its counter
   void (*slice_deleter_)(void*) = nullptr;
   void (*lender_deleter_)(void*) = nullptr;
   std::vector<void*> lender_kinds_;

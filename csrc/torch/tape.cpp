@@ -41,7 +41,7 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
       values_(*storages_, [this] { settle(); }) {
-  // From then on only the storage's record, and the recipes that read it, may keep its value alive.
+  // Once a storage is discarded, only its record and the recipes that read it may keep its value alive.
   storages_->on_discard = [this](py::handle storage) { values_.forget(storage); };
 }
 
@@ -157,8 +157,9 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   return PyObject_Call(function, args, kwargs);
 }
 
-// For a call without gradients. A custom Function's calls are last resorts, because its native kernels may
-// write unseen, and a trial misses a write that changes nothing, such as that of a bias which is still zero.
+// Whether to log a call that runs without gradients, as those in a custom Function's forward do. A custom
+// Function's calls are last resorts, because its native kernels may write unseen, and a trial misses a write
+// that changes nothing, such as that of a bias which is still zero.
 bool Tape::is_logged_in_function(const Role& role) {
   if (!(logs_last_resorts_ || role.is_library_layer) || !holds(is_in_function_)) return false;
   const int64_t node = to_int(invoke(api().next_node_number));
@@ -167,7 +168,8 @@ bool Tape::is_logged_in_function(const Role& role) {
   return true;
 }
 
-// For a tensor that is saved outside any logged call, as a custom Function's are just after its forward.
+// The first call whose replay may read a tensor that is being saved outside any logged call, as a custom
+// Function's tensors are just after its forward. kNoCall if no replay may.
 int Tape::first_safe_reader() const {
   if (!logs_last_resorts_) return kNoCall;
   const bool is_by_function = to_int(invoke(api().next_node_number)) == node_after_function_;
@@ -221,7 +223,7 @@ void Tape::taint(Value& value) {
 size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
-  if (found.is_none()) return 0;  // and it is not kept alive
+  if (found.is_none()) return 0;  // another library's function: caching would keep it alive
   const auto flags = found.cast<std::array<bool, 14>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
@@ -241,7 +243,7 @@ void Tape::link(const ValueRef& value, const HandleRef& handle) {
   offer_for_discard(value);
 }
 
-// The plan, if it knows the next call by this key.
+// The step's plan, if its call number `call` has this key. Otherwise null.
 const budget::CallPlan* Tape::plan_for(size_t call, uint64_t key) const {
   const budget::CallPlan* const plan = swapper->engine().call_plan();
   return plan && call < plan->index->keys.size() && plan->index->keys[call] == key ? plan : nullptr;
@@ -343,7 +345,7 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   return result.release().ptr();
 }
 
-// A write that the call's name did not announce is found afterwards.
+// Spoils each input whose version has changed, although the call's role does not say that it writes there.
 void Tape::check_inputs(RunningCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Operand& input = call.inputs[i];

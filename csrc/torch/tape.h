@@ -1,5 +1,5 @@
-// Writes down each call of PyTorch's that a step makes, and keeps a recipe of those that its plan replays.
-// It runs inside a torch function mode. All that is rare or slow is left to Python: see Recomputer in
+// Logs each PyTorch call that a step makes, and keeps a recipe for each call that its plan replays. It runs
+// inside a torch function mode. All that is rare or slow is left to Python: see Recomputer in
 // stepkit/torch/_budget/recomputer.py.
 #pragma once
 
@@ -20,7 +20,7 @@ class Tape {
   // Returns whether the step's calls are wanted. If they are not, `end` must follow.
   bool begin();
   void end();
-  // From `begin` to `end`.
+  // True from `begin` to `end`.
   bool is_on() const { return values_.log && !is_early_; }
   // The tape begins at the step's first saved buffer, which tells what plan the step has. But a layer before
   // that, or one that is running then, may make much of the step's memory. So the log starts *early*, at the
@@ -30,33 +30,33 @@ class Tape {
 
   // Runs the call. `kwargs` may be null.
   PyObject* record(PyObject* function, PyObject* args, PyObject* kwargs);
-  // Autograd has saved the tensor in forward. `handle` is null if it stays where it is.
+  // Autograd has saved the tensor in forward. `handle` is null if its storage cannot move.
   void note_saved(py::handle tensor, const HandleRef& handle);
-  // So many module calls are running now.
+  // `modules` is the number of module calls that are running now.
   void note_depth(size_t modules) {
     depth_ = static_cast<int>(modules), least_depth_ = std::min(least_depth_, depth_);
   }
-  // Comes before a write that will not be seen.
+  // Called before a write to these tensors that the tape will not see, such as an optimizer's update.
   void before_write(const py::iterable& tensors);
   void taint(Value& value);
-  // The calls that have had a part in a fault are never replayed again, and all others are tried afresh.
-  // Returns whether there were any.
+  // Bars the calls in Replayer::suspects from replays for good, and drops the good verdicts of all other
+  // calls, so that those get new trials. Returns whether there were any suspects.
   bool distrust_suspects();
   void begin_backward() { replayer.is_in_backward = true, values_.spoil_kept_aliases(); }
   void end_round() { ++values_.round; }
   bool has_recipes() const { return !any_recipe_.expired(); }
-  // Recomputes all that is discarded, and forgets every recipe. A fault is raised when its tensor is used.
+  // Recomputes all that is discarded, and forgets every recipe. A failure raises at its tensor's use.
   void settle();
 
   const std::shared_ptr<Swapper> swapper;
   Replayer replayer;
   bool is_logging = false;
   bool may_log_early = false;
-  bool has_deferred = false;  // lately, so that Python is told of products in a followed step too
+  bool has_deferred = false;  // products were deferred lately, so a followed step reports them too
   bool is_trying = false;     // the step has made a call that no earlier one made at that point
 
  private:
-  // As stepkit.torch._compat.roles.Role has them.
+  // The fields of stepkit.torch._compat.roles.Role, in the same order.
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
@@ -68,9 +68,9 @@ class Tape {
   };
   // What a call's trial has found.
   struct Verdict {
-    double growth = 1;       // as in the log; negative if the call is not to be replayed
-    int mask_position = -1;  // among the tensors that it saves
-    int saves = 0;           // with other options a call saves other tensors, and then that position is wrong
+    double growth = 1;               // as in CallLog::Entry; negative if the call is not to be replayed
+    int mask_position = -1;          // among the tensors that it saves
+    int saves = 0;                   // tensors saved in the trial; the position holds only for this count
     bool has_own_generator = false;  // as in Recipe
   };
   struct Made {
@@ -88,7 +88,7 @@ class Tape {
     std::shared_ptr<Recipe> recipe;
     HandleRef target_handle;  // if it saves what it writes in place
     bool is_in_place = false, is_attention = false, needs_verdict = false, is_on_trial = false;
-    bool has_gradients = true;  // if not, it is in the forward of a custom Function
+    bool has_gradients = true;  // false in the forward of a custom Function
     int saves = 0;
     Verdict verdict{};  // once it is known, if the call can be replayed
     std::optional<PackedMask> packed_mask;
@@ -130,18 +130,20 @@ class Tape {
   const py::tuple constant_types_, obstacles_;
   LiveValues values_;
   py::dict serials_;  // by function: its place in `roles_`
-  // The first is of foreign functions.
+  // Entry 0 is the role of other libraries' functions, whose tensors escape.
   std::vector<Role> roles_{{false, true}};
   std::unordered_map<uint64_t, Verdict> verdicts_;  // by key
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;
   bool is_early_ = false;
-  // Only once a plan has been refused, because calls that vary inside a Function make each step a new kind.
+  // Set only once a plan has been refused, because calls that vary inside a Function make each step a new
+  // kind.
   bool logs_last_resorts_ = false;
   std::shared_ptr<Recipe> early_recipe_;  // until the plan is known
-  int depth_ = 0, least_depth_ = 0;       // the second since the last logged call
-  // Of the latest custom Function with a logged call: autograd's next node number within it, and that call.
+  int depth_ = 0, least_depth_ = 0;       // of module calls: now, and the least since the last logged call
+  // For the latest custom Function with a logged call: autograd's next node number inside its forward, and
+  // the index of its first logged call.
   int64_t node_after_function_ = -1;
   int function_start_ = 0;
   static inline thread_local RunningCall* running_ = nullptr;

@@ -9,7 +9,7 @@ namespace stepkit::torch {
 void bind_tape(py::module_& module) {
   py::class_<Value, ValueRef>(module, "Value", py::module_local())
       .def_readwrite("is_watched", &Value::is_watched)
-      // The number of its buffer, if autograd has saved it.
+      // The id of the value's buffer, or None unless autograd has saved it.
       .def_property_readonly("buffer", [](const Value& self) {
         const HandleRef handle = self.is_saved ? self.handle.lock() : nullptr;
         return handle ? std::optional(handle->slot.id) : std::nullopt;

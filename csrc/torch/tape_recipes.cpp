@@ -4,7 +4,7 @@
 namespace stepkit::torch {
 namespace {
 
-// As Recipe::Input has it.
+// The tuple for Recipe::Input::layout.
 py::tuple layout_of(py::handle tensor) {
   const Attributes& names = attribute();
   return py::make_tuple(py::getattr(tensor, names.dtype), py::getattr(tensor, names.requires_grad),
@@ -12,14 +12,14 @@ py::tuple layout_of(py::handle tensor) {
                         call_method(tensor, names.stride));
 }
 
-// `flags` is by value of the plan's own step, which may have had fewer.
+// `flags` is indexed by the value numbers of the step that was planned, which may have had fewer values.
 bool is_flagged(const std::vector<char>& flags, const Value& value) {
   return static_cast<size_t>(value.number) < flags.size() && flags[static_cast<size_t>(value.number)];
 }
 
 }  // namespace
 
-// All but the held inputs and the products. Null if an input cannot be described.
+// Fills in all but the held inputs and the products. Null if an input cannot be described.
 std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                            const CallArguments& arguments) try {
   const auto recipe = std::make_shared<Recipe>();
@@ -52,7 +52,8 @@ std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& 
   return nullptr;  // a nested tensor has no strides
 }
 
-// What the program keeps anyway is to `stay`, since swapping it would free nothing.
+// Keeps an input alive for replays. With `stay` it is not made a buffer: that is for an input that the
+// program keeps anyway, so that swapping it would free nothing.
 std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
   Value& value = *input.value;
   if (std::shared_ptr<KeptView> held = value.held.lock()) return held;
@@ -76,7 +77,7 @@ void Tape::give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& rec
   offer_for_discard(value);
 }
 
-// Holds the inputs that have no recipe, and gives this one to the call's products.
+// Holds the inputs that have no recipe, and gives the call's recipe to its products.
 void Tape::keep_recipe(RunningCall& call) {
   const size_t number = values_.log->calls.size();
   const budget::CallPlan* plan = plan_for(number, call.entry.key);
@@ -95,7 +96,7 @@ void Tape::keep_recipe(RunningCall& call) {
   }
 }
 
-// No plan has asked for its inputs yet, so they are held where they are, and not made buffers.
+// No plan has asked for an early call's inputs yet, so they are held where they are, and not made buffers.
 void Tape::keep_early_recipe(RunningCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) call.recipe->inputs[i].held = hold(call.inputs[i], true);
   call.recipe->growth = call.entry.growth;
@@ -116,7 +117,7 @@ void Tape::give_early_recipe() {
   }
 }
 
-// A new call's mask is found only after it was saved, so it has not been packed. It will be the next time.
+// Logs the call's packed mask. A new call's mask is found only after its save, so only later runs pack it.
 void Tape::enter_mask(RunningCall& call) {
   const auto is_mask = [&](const Made& made) {
     return made.is_hidden && made.position == call.verdict.mask_position;

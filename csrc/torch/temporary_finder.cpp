@@ -77,7 +77,7 @@ TemporaryFinder::MakerRef TemporaryFinder::note_results(const std::string& name,
   return maker;
 }
 
-// Ends a stretch of the op. If it was the highest so far, what is alive and what was running are kept.
+// Reads the memory level since the last call. At a new peak of the op, notes the live results and the maker.
 void TemporaryFinder::measure(const MakerRef& finished) {
   const Bytes level = watch_ ? watch_->take_peak() - swapper_->engine().resident_bytes() : results_.total();
   if (level <= highest_ + highest_ / 64 && highest_ >= 0) return;
@@ -138,7 +138,7 @@ void TemporaryFinder::enter_node(py::handle node, Address layer) {
   node_ = py::reinterpret_borrow<py::object>(node), layer_ = layer;
 }
 
-// The arguments are the op's bytes that are in no buffer and of no known kind.
+// Attributes the op's bytes that are in no buffer and of no known kind, given at its start and at its peak.
 budget::Temporaries TemporaryFinder::close_op(Bytes at_start, Bytes at_peak) {
   measure();
   const Bytes unseen_at_start = std::max<Bytes>(at_start - results_at_start_, 0);

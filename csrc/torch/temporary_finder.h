@@ -17,14 +17,15 @@ class TemporaryFinder {
   void begin_step();
   bool is_on() const;
 
-  // Runs a call of PyTorch's, and notes its results.
+  // Runs a PyTorch call, and notes its results.
   PyObject* around_call(py::handle function, py::handle args, const std::function<PyObject*()>& call);
   void note_module_output(py::handle module, py::handle output);
   // A layer or phase of the step begins.
   void enter(const char* phase, Address layer);
   // Autograd is running this node now.
   void enter_node(py::handle node, Address layer);
-  // Autograd has saved an input that was not counted until now, or a tensor that will be the engine's.
+  // Autograd has saved a tensor. `note_input` is for one whose memory was not counted until now, and
+  // `note_saved` for any other, which stops counting as a temporary.
   void note_input(py::handle tensor, py::handle storage);
   void note_saved(py::handle tensor, py::handle storage);
 
@@ -55,7 +56,7 @@ class TemporaryFinder {
   py::object node_;
   MakerRef saver_;  // the phase, with a tensor that it has saved outside any call that can be seen
 
-  // Of the current op.
+  // Measurements of the current op.
   Bytes highest_ = -1, results_at_start_ = 0;
   std::vector<budget::Temporary> results_at_peak_;
   MakerRef maker_at_peak_;

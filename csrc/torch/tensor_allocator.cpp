@@ -30,13 +30,14 @@ int allocate_tensor(void** result, size_t alignment, size_t bytes) {
   return 0;
 }
 
-// It also gets older tensors, and whatever else the library frees.
+// Replaces libc10's `free`, so it also gets tensors older than the allocator, and memory that is no tensor's.
 void free_tensor(void* data) {
   if (Overflow::instance().release(data)) return;
   if (!Allocator::if_started()->release(data, Owner::kTensor)) std::free(data);
 }
 
-// Returns why it could not be done, or nothing. `free` comes first, since other threads may be allocating.
+// Redirects libc10's allocations. Returns the reason for a failure, or an empty string. `free` is redirected
+// first, since other threads may be allocating.
 std::string serve_torch() {
   Allocator::instance();
   return memory::redirect_imports("libc10.so",

@@ -79,7 +79,8 @@ class TimedBackward {
     checked(PyObject_CallMethodOneArg(node.ptr(), api().take_hooks_name.ptr(), api().hook_carrier.ptr()));
   }
 
-  // DistributedDataParallel waits for its all-reduce in a callback at the end of the pass. Ours comes first.
+  // DistributedDataParallel waits for its all-reduce in a callback at the end of the pass. The callback
+  // queued here runs before it, and starts timing the exchange.
   py::object exchange_hook() const {
     const py::object last = callable([profiler = profiler_, pass = pass_](const Arguments&) {
       profiler->layers.begin_exchange(*pass);

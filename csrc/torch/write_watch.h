@@ -8,8 +8,8 @@
 namespace stepkit::torch {
 
 // For copy-on-write, PyTorch *materializes* a storage as soon as anything asks for an address to write to: a
-// kernel, an extension, `data_ptr`, an export. A watch sees whether that has happened. So it sees a write
-// when that is queued, through whichever tensor and in whichever stream.
+// kernel, an extension, `data_ptr`, an export. A watch sees whether that has happened. So it sees a write as
+// soon as the write is queued, through whichever tensor and in whichever stream.
 //
 // A GPU's kernels over lists of tensors do not ask; see stepkit.torch._compat.list_writes.
 class WriteWatch {
@@ -37,8 +37,8 @@ class WriteWatch {
  private:
   static void do_nothing(void*) {}
 
-  // Where a storage has no materializer, it really becomes copy-on-write, with no other sharer, so that
-  // nothing is ever copied. That takes memory whose deleter is called with its address.
+  // For a PyTorch without materializers: makes the storage really copy-on-write, with no other sharer, so
+  // that nothing is ever copied. PyTorch allows that only for memory whose context is its address.
   void make_copy_on_write(py::handle tensor) {
     StorageMemory& memory = record_.memory();
     writable_.deleter = release, writable_.context = memory.data;
@@ -56,7 +56,7 @@ class WriteWatch {
     if (memory.data == writable_.data && !memory.is_same(writable_)) copy_on_write_ = memory;
   }
 
-  // The memory as its storage had it before. The program can have it freed in any thread, as by `resize_`.
+  // The original memory of each storage that was made copy-on-write. Any thread may free it, as by `resize_`.
   struct Owners {
     std::mutex mutex;
     std::unordered_map<void*, LooseMemory> by_address;
