@@ -1,4 +1,4 @@
-"""The private parts of `torch.compile` that cutting a graph needs. Only a back end's call gets here."""
+"""The private parts of `torch.compile` that cutting a graph needs. They are used only while compiling."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from .patches import Patch
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-# Each is given a graph, its inputs and the back end. It returns what is to run, or None.
+# Each listener is given a graph, its inputs and the back end. It returns what is to run, or None to decline.
 graph_listeners: list[Callable[[fx.GraphModule, Sequence[Any], Backend], Any]] = []
 
 
@@ -47,7 +47,7 @@ def _find(module: str, name: str) -> Any:
 
 
 def fake_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """They have the symbolic sizes that the compiler has given the real ones."""
+    """Fake tensors for the inputs, with the symbolic sizes that the compiler has given the real ones."""
     to_fake, is_fake = _find("_dynamo.utils", "to_fake_tensor"), _find("_subclasses.fake_tensor", "is_fake")
     mode = private.tracing_context().fake_mode
     return [
@@ -66,7 +66,7 @@ def own_compilation() -> Iterator[None]:
 
 
 def keeping_grad_mode() -> contextlib.AbstractContextManager[None]:
-    """Tracing a graph that switches gradients on or off really does so."""
+    """A block that restores grad mode, since tracing a graph that switches the mode really switches it."""
     return set_grad_enabled(is_grad_enabled())
 
 
@@ -87,7 +87,7 @@ def carries(switch: fx.Node) -> bool:
 
 
 def forget_sources(part: fx.GraphModule, whole: fx.GraphModule) -> None:
-    """The back end would make guards from the sources of inputs, and a part's inputs are no variables."""
+    """Drops the sources that the back end makes guards from: a part's inputs are not program variables."""
     part.meta = dict(whole.meta)
     for node in part.graph.find_nodes(op="placeholder"):
         node.meta.pop("grapharg", None)

@@ -29,7 +29,7 @@ class Update(NamedTuple):
 
 
 class Subscription:
-    """All that one profiler, scheduler or EMA has put into PyTorch. Call its methods uninterrupted."""
+    """The hooks and patches of one user, such as a budget. Call its methods under `uninterrupted`."""
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -39,7 +39,7 @@ class Subscription:
         self._undo.append(lambda: listeners.remove(listener))
 
     def add(self, subscriber: _core.Subscriber, *patches: Patch, outermost: bool = False) -> None:
-        """The subscriber is told of these patches' events, and of any that others have asked for."""
+        """The subscriber gets the events of these patches, and of any patch that another has installed."""
         self.add_patches(*patches)
         subscriber.subscribe(outermost)
         self._undo.append(subscriber.unsubscribe)
@@ -51,7 +51,7 @@ class Subscription:
                 self._undo.append(patch.release)
 
     def add_state_dict_editor(self, edit: Callable[[dict[str, Any]], None]) -> None:
-        """It is given what any module's outermost `state_dict` call is about to return."""
+        """`edit` is given what any module's outermost `state_dict` call is about to return."""
         self.add_patches(FINISHED_STATE_DICT)
         self._enlist(state_dict_editors, edit)
 
@@ -61,7 +61,7 @@ class Subscription:
         self._enlist(listeners, listener)
 
     def add_data_listener(self, listener: Callable[[torch.Tensor], None]) -> None:
-        """It is told of assignments to `data` for as long as hooks on saved tensors keep that patched."""
+        """`listener` hears of assignments to `data`, but only while the saved-tensor hooks patch `data`."""
         self._enlist(origins.after_new_data, listener)
 
     def add_listener(self, announcement: Announcement, listener: Callable[[Any, Any], None]) -> None:
@@ -69,14 +69,14 @@ class Subscription:
         self._enlist(announcement.listeners, listener)
 
     def add_movable_storages(self, storages: Callable[[], object]) -> None:
-        """They are held in place for whatever keeps their addresses on a GPU."""
+        """`storages()` gives the storages to hold in place while a captured CUDA graph lives."""
         self.add_patches(*ADDRESS_USERS)
         self._enlist(movable_storages, storages)
 
     def add_updates(
         self, optimizer: Any, before: Callable[[Update], object], after: Callable[[Any], None] | None = None
     ) -> None:
-        """For every optimizer, if it is None. `before` may return other args and kwargs for the step."""
+        """With `optimizer` None, hooks every optimizer. `before` may return new (args, kwargs) for `step`."""
         announce = private.untraced(lambda *given: before(Update(*given)))
         pre = register_optimizer_step_pre_hook if optimizer is None else optimizer.register_step_pre_hook
         post = register_optimizer_step_post_hook if optimizer is None else optimizer.register_step_post_hook

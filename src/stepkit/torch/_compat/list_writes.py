@@ -1,4 +1,4 @@
-"""Makes the operators that update a list of tensors say so, for csrc/torch/write_watch.h.
+"""Makes operators that update a list of tensors ask for writable addresses, for csrc/torch/write_watch.h.
 
 On a GPU the `_foreach_*_` and `_fused_*_` kernels write through addresses that they have asked to read.
 """
@@ -14,7 +14,7 @@ from ... import _core
 from ..._interrupts import uninterrupted
 from . import patches, private
 
-# It comes after autograd, modes and subclasses, just before the device's own kernel.
+# This dispatch key comes after autograd, modes and subclasses, just before the device's own kernel.
 _KEY = "BackendSelect"
 
 
@@ -41,7 +41,7 @@ def _announcing(operator: Any, places: list[int]) -> Callable[..., Any]:
 @functools.cache
 @uninterrupted
 def announce_list_writes() -> object:
-    """It lasts until the process ends, since a kernel cannot be removed while another thread may be in it."""
+    """Registers the kernels for good, since a kernel cannot be removed while another thread may be in it."""
     patches.load_api()
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for schema in private.find("_C._jit_get_all_schemas")():

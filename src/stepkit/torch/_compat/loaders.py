@@ -10,8 +10,8 @@ from .patches import Patch
 
 
 class Announcement:
-    """A patch that gives the listeners each result of a function, and its first argument. If it `is_early`,
-    it does so before the call, with None for the result.
+    """A patch that calls each listener with a function's result and first argument. If it `is_early`,
+    listeners run before the function, with None for the result.
     """
 
     def __init__(self, path: str, is_static: bool = False, is_early: bool = False) -> None:
@@ -32,13 +32,13 @@ class Announcement:
         self.patch = Patch(None, path, wrap)
 
 
-# safetensors and `torch.load(mmap=True)` map checkpoints with it.
+# safetensors and `torch.load(mmap=True)` map checkpoints with `from_file`.
 MAPPED_FILE = Announcement("UntypedStorage.from_file", is_static=True)
-# They cut each tensor's storage out of the mapping with it.
+# Both then slice each tensor's storage out of the mapping.
 STORAGE_SLICE = Announcement("UntypedStorage.__getitem__")
-# `to`, `cuda` and `half` call it for each module, and it returns that module.
+# `to`, `cuda` and `half` call `_apply` for each module, and it returns that module.
 CONVERSION = Announcement("nn.Module._apply")
-# `load_state_dict` calls it for each module, to overwrite that module's own tensors.
+# `load_state_dict` calls this method for each module, to overwrite that module's own tensors.
 OVERWRITING = Announcement("nn.Module._load_from_state_dict", is_early=True)
 # The module and name of each function that allocates a model's size on the GPU before loading it.
 ALLOCATOR_WARM_UPS = (
@@ -48,6 +48,6 @@ ALLOCATOR_WARM_UPS = (
 
 
 def restore_first(restore: Callable[[Any, str], Any]) -> None:
-    """`torch.load` asks it for each storage before PyTorch's own code, for the rest of the process."""
+    """Makes `torch.load` try `restore` first for each storage, for the rest of the process."""
     taken = [priority for priority, *_ in torch.serialization._package_registry]
     torch.serialization.register_package(min(taken) - 1, lambda storage: None, restore)

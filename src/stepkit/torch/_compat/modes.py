@@ -1,4 +1,4 @@
-"""A torch function mode that can come and go at any point."""
+"""A torch function mode that can be switched on or off at any point, whatever other modes are on."""
 
 import functools
 import os
@@ -13,13 +13,15 @@ from torch.overrides import TorchFunctionMode
 from ..._interrupts import uninterrupted
 from . import private
 
-# In evaluation these have a fused path, with other bits, which they leave if any mode is on.
+# In evaluation these layers have a fused path, which rounds differently, and which any mode disables.
 FUSED_LAYERS = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder
 
 
 def _must_be_lowest(mode: object) -> bool:
-    """The mode of `set_default_device` must. That of `with torch.device(...)` is of the same class, but its
-    `__enter__` is never called, and the block's end takes off whichever mode is on top.
+    """Whether it is the mode of `set_default_device`, which has to stay at the bottom of the stack.
+
+    The mode of `with torch.device(...)` has the same class, but its `__enter__` is never called, and the
+    block's end takes off whichever mode is on top.
     """
     return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
 
@@ -43,7 +45,7 @@ class CallMode(TorchFunctionMode):
 
     @uninterrupted
     def switch(self, on: bool) -> None:
-        """PyTorch takes a mode off the stack while it runs. Then it cannot be switched off."""
+        """Cannot switch the mode off while its handler runs, since PyTorch has taken it off the stack."""
         modes = [private.pop_mode() for _ in range(private.count_modes())][::-1]
         others = [mode for mode in modes if mode is not self]
         self.is_on = on or (len(others) == len(modes) and self.is_on)
@@ -88,7 +90,7 @@ def unseen_in_evaluation(forward: Any) -> Any:
 
 @functools.cache
 def keep_from_compiler(code: types.CodeType, and_all_it_calls: bool = False) -> None:
-    """Between its graphs, the compiler would compile a handler, and with it a call that should be eager."""
+    """Makes the compiler skip a handler. Between graphs it would compile that, and the eager call in it."""
     frames = private.find("_C._dynamo.eval_frame")
     if hasattr(frames, "skip_code"):  # until PyTorch 2.7
         frames.skip_code(code)
@@ -99,7 +101,7 @@ def keep_from_compiler(code: types.CodeType, and_all_it_calls: bool = False) -> 
 
 
 def is_pytorchs_own(function: Any) -> bool:
-    """Whether it is an operation on tensors, and so has no effect but on its arguments and the generator."""
+    """Whether the function is a PyTorch tensor operation, which affects only its arguments and generator."""
     if getattr(function, "__objclass__", None) is torch._C.TensorBase:
         return True
     homes = (

@@ -2,8 +2,8 @@
 
 Without hooks, autograd keeps the very tensor that an operation was given. So backward sees a later
 `tensor.data = ...`, and a custom Function gets the same Python object back. With hooks it keeps only what
-they return. So the hooks (csrc/torch/saved_tensors.cpp) give a saved tensor an `Origin` where that could
-show, and the patches in `patches.ORIGINS` use it.
+they return. So the hooks (csrc/torch/saved_tensors.cpp) give a saved tensor an `Origin` where the program
+could notice the difference, and the patches in `patches.ORIGINS` use that `Origin`.
 """
 
 import functools
@@ -21,13 +21,13 @@ from ... import _core
 from . import private, sharding
 
 our_unpack_hooks: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
-# Each is given a tensor whose `data` has just been assigned to.
+# Each listener is given a tensor whose `data` has just been assigned to.
 after_new_data: list[Callable[[Tensor], None]] = []
 _this_thread = threading.local()
 
 
 class Origin:
-    """The tensor that the program gave. A strong reference would keep its memory on the device."""
+    """A weak reference to the tensor that was saved. A strong one would keep its memory on the device."""
 
     def __init__(self, tensor: Tensor, next_node: int) -> None:
         """`next_node` is the number that autograd's next node was to get when the tensor was saved."""
@@ -40,8 +40,8 @@ class Origin:
         may_be_output = node is not None and (
             private.node_number(node) == next_node - 1 or isinstance(node, BackwardCFunction)
         )
-        # The program may yet add attributes. An output's could lead back to the node that saves it, which
-        # would then never be freed.
+        # The dict is shared, since the program may yet add attributes. An output's empty dict is not: a later
+        # attribute could refer to the node that saves the output, and that cycle would never be freed.
         self.attributes = (vars(tensor) or None) if may_be_output else vars(tensor)
         self.reassigned: Tensor | None = None
 
@@ -69,7 +69,7 @@ class Origin:
         )
 
     def as_given(self, restored: Tensor) -> Tensor:
-        """The same object if it is alive, and otherwise one with its type and attributes."""
+        """The original tensor object if it is alive, or else `restored` with its type and attributes."""
         if (alive := private.referent(self.given)) is not None:
             return alive
         is_wrapper = self.kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -89,7 +89,7 @@ def refuse_changed(dtype: torch.dtype, shape: Sequence[int], version: int, expec
 
 
 def shard_to_save(tensor: Tensor) -> Tensor | None:
-    """Of a DTensor that is no weight, the shard, which can be swapped. None for any other subclass."""
+    """The shard of a DTensor that is not a weight, since shards can be swapped. None for other subclasses."""
     if not sharding.is_dtensor(tensor) or any(
         isinstance(each, torch.nn.Parameter) for each in (tensor, tensor._base)
     ):
@@ -123,7 +123,7 @@ def _saved_tensors(found: Any, context: Any) -> tuple[Tensor | None, ...]:
 
 
 def wrap_saved_tensors(found: Any) -> property:
-    """For `ctx.saved_tensors` in a custom Function. It may rerun a checkpoint, which needs the modes."""
+    """Wraps a custom Function's `ctx.saved_tensors`. Modes stay on, since it may rerun a checkpoint."""
     return property(_core.outside_compiler(functools.partial(_saved_tensors, found), keeps_modes=True))
 
 
@@ -144,7 +144,7 @@ def wrap_data(found: Any) -> property:
 
 
 def wrap_register_hooks(found: Any) -> Any:
-    """A saved tensor takes only one pair of hooks, so ours hand it over to the program's."""
+    """A saved tensor takes only one pair of hooks. If it has stepkit's, they pass it on to the new pair."""
 
     def register_hooks(
         self: Any, pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
@@ -166,7 +166,7 @@ def own_hooks() -> Any:
 
 
 def wrap_disable_hooks(found: Any) -> Any:
-    """`torch.func.grad` and its relatives refuse to run under any hooks, so ours step aside for them."""
+    """`torch.func.grad` and its relatives refuse to run under any hooks, so stepkit's are suspended."""
 
     @functools.wraps(found)
     def disable(error_message: str, fail_if_non_empty: bool = True) -> None:

@@ -1,6 +1,6 @@
-"""The attributes of PyTorch's that are replaced while somebody needs them.
+"""Patches: attributes of PyTorch that are replaced for as long as stepkit needs them.
 
-`compiler`, `list_writes`, `loaders` and `scalers` have the only others.
+The only other patches are in `compiler`, `list_writes`, `loaders` and `scalers`.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class _Installed(NamedTuple):
     replaced: object
 
 
-# By the id of `ours`. It includes those that another library has covered.
+# Keyed by the id of `ours`. Covered patches (see `Patch`) are included.
 _installed: dict[int, _Installed] = {}
 
 
@@ -43,11 +43,12 @@ def load_api() -> None:
 
 
 class Patch:
-    """It wraps what it finds, and puts that back unless another library has covered the patch meanwhile.
+    """Replaces the attribute at `torch.<path>` with a wrapper, from the first `acquire` to the last
+    `release`.
 
-    A covered patch stays, and passes calls on. `trigger` is a use of PyTorch's public API that has to cause
-    the event, so a patch that PyTorch no longer goes through is an error. A patch with no event does its work
-    in Python.
+    A patch is *covered* if another library has replaced the attribute since. It then stays, and passes calls
+    on. `trigger` is a use of PyTorch's public API that has to cause the event, so a patch that PyTorch no
+    longer goes through is an error. A patch with no event does its work in Python.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Patch:
         self._is_checked = False
 
     def is_permanent(self) -> bool:
-        """Whether it is in effect and will stay so, in which case nobody needs to acquire it."""
+        """Whether the patch is installed and will stay so, in which case nobody needs to acquire it."""
         return (
             self._installs >= _MOST_INSTALLS
             and self._is_checked
@@ -77,8 +78,8 @@ class Patch:
     def _is_in_effect(self, on_top: object) -> bool:
         if id(on_top) in _installed:
             return True
-        # A second hook would announce each event twice. That is harmless only for `Tensor.data`, where no
-        # trial could show whether the covered one is reached.
+        # Wrapping a covered patch again would announce each event twice. That is harmless only for
+        # `Tensor.data`, where no trigger could show whether the covered patch is reached.
         is_covered = self is not DATA and any(each.patch is self for each in _installed.values())
         return is_covered and self._is_reached()
 
@@ -126,7 +127,7 @@ class _UnscriptedProperty(property):
 
 
 def _as_module_property(event: _core.Event, found: Any) -> property:
-    """`module.compile()` sets the attribute on the instance, which a property has to do for it."""
+    """The property has a setter, since `module.compile()` sets this attribute on the instance."""
 
     def store(module: torch.nn.Module, function: object = None) -> None:
         vars(module)[private.compiled_call_name] = function
@@ -139,16 +140,16 @@ def _checkpoint() -> None:
     checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint)
     is_replaced = getattr(checkpoint, "__module__", None) != torch.utils.checkpoint.__name__
     if is_replaced or not private.has_loaded_compiler():
-        # Only the patched class is tried. Another library has put its own function there, or PyTorch's would
-        # load the compiler, before the program has set the variables that the compiler reads.
-        with contextlib.suppress(TypeError):  # of the class itself, if the patch is not reached
+        # Call the patched class directly. Either another library has replaced `checkpoint`, or calling it
+        # would load the compiler before the program has set the variables that the compiler reads.
+        with contextlib.suppress(TypeError):  # raised by the original `__init__`, if the patch is not reached
             private.find("utils.checkpoint._CheckpointFrame")(None)
     else:
         with torch.enable_grad():
             checkpoint(lambda: None, use_reentrant=False, preserve_rng_state=False)
 
 
-# Each is given a finished state_dict, and may change it.
+# Each editor is given a finished state_dict, and may change it.
 state_dict_editors: list[Callable[[dict[str, Any]], None]] = []
 _this_thread = threading.local()
 
@@ -184,10 +185,10 @@ def _as_row(function: str, row: str) -> Patch:
     return Patch(None, f"distributed.fsdp._fully_shard._fsdp_param_group.{function}", wrap)
 
 
-# Two things on a GPU keep an address, and no reference that a count would show. While such a user lives,
-# this refers to the storages for it, which holds them in place.
+# `__cuda_array_interface__` and CUDA graphs keep a GPU address without a counted reference. This maps the
+# tensor or graph to its storages, so that the extra references hold them in place while it lives.
 _held_for = WeakIdKeyDictionary()
-# Each gives the storages of one budget's weights, gradients and optimizer state.
+# Each function gives the storages of one budget's weights, gradients and optimizer state.
 movable_storages: list[Callable[[], object]] = []
 
 
@@ -213,7 +214,7 @@ def _holding_all_storages(_: None, found: Any) -> Any:
     return capture_begin
 
 
-# Each is given a tensor that `swap_tensors` is about to swap, and drops its weak references to that.
+# Each listener is given a tensor that `swap_tensors` is about to swap, and drops its weak references to it.
 before_swap: list[Callable[[torch.Tensor], None]] = []
 
 
@@ -285,9 +286,9 @@ FSDP_EXCHANGES = (
     _as_row("foreach_reduce", "reduce-scatter"),
 )
 
-# Each is given a module that is about to load a state_dict. A hook would be pickled with the user's model.
+# Each listener is given a module about to load a state_dict. A module hook would be pickled with the model.
 before_load: list[Callable[[torch.nn.Module], None]] = []
-# Each is given the ids of the parameters that a load has reached.
+# Each listener is given the ids of the parameters that a load has found in its state_dict.
 after_load: list[Callable[[set[int]], None]] = []
 
 

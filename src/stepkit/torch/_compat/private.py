@@ -13,11 +13,11 @@ import torch.utils.checkpoint
 
 from ..._interrupts import uninterrupted
 
-# `private.name` is the object itself.
+# For each key, `private.<key>` is the object at that path under `torch`.
 _OBJECTS = {
     "storage_use_count": "_C._storage_Use_Count",
     "tensor_use_count": "Tensor._use_count",
-    "set_data": "_C.TensorBase.data.__set__",  # past any patch
+    "set_data": "_C.TensorBase.data.__set__",  # bypasses any patch of `Tensor.data`
     "is_functorch_wrapper": "_C._functorch.is_functorch_wrapped_tensor",
     "is_in_transform": "_C._are_functorch_transforms_active",
     "keeps_graph": "_C._autograd._get_current_graph_task_keep_graph",
@@ -72,7 +72,7 @@ tensor_type, parameter_type, module_type = torch.Tensor, torch.nn.Parameter, tor
 parameters_name, children_name = "_parameters", "_modules"  # of a module's own dicts
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
 top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
-shows_saved_tensors = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # the same
+shows_saved_tensors = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # also from PyTorch 2.8
 with torch.inference_mode(False):
     hook_carrier = torch.empty(0, device="cpu")  # lends its `_backward_hooks` to autograd's nodes
 
@@ -115,7 +115,7 @@ _this = sys.modules[__name__]
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """Many times quicker than the public walks, and with the entries that are None."""
+    """The module's dict of parameters, with entries that are None. Many times quicker than `parameters`."""
     return _member(module, "_parameters", "nn.Module.")  # type: ignore[no-any-return]
 
 
@@ -124,7 +124,7 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def convert_own_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """As `module.to` does, but not for its children."""
+    """Converts the module's tensors as `module.to` does, but not those of its children."""
     _member(module, "_apply", "nn.Module.")(convert, recurse=False)
 
 
@@ -161,7 +161,7 @@ def _require_on_optimizers(*paths: str) -> None:
 
 
 class _TrueForScaler:
-    """Lightning refuses to clip for an optimizer that claims to unscale. So only GradScaler is told."""
+    """`_step_supports_amp_scaling` for GradScaler only: Lightning refuses to clip if it sees True."""
 
     def __get__(self, optimizer: Any, kind: object = None) -> bool:
         if optimizer is None or sys._getframe(1).f_globals.get("__name__") == torch.GradScaler.__module__:
@@ -194,7 +194,7 @@ def when_cuda_starts(function: Callable[[], object]) -> None:
 
 
 def use_expandable_segments() -> None:
-    """It waits until CUDA starts, since PyTorch reads its allocator's variable only then."""
+    """Switches them on once CUDA starts, since PyTorch reads its allocator's variable only then."""
 
     def switch_on() -> None:
         variables = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -263,7 +263,7 @@ def version_probe() -> tuple[torch.Tensor, torch.Tensor, int]:
 
 
 def lazy_clone(tensor: torch.Tensor) -> None:
-    """Leaves its storage copy-on-write. See csrc/torch/write_watch.h."""
+    """Makes the tensor's storage copy-on-write. See csrc/torch/write_watch.h."""
     with _this.without_modes(), without_transforms():
         find("_lazy_clone")(tensor)
 
@@ -295,7 +295,9 @@ def is_private_file(storage_handle: int) -> bool:
 
 @uninterrupted  # or Ctrl-C could leave gradients switched on or off
 def existing_accumulator(leaf: torch.Tensor) -> Any:
-    """The node that accumulates its gradient, if a graph has one. Asking for that node makes it otherwise."""
+    """The leaf's AccumulateGrad node if a graph already holds one, or else None. Looking it up makes a node
+    if there is none, which the leaf's use count shows.
+    """
     if not leaf.requires_grad or not leaf.is_leaf or leaf.is_inference():
         return None
     before = _this.tensor_use_count(leaf)
@@ -347,7 +349,7 @@ def set_node_number(node: Any, number: int) -> None:
 
 
 def set_tensor_hooks(tensor: torch.Tensor, hooks: object) -> None:
-    """As `register_hook` does with a new dict."""
+    """Sets the tensor's dict of hooks and gives it to the tensor's node, as a first `register_hook` does."""
     setattr(tensor, _this.tensor_hooks_name, hooks)
     if tensor.grad_fn:
         getattr(tensor.grad_fn, _this.take_hooks_name)(tensor)
@@ -355,7 +357,7 @@ def set_tensor_hooks(tensor: torch.Tensor, hooks: object) -> None:
 
 @functools.cache
 def takes_generator(op: Any) -> bool:
-    """Whether any overload of an ATen op has that argument."""
+    """Whether any overload of an ATen op has a `generator` argument."""
     schemas = (_member(getattr(op, name), "_schema", "OpOverload.") for name in op.overloads())
     return any(argument.name == "generator" for schema in schemas for argument in schema.arguments)
 
@@ -387,7 +389,7 @@ def wrapper_like(kind: type, layout: torch.Tensor, device: torch.device) -> Any:
 
 
 def quiet_gradients(outputs: Any, given: Any, inputs: Any, keeps_history: bool) -> Any:
-    """`torch.autograd.grad`, which no step or profiler takes for the program's backward pass."""
+    """Does what `torch.autograd.grad` does, but steps and profilers do not see a backward pass."""
     run = find("autograd.Variable._execution_engine.run_backward")
     return run(outputs, given, keeps_history, keeps_history, tuple(inputs), True, accumulate_grad=False)
 
@@ -405,13 +407,13 @@ def printed_edge() -> int:
 
 
 def printed_in_short(tensor: torch.Tensor) -> str:
-    """As if it had too many elements to show them all."""
+    """The tensor's repr in the summarised form, however few elements it has."""
     with find("_tensor_str.printoptions")(threshold=0):
         return repr(tensor)
 
 
 def node_of(tensor: torch.Tensor) -> Any:
-    """For a view, its base's node. Asking for a view's own may make that anew, and so reorder backward."""
+    """The tensor's node, or for a view its base's. Reading a view's may rebuild it, and reorder backward."""
     return (tensor if (base := _this.base_of(tensor)) is None else base).grad_fn
 
 
@@ -517,7 +519,9 @@ def backward_conditions() -> tuple[bool, bool]:
 
 
 def call_after_backward(function: Callable[[], object]) -> bool:
-    """Returns False outside a backward pass, and in one that a reentrant checkpoint has nested in another."""
+    """Queues a call for the end of this backward pass. Returns False, and queues nothing, outside a backward
+    pass or in one that a reentrant checkpoint has nested in another.
+    """
     custom_functions = find("autograd.function.BackwardCFunction.apply.__globals__")
     frame: Any = sys._getframe(1)
     while frame := frame.f_back:

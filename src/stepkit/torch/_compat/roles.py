@@ -60,7 +60,7 @@ _RANDOM = re.compile(
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
 _PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
-# These write in an order that varies, or save a tensor that they write only in part, or only later.
+# Operations that write in an order that varies, or save a tensor that they write only in part or later.
 _UNREPEATABLE = re.compile(r"index_put_?|put_?|embedding_bag|ctc_loss|lstm|gru|rnn_\w+|rrelu\w*")
 _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cumsum_?|bincount|histc")
 # An empty tensor may be filled by a native kernel, and an indexed write is repeatable only if no index is
@@ -124,7 +124,7 @@ def escapes(name: str) -> bool:
 
 
 def _dropped(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[str]:
-    """A Python function of PyTorch's gives a mode every argument, so one that is missing was forgotten."""
+    """The names of the arguments that a Python function of PyTorch's has failed to pass on to the mode."""
     if not isinstance(function, types.FunctionType):
         return []
     named = inspect.getargs(function.__code__).args
@@ -134,7 +134,7 @@ def _dropped(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 
 
 def complete(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """Gets the forgotten arguments, such as `l1_loss`'s `weight`, from the call that invoked the mode."""
+    """`kwargs` with any dropped arguments, such as `l1_loss`'s `weight`, from the function's frame."""
     if not (dropped := _dropped(function, args, kwargs)):
         return kwargs or {}
     frame: Any = sys._getframe(1)

@@ -1,4 +1,4 @@
-"""Patches of GradScaler, which has no hook for a change of its scale. They last while anything follows it."""
+"""Patches of GradScaler, which has no hook for a change of scale. They last while any `Follower` lives."""
 
 import functools
 import weakref
@@ -10,14 +10,14 @@ from .patches import Patch
 
 
 class Follower(Protocol):
-    """It keeps values in the units of some parameters' scaled gradients."""
+    """An object that keeps values in the units of some parameters' scaled gradients."""
 
     def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool: ...
 
     def rescale(self, factor: torch.Tensor) -> None: ...
 
 
-# Each follower has the scaler that has handled its gradients since that scaler's last update, or None.
+# For each follower: the scaler that has handled its gradients since that scaler's last update, or None.
 _followers: "weakref.WeakKeyDictionary[Follower, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -60,7 +60,7 @@ _PATCHES = (
 
 
 def follow(follower: Follower) -> None:
-    """For as long as the follower lives, it is given the factor of each update of its parameters' scaler."""
+    """While the follower lives, each update of its parameters' scaler calls `rescale(new / old scale)`."""
     if follower not in _followers:
         _followers[follower] = None
         for patch in _PATCHES:

@@ -111,7 +111,7 @@ def _precision(backend: str) -> Setting:
 
 
 def _attribute(module: Any, name: str) -> Setting:
-    """A setting of a module in `torch.backends` that falls back on the module which it wraps."""
+    """A setting of a `torch.backends` module, whose attributes fall back on the real module that it wraps."""
     own, is_of_class = vars(module), hasattr(type(module), name)
 
     def read() -> Any:
@@ -133,7 +133,7 @@ def _attribute(module: Any, name: str) -> Setting:
 
 @functools.cache
 def kernel_settings(device_type: str) -> tuple[Setting, ...]:
-    """What a program may change around a call, and what then changes the call's result."""
+    """The settings that a program may change around a call, and that affect the call's result."""
     bind, find = functools.partial, private.find
     is_on, only_warns = (
         find("_C._get_deterministic_algorithms"),
@@ -146,24 +146,24 @@ def kernel_settings(device_type: str) -> tuple[Setting, ...]:
         _plain(torch.get_default_dtype, torch.set_default_dtype),
         _plain(lambda: (is_on(), only_warns()), lambda on, warns: set_deterministic(on, warn_only=warns)),
     ]
-    if torch.backends.opt_einsum.is_available():  # they choose the order of an einsum's products
+    if torch.backends.opt_einsum.is_available():  # its settings choose the order of an einsum's products
         settings += [_attribute(torch.backends.opt_einsum, name) for name in ("enabled", "strategy")]
     if device_type == "cpu":
         settings.append(_plain(torch.get_num_threads, torch.set_num_threads))
-        # This one has no getter. While it is on, half of the smallest normal number is zero.
+        # Flushing denormals has no getter. While it is on, half of the smallest normal number is zero.
         settings.append(_plain(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal))
     names = _EVERYWHERE | _BY_DEVICE[device_type]
     if hasattr(torch._C, "_get_fp32_precision_getter"):
         settings.append(_precision("mkldnn" if device_type == "cpu" else "cuda"))
     else:
         names |= _OLD_PRECISION
-    # A release without a setting has no way to change it.
+    # A setting that this release of PyTorch lacks cannot change, so it is left out.
     found = ((getattr(torch._C, read, None), getattr(torch._C, write, None)) for read, write in names.items())
     return (*settings, *(_plain(read, write) for read, write in found if read and write))
 
 
 class Settings:
-    """Those that are in force now."""
+    """A snapshot of the kernel settings, which `applied` puts back in force for a block."""
 
     def __init__(self, device_type: str) -> None:
         self._all = kernel_settings(device_type)

@@ -1,4 +1,4 @@
-"""The private parts of DTensor and FSDP. Nothing here imports them: a program that has not has no shards."""
+"""The private parts of DTensor and FSDP. They are not imported here: a program with shards has done so."""
 
 import gc
 import inspect
@@ -23,7 +23,7 @@ def is_distributed() -> bool:
 
 
 def _loaded(module: str, name: str) -> tuple[type, ...]:
-    """For `isinstance`: the class, or nothing."""
+    """For `isinstance`: a tuple of the class, or an empty one if its module has not been imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return () if kind is None else (kind,)
 
@@ -42,7 +42,7 @@ def has_dtensors(tensors: Sequence[object]) -> bool:
 
 
 def shard_of(dtensor: Any) -> Tensor:
-    """Unlike `to_local`, it makes no view and no node of the graph. It waits for a collective's result."""
+    """The local shard, after any pending collective. Unlike `to_local`, it makes no view or graph node."""
     shard: Tensor = dtensor._local_tensor
     if type(shard) is Tensor:
         return shard
@@ -82,7 +82,7 @@ def laid_out_like(source: Any, target: Any) -> Tensor:
 
 
 def has_fsdp1_shards(parameters: Sequence[Tensor]) -> bool:
-    """FSDP1's shards are plain tensors of one dimension. With NO_SHARD nothing is missing from them."""
+    """Whether any parameter is an FSDP1 shard: a plain 1-D tensor that, unlike with NO_SHARD, is partial."""
     if "torch.distributed.fsdp" not in sys.modules:
         return False
     flattened: list[Any] = [p for p in parameters if getattr(p, "_fsdp_flattened", False)]
@@ -97,7 +97,7 @@ _fsdp1_handles: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def fsdp1_group(parameters: Sequence[Tensor]) -> Any:
-    """The process group that FSDP1 has sharded these over, or None. Of several, it is the largest."""
+    """The process group that FSDP1 has sharded the parameters over (the largest, if several), or None."""
     if not has_fsdp1_shards(parameters):
         return None
     own = set(map(id, parameters))
@@ -136,7 +136,7 @@ def _gathering_groups() -> Iterator[Any]:
 
 
 def originals(parameters: list[Tensor]) -> list[Tensor]:
-    """After a forward pass, a module of FSDP2's may list gathered copies. This gives the real parameters."""
+    """Replaces FSDP2's gathered copies, which a module may list after forward, with the real parameters."""
     by_copy = {
         id(copy): each.sharded_param
         for group in _gathering_groups()

@@ -11,7 +11,7 @@ from . import private
 
 
 def _is_filled_by_pytorch() -> bool:
-    """Then new memory holds NaN or the largest integer, which the program may rely on."""
+    """Whether PyTorch fills new memory with NaN or the largest integer, which the program may rely on."""
     is_on: bool = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     return is_on and torch.are_deterministic_algorithms_enabled()
 
@@ -27,7 +27,7 @@ def zeroing_unwritten(function: Any, *, is_on_gpu: bool) -> Callable[..., Tensor
         return result
 
     def grouped_product(*args: Any, **kwargs: Any) -> Tensor:
-        """Where the groups divide its rows or its columns, it skips those after the last group."""
+        """Zeroes the rows or columns after the last group, which the product skips."""
         result: Tensor = function(*args, **kwargs)
         ends = args[2] if len(args) > 2 else kwargs.get("offs")
         if result.ndim == 2 and ends is not None and len(ends) and not _is_filled_by_pytorch():

@@ -1,1 +1,1 @@
-"""Changes to how a step computes, for one that would not fit otherwise. The engine knows nothing of them."""
+"""Rewrites of a step that would not fit otherwise: chunks and cut graphs. The engine is unaware of them."""

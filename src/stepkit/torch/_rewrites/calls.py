@@ -43,7 +43,7 @@ class Call:
 
     @staticmethod
     def name_of(function: Any) -> str:
-        """An attribute's is its own, followed by "=" if it is being set."""
+        """The function's name. For an attribute, its name, followed by "=" if it is being set."""
         name: str = getattr(function, "__name__", "")
         if name not in ("__get__", "__set__"):
             return name
@@ -62,13 +62,13 @@ class Call:
         return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Tensor)]
 
     def first_state(self) -> State:
-        """Of the first argument, which has to be deferred."""
+        """The state of the first argument. Raises `Undeferrable` unless that argument is deferred."""
         if not (self.args and (state := state_of(self.args[0]))):
             raise Undeferrable
         return state
 
     def by_name(self) -> dict[str, Any]:
-        """The arguments of a function of `torch.nn.functional`."""
+        """The arguments by parameter name, with defaults, for a function of `torch.nn.functional`."""
         try:
             bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
         except (TypeError, ValueError):
@@ -99,13 +99,13 @@ class Call:
     def note_formula(self, state: State) -> None:
         if self.sources.keys().isdisjoint(state.sources):
             self._wide_bytes += state.wide_bytes
-        else:  # they start from the same product, and share most of their values
+        else:  # both formulas start from the same product, and share most of their values
             self._wide_bytes = max(self._wide_bytes, state.wide_bytes) + 4 * state.width
         self._depth = max(self._depth, state.depth)
         self.sources |= state.sources
 
     def copy_small_arguments(self, but: object = None) -> "Call":
-        """The program may write to them before the result is computed. Weights are watched instead."""
+        """Copies small arguments, since the program may overwrite them. Weights are watched instead."""
 
         def copied(value: Any) -> Any:
             if value is but or not (self.owner.is_ordinary(value) and self.owner.wants_copy(value)):
@@ -119,7 +119,7 @@ class Call:
         return self
 
     def operand(self, tensor: Tensor, is_own: bool = False) -> Slot:
-        """It `is_own` if the program has no way to it."""
+        """Gives an ordinary tensor a slot. It `is_own` if the program cannot reach it to write to it."""
         if not self.owner.is_ordinary(tensor):
             raise Undeferrable
         is_own = is_own or any(tensor.untyped_storage() is copy.untyped_storage() for copy in self._copies)
@@ -167,9 +167,9 @@ class Call:
         axis: int = -1,
         like: Tensor | None = None,
     ) -> Tensor:
-        """A new tensor, of which `sample` is like one row. A meta tensor tells only its width and type.
+        """Returns a deferred result. `sample` is an example row; a meta tensor gives only width and type.
 
-        Its rows lie in the order that those of `like` do, as a pointwise call's would.
+        The result's rows are in the same memory order as those of `like`, as after a pointwise call.
         """
         width = sample.shape[-1]
         self._wide_bytes += width * max(sample.element_size(), 4)
@@ -215,7 +215,7 @@ class Call:
                 postponed,
             )
             job = self._job(formula, state.lead, state.width, axis=axis)
-            if not group.is_committed:  # a gradient that reaches it directly then gets the plain run's bits
+            if not group.is_committed:  # with one chunk, a direct gradient gets the plain run's bits
                 job = dataclasses.replace(
                     job, rows_in_chunk=max(base_shape[0], view.numel(), 1), chunk_bytes=0
                 )
@@ -239,13 +239,14 @@ class Call:
         is_summed: bool = False,
         is_layer: bool = False,
     ) -> list[Tensor]:
-        """Raises `Undeferrable` if the group has room, and has been made whole instead."""
+        """Computes the formula in chunks. If the group fits, makes it whole and raises `Undeferrable`."""
         assert self.group
         reads_most_rows = 2 * torch.Size(lead).numel() > max(self.group.layers.values())
         has_gradient = torch.is_grad_enabled() and any(
             each.requires_grad for each, _ in self._deferred.values()
         )
-        # After a check, a metric or a loss of some rows, more is to come. A group that is whole stays so.
+        # A check, a metric or a loss of some rows is not the last use. A group cannot be deferred again once
+        # it is whole, so allow for the loss that is still to come.
         if not (has_gradient and reads_most_rows and (is_summed or is_layer)):
             self.group.expect_a_loss()
         if self.owner.settle(self.group, is_cheap=is_summed or not torch.is_grad_enabled()):
@@ -258,8 +259,9 @@ class Call:
         self.owner.note_chunks(self.group)
         states = [state for _, state in self._deferred.values()]
         job = self._job(formula, lead, max(state.width for state in states), axis=axis, is_summed=is_summed)
-        # Gradients that are made beside each chunk save a replay. But a part of the rows, as in a loop, would
-        # make them as large as all do. And float16 underflows until backward has brought the loss scale.
+        # Computing gradients with each forward chunk saves a replay. It is not done for a few rows, as in a
+        # loop, since each call would keep full-size gradients; nor in float16, which underflows until
+        # backward supplies the loss scale.
         is_eager = is_summed and reads_most_rows and not self.group.has_float16
         return self._through_node(
             job, lambda wanted: nodes.compute(job, self._operands(), wanted if is_eager else set())

@@ -1,8 +1,8 @@
-"""What stands behind a *deferred* tensor: one that has a shape and a formula, and no memory.
+"""The state of a *deferred* tensor, which has a shape and a formula, and no memory.
 
-Deferred tensors that were made from one another form a `Group`. When values are first wanted, a group that
-has room runs its postponed calls as they were made, and its tensors become ordinary ones, with the plain
-run's bits. Any other group is *committed*: from then on all that reads it is computed in chunks.
+Deferred tensors that were made from one another form a `Group`. When values are first needed, a group that
+fits the budget is made *whole*: its postponed calls run, and its tensors become ordinary, with the plain
+run's bits. Any other group is *committed*: every later call that reads it runs in chunks.
 """
 
 import contextlib
@@ -20,15 +20,15 @@ from .formulas import Formula, Slot
 from .owner import Owner
 from .policy import Layers, Need
 
-STATE = "stepkit_state"  # the attribute of a deferred tensor that has it
+STATE = "stepkit_state"  # the attribute that holds a deferred tensor's `State`
 
 
 class Source:
-    """An operand that the program can still write to, with the evidence of what it held."""
+    """An operand, with its version and checksum, which show whether the program has since written to it."""
 
     def __init__(self, owner: Owner, tensor: Tensor, is_own: bool = False) -> None:
         self.tensor, self._owner, self._epoch = tensor, owner, owner.epoch()
-        self.requires_grad, self.has_history = tensor.requires_grad, not tensor.is_leaf  # as it was then
+        self.requires_grad, self.has_history = tensor.requires_grad, not tensor.is_leaf  # as at the call
         self._evidence = None if is_own else (self._marks(), owner.checksum(tensor))
 
     def _marks(self) -> tuple[object, ...]:
@@ -37,7 +37,7 @@ class Source:
         return version, tensor.shape, tensor.dtype, tensor.device, tensor.untyped_storage().nbytes()
 
     def has_changed(self) -> bool:
-        """Comparing checksums waits for a GPU, so there it is done only after backward has begun."""
+        """Comparing checksums waits for a GPU, so there it is skipped until the owner's epoch changes."""
         if self._evidence is None or self._evidence[0] != self._marks():
             return self._evidence is not None
         if not self.tensor.is_cpu and self._epoch == self._owner.epoch():
@@ -62,19 +62,21 @@ class Postponed:
     is_in_inference_mode: bool
     node_number: int
     serial: int
-    requires_grad: list[bool]  # of each tensor in the arguments, which the program may freeze meanwhile
+    requires_grad: list[bool]  # of each tensor argument at the call; the program may freeze it later
     results: list["weakref.ref[Tensor]"] = field(default_factory=list)
 
     def take_cached_casts(self, *weights: Tensor | None) -> None:
-        """Under autocast all uses of a weight share one cast, in whose type their gradients are summed. The
-        call may run after autocast has forgotten that cast, so it takes it now.
+        """Replaces the weights in the arguments with autocast's cached casts of them.
+
+        Under autocast all uses of a weight share one cast, in whose type their gradients are summed. The
+        postponed call may run after autocast has dropped that cast.
         """
         casts = {id(each): _cached_cast(each) for each in weights if each is not None}
         self.arguments = private.map_leaves(lambda each: casts.get(id(each), each), self.arguments)
 
 
 def _cached_cast(weight: Tensor) -> Tensor:
-    """An empty product shows it, by saving it."""
+    """Autocast's cached cast of the weight, as saved by an empty product. Without one, the weight itself."""
     is_cached = weight.is_leaf and weight.requires_grad and weight.dtype is torch.float32
     if not (is_cached and torch.is_grad_enabled() and torch.is_autocast_enabled(weight.device.type)):
         return weight
@@ -89,10 +91,10 @@ def _cached_cast(weight: Tensor) -> Tensor:
 @dataclass(eq=False)
 class Group:
     owner: Owner
-    hooks: Any  # on saved tensors, when it began
-    layers: Layers  # that it began with
+    hooks: Any  # the saved-tensor hooks that were on when the group began
+    layers: Layers  # the linear layers whose results began the group
     calls: list["weakref.ref[Postponed]"] = field(default_factory=list)
-    need: Need = field(default_factory=Need)  # if it were whole
+    need: Need = field(default_factory=Need)  # if the group were whole
     has_float16: bool = False
     is_committed: bool = False
     merged_into: "Group | None" = None
@@ -114,7 +116,7 @@ class Group:
         self.need = self.need.at_least(Need(forward_bytes, backward_bytes))
 
     def expect_typical_use(self) -> None:
-        """For a choice that has to be made before the calls that follow are known."""
+        """Raises the need to a typical loss's, for a choice that is made before the next calls are known."""
         for kind, rows in self.layers.items():
             size = rows * kind.width * (2 if kind.has_autocast else kind.dtype.itemsize)
             self.note_need(2 * size, 3 * size * kind.has_grad_mode)
@@ -124,7 +126,7 @@ class Group:
             self.expect_typical_use()
 
     def take_calls(self) -> list[Postponed]:
-        """Those whose results may still be wanted, in their order."""
+        """Removes and returns the calls whose results may still be needed, in the program's order."""
         calls, self.calls = [call for ref in self.calls if (call := ref())], []
         return sorted(calls, key=lambda call: call.serial)
 
@@ -144,14 +146,14 @@ class Group:
 
 @dataclass(eq=False)
 class Family:
-    """The deferred tensors that would share their memory: one, and its views."""
+    """A deferred tensor and its views, which would share memory if they were ordinary."""
 
-    writer: str | None = None  # the call that has written to one of them, which left the family for that
-    copies: list[Source] = field(default_factory=list)  # that the program has been given in place of a view
-    addressed: list[Tensor] = field(default_factory=list)  # those of them whose addresses it has
+    writer: str | None = None  # the call that wrote to a member; the other members are then stale
+    copies: list[Source] = field(default_factory=list)  # given to the program in place of views
+    addressed: list[Tensor] = field(default_factory=list)  # copies kept since their addresses escaped
 
     def look_for_writes(self) -> None:
-        """A copy that the program has let go of is checked once more, and then freed."""
+        """Notes any write to a copy. A copy that the program has dropped is checked once more, and freed."""
         if not self.writer and any(copy.has_changed() for copy in self.copies):
             self.writer = "the program"
         self.copies = [copy for copy in self.copies if private.tensors_on_storage_of(copy.tensor) > 1]
@@ -159,7 +161,7 @@ class Family:
 
 @dataclass(eq=False)
 class State:
-    """`base` is a matrix. `layout` is a meta tensor, and views such a matrix as this tensor does."""
+    """A deferred tensor as a view of the matrix `base`. The meta tensor `layout` has the view's strides."""
 
     base: Formula
     base_shape: tuple[int, int]
@@ -168,13 +170,13 @@ class State:
     axis: int  # where its columns are, counted from the end
     sources: dict[Slot, Source]
     wide_bytes: int  # of one row of each wide value that the formula computes
-    depth: int  # the calls that it took
+    depth: int  # the length of the longest chain of calls that led to the tensor
     group: Group
     family: Family
     call: Postponed | None = None
-    node_number: int | None = None  # of the node that it was made with
-    copied: "State | None" = None  # the state of the tensor that it is a detached copy of
-    ordinary: Tensor | None = None  # what it has become
+    node_number: int | None = None  # of the tensor's `grad_fn` when it was made
+    copied: "State | None" = None  # if the tensor is a detached copy, the original's state
+    ordinary: Tensor | None = None  # the ordinary tensor that it has become, if any
 
     def require_readable(self, call: str) -> None:
         self.family.look_for_writes()
@@ -193,7 +195,7 @@ class State:
 
 
 class HasState(Tensor):
-    """The base of `Deferred`, for the modules below that."""
+    """The base class of `Deferred`, for the modules that tensor.py imports."""
 
 
 def state_of(value: object) -> State | None:
@@ -205,7 +207,7 @@ def tensors_in(values: object) -> list[Tensor]:
 
 
 def has_foreign_history(tensor: Tensor, state: State) -> bool:
-    """Whether a custom Function has returned it, so that its gradient goes where no formula says."""
+    """Whether a custom Function has returned the tensor, so that its gradient does not follow its formula."""
     node = tensor.grad_fn
     return tensor.requires_grad and (node is None or private.node_number(node) != state.node_number)
 
@@ -233,8 +235,9 @@ def exchange(first: Tensor, second: Tensor) -> None:
 
 
 def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) -> None:
-    """Runs the postponed calls. Their nodes get the numbers that they would have had, since backward goes by
-    those, and with another order gradients would be summed to other bits.
+    """Runs the postponed calls, and gives their nodes the numbers that they would have had in a plain run.
+
+    Backward orders nodes by number, and summing gradients in another order would change their bits.
     """
     calls = group.take_calls()[::-1]
     try:

@@ -1,7 +1,7 @@
 """How to compute any rows of a wide tensor, and the gradients of those rows.
 
-A *formula* describes a matrix. It holds no operand itself: each has a `Slot`, and a pass is given the tensors
-for those. So autograd can save the operands, and the budget can move them.
+A *formula* describes a matrix. It refers to each operand by a `Slot`, and a `Pass` is given the tensors for
+the slots. So autograd can save the operands, and the budget can move them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +23,8 @@ class Slot:
 
     def __init__(self) -> None:
         self.gradient: Tensor | None = None
-        self.senders: set[object] = set()  # that have added to the gradient
-        self.backward_pass = -1  # in which they did
+        self.senders: set[object] = set()  # a token for each node that has added to the gradient
+        self.backward_pass = -1  # the id of the backward pass in which the senders did so
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Applied:
 
     function: Callable[..., Any]
     parts: tuple["Formula | Slot", ...]
-    settings: Settings | None = None  # None if they do not matter
+    settings: Settings | None = None  # None if the result does not depend on them
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ def slots_with_gradients(formula: Formula) -> set[Slot]:
 
 
 def chunks_of(count: int, most: int) -> Iterator[slice]:
-    """Of about equal sizes. With no rows there is one, which is empty."""
+    """Slices of about equal sizes, of at most `most` rows. With no rows there is one empty slice."""
     size = -(-count // -(-count // most)) if count else 1
     return (slice(start, start + size) for start in range(0, max(count, 1), size))
 
@@ -155,7 +155,7 @@ class Pass:
                     return self._product(formula, inputs)
 
     def _apart(self) -> "Pass":
-        """A pass whose values, which have no history, are kept apart from this one's."""
+        """A second pass on detached operands, so that values without history are cached separately."""
         if self._without_history is None:
             self._without_history = Pass({slot: tensor.detach() for slot, tensor in self.tensors.items()})
         return self._without_history
@@ -255,7 +255,7 @@ class GradientPass(Pass):
             total[part].copy_(partial) if is_first else total[part].add_(partial)
 
     def backward(self, results: Sequence[Tensor], given: Sequence[Tensor | None]) -> None:
-        """For the latest results, whose gradients are given."""
+        """Adds to `sums` the gradients of the latest chunk's operands, `given` those of its results."""
         leaves, self._leaves = self._leaves, []
         gradients = gradients_of(results, given, [*(leaf for *_, leaf in leaves), self._anchor])
         for (slot, rows, _), gradient in zip(leaves, gradients, strict=False):

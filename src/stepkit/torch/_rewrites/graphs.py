@@ -1,4 +1,4 @@
-"""Says how much memory a graph of `torch.compile`'s needs, and cuts it into parts at its repeated blocks.
+"""Estimates the memory that a `torch.compile` graph needs, and cuts it into parts at its repeated blocks.
 
 A compiled graph is one call to autograd: it saves all its tensors at once, and wants them all back at once.
 Between two parts a budget can move tensors.
@@ -42,9 +42,9 @@ def needed(graph: fx.GraphModule, inputs: Sequence[Any]) -> int:
 
 
 def _peak_of(graph: fx.Graph) -> int:
-    """A result that only fusible ops read is never stored. The graph's own inputs stay throughout."""
+    """Peak bytes. A result that only fusible ops read is never stored, and inputs are never freed."""
     is_view, is_fusible = compiler.kinds_of_ops()
-    owner: dict[fx.Node, fx.Node] = {}  # of each node's memory
+    owner: dict[fx.Node, fx.Node] = {}  # the node whose memory each node's result uses
     last_read: dict[fx.Node, int] = {}
     stored = set()
     for place, node in enumerate(graph.nodes):
@@ -73,7 +73,7 @@ def weight_bytes(inputs: Sequence[Any]) -> int:
 
 
 def _blocks_of(node: fx.Node) -> list[tuple[str, str]]:
-    """The numbered modules that the node is inside, outermost first: their lists, and their own calls."""
+    """The numbered modules around the node, outermost first, as (path without the number, call key)."""
     stack = node.meta.get("nn_module_stack", {})
     return [
         (found[1], call) for call, (path, _) in stack.items() if (found := _ENDS_IN_NUMBER.fullmatch(path))
@@ -81,7 +81,7 @@ def _blocks_of(node: fx.Node) -> list[tuple[str, str]]:
 
 
 def _is_switch(node: fx.Node) -> bool:
-    """Whether it enters or leaves a mode, as `no_grad` and `sdpa_kernel` do. Such a node is in no module."""
+    """Whether the node enters or leaves a mode, such as `no_grad` or `sdpa_kernel`. It is in no module."""
     has_value = any("example_value" in each.meta for each in (node, *node.all_input_nodes))
     return node.op == "call_function" and not has_value
 
@@ -89,8 +89,8 @@ def _is_switch(node: fx.Node) -> bool:
 def _runs_of(nodes: list[fx.Node]) -> list[list[fx.Node]]:
     """Groups consecutive nodes by the outermost repeated block that they are in.
 
-    Only the modes of gradients and autocast carry over from part to part. So if another is switched outside
-    the blocks, everything from the first such switch to the last is one run.
+    Only grad mode and autocast carry over from part to part. So if any other mode is switched outside the
+    blocks, everything from the first such switch to the last is one run.
     """
     calls = Counter(siblings for siblings, _ in {block for node in nodes for block in _blocks_of(node)})
 
@@ -112,7 +112,7 @@ def _runs_of(nodes: list[fx.Node]) -> list[list[fx.Node]]:
 def cut(graph: fx.GraphModule, most_merged: int) -> fx.GraphModule | None:
     """Returns a graph that calls one module for each part, or None if there are no repeated blocks.
 
-    Small neighbours stay in one part while `most_needed` of them is under `most_merged`.
+    Neighbouring blocks share a part while their total `most_needed` is at most `most_merged` bytes.
     """
     runs = _runs_of([node for node in graph.graph.nodes if node.op not in ("placeholder", "output")])
     parts: dict[fx.Node, int] = {}
@@ -133,7 +133,7 @@ class Part(nn.Module):
         self.run, self.gives_one, self.leaves_grad_enabled = [run], gives_one, leaves_grad_enabled
 
     def __call__(self, *inputs: Any) -> Any:
-        """A part is none of the model's layers, so it avoids a module's hooks and events."""
+        """Bypasses module hooks and step events, since a part is not one of the model's layers."""
         outputs = self.run[0](*inputs)
         # PyTorch 2.11's back ends can forget that a part ends with gradients switched on again.
         torch.set_grad_enabled(self.leaves_grad_enabled)

@@ -9,7 +9,7 @@ from .formulas import Applied, Formula, Picked
 def formula_of_view(
     base: Formula, base_shape: tuple[int, int], view: Tensor, device: torch.device
 ) -> tuple[Formula, int] | None:
-    """Returns the formula and the axis of the columns. None unless exactly one axis runs within the rows."""
+    """Returns the view's formula and column axis, or None unless exactly one axis moves within a row."""
     count, width = base_shape
     first_row, first_column = divmod(int(view.storage_offset()), width)
     steps = list(zip(view.shape, view.stride(), strict=True))
@@ -32,7 +32,7 @@ def formula_of_view(
 
 
 def broadcast(formula: Formula, own: tuple[int, ...], lead: tuple[int, ...], device: torch.device) -> Formula:
-    """For rows that have the shape `own`, among those of the shape `lead`."""
+    """Broadcasts a formula whose rows are arranged in the shape `own` to the shape `lead`."""
     count = torch.Size(own).numel()
     if count == torch.Size(lead).numel():
         return formula
@@ -47,7 +47,7 @@ def laid_out(
     like: Tensor | None,
     device: torch.device,
 ) -> tuple[Formula, Tensor]:
-    """Returns a new tensor's base and layout. `shape` has the columns last, and the layout at `axis`."""
+    """Returns a new tensor's base and layout. Columns are last in `shape`, and at `axis` in the layout."""
     order = list(range(len(shape) - 1))
     if like is not None:
         strides = list(like.stride())

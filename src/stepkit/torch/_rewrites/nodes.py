@@ -1,9 +1,9 @@
-"""The nodes in autograd's graph of deferred tensors, and of what is computed from those in chunks.
+"""The autograd nodes of deferred tensors, and of the results that are computed from them in chunks.
 
-The gradient of a deferred tensor is never whole either. The node that computed chunks works out the
-gradients of all operands below it, and leaves them in their slots. It passes a `Receipt` down in place of the
-gradient, and each node that gets one takes its own operands' gradients out. So hooks, DDP's reducer and
-`autograd.grad` see each operand's gradient once, at its usual place in the graph.
+A deferred tensor's gradient is never stored whole. The node that computed chunks works out the gradients of
+all operands below it, and leaves them in their slots. It passes a `Receipt` down in place of the gradient,
+and each node that gets a receipt takes its own operands' gradients from the slots. So hooks, DDP's reducer
+and `autograd.grad` see each operand's gradient once, at its usual place in the graph.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class Job:
 
 class Operands(NamedTuple):
     tensors: dict[Slot, Tensor]  # all that a formula reads
-    own: list[Slot]  # that its last call has brought in
+    own: list[Slot]  # the operands that the formula's last call added
     trained: set[Slot]
 
 
@@ -88,7 +88,7 @@ class Receipt(Tensor):
 
 @contextlib.contextmanager
 def private_graph() -> Iterator[None]:
-    """For a chunk's own short graph, whose saved tensors are no concern of any hooks."""
+    """A block for one chunk's short-lived graph, whose saved tensors are hidden from all outer hooks."""
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
 
@@ -142,10 +142,10 @@ def _replay(job: Job, tensors: dict[Slot, Tensor], wanted: set[Slot], given: lis
 def _replay_plainly(
     job: Job, tensors: dict[Slot, Tensor], wanted: set[Slot], given: list[Tensor | None]
 ) -> None:
-    """The same with PyTorch's own formulas, which have derivatives in turn, and round as in the plain run."""
+    """As `_replay`, with PyTorch's own backward, which is differentiable and rounds as the plain run does."""
     keeps_history, slots = torch.is_grad_enabled(), list(wanted)
     with torch.enable_grad():
-        # Backward stops at these, though one operand may have been made from another.
+        # Backward stops at these aliases, even if one operand was computed from another.
         aliases = {slot: tensor.view_as(tensor) for slot, tensor in tensors.items()}
     aliases |= {
         slot: tensors[slot].detach().requires_grad_() for slot in slots if not aliases[slot].requires_grad
@@ -171,9 +171,9 @@ def _is_vector(tensor: Tensor) -> bool:
 
 
 class Node(torch.autograd.Function):
-    """Its inputs are the operands that one call brings in, and then that call's deferred arguments.
+    """The node of one call. Its inputs are the operands that the call adds, and then its deferred arguments.
 
-    `make(eager)` gives the results, and any gradients that were computed beside them.
+    `make(eager)` returns the results, and any gradients of the `eager` operands that it computed with them.
     """
 
     @staticmethod
@@ -208,7 +208,7 @@ class Node(torch.autograd.Function):
 
 
 def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> object:
-    """Puts the gradients of all operands below the node in their slots. Returns the sender's mark."""
+    """Puts the gradients of all operands below the node in their slots. Returns a token for this sender."""
     job, sender = ctx.job, object()
     for slot in ctx.wanted:
         if slot.backward_pass != private.graph_task_id():
@@ -217,7 +217,7 @@ def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> ob
     if ctx.eager and not torch.is_grad_enabled():
         for slot, total in zip(ctx.eager, saved[len(ctx.slots) :], strict=True):
             scale = given[0].to(total.dtype)  # type: ignore[union-attr]
-            # Autograd adds a tied weight's other gradient to a new tensor in place, but not to a saved one.
+            # Multiply into a new tensor, to which autograd can add a tied weight's other gradient in place.
             _add(slot, total * scale)
     else:
         is_plain = torch.is_grad_enabled() or not job.chunk_bytes

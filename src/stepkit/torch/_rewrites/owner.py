@@ -1,4 +1,4 @@
-"""What deferred tensors ask of the budget that they belong to. `Chunker` answers it."""
+"""What deferred tensors need from the budget that they belong to. `Chunker` implements it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,7 +20,7 @@ class Owner(Protocol):
     def next_serial(self) -> int: ...
 
     def may_defer(self, states: list[Any]) -> bool:
-        """Whether a call on these tensors may follow a rule here."""
+        """Whether a call on these tensors may use a rule of rules.py, given the hooks and modes now on."""
 
     def settle(self, group: Any, is_cheap: bool) -> bool:
         """Makes the group whole and returns True, or commits it. `is_cheap` if chunks need no replay."""
@@ -31,20 +31,20 @@ class Owner(Protocol):
     def note_chunks(self, group: Any) -> None: ...
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a call of the program's on ordinary tensors."""
+        """Runs one of the program's calls on ordinary tensors."""
 
     def fetch(self, operands: Sequence[Tensor]) -> None:
-        """Brings the weights among them to the device."""
+        """Brings the operands that are weights to the device."""
 
     def room_for(self, operands: Sequence[Tensor], coming: int) -> AbstractContextManager[None]:
-        """A block that has these on the device, and room for `coming` bytes."""
+        """A block in which the operands are on the device, with room for `coming` more bytes."""
 
     def require_room(self, call: str, nbytes: int) -> None: ...
 
     def refusal(self, call: str, why: str, nbytes: int) -> BudgetError: ...
 
     def is_ordinary(self, value: Any) -> bool:
-        """Whether it is a tensor that can be an operand."""
+        """Whether the value is a tensor that can be an operand."""
 
     def wants_copy(self, operand: Tensor) -> bool: ...
 
@@ -52,7 +52,7 @@ class Owner(Protocol):
         """Returns a `deferred.Source`."""
 
     def epoch(self) -> object:
-        """It changes with each backward pass, update and step."""
+        """A value that changes with each backward pass, update and step."""
 
     def checksum(self, operand: Tensor) -> Tensor: ...
 

@@ -1,4 +1,4 @@
-"""Calls that treat each element by itself, and the means of applying any function to rows."""
+"""The rule for element-wise calls, and helpers that apply any function to rows."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _UNTAGGED = (
     "gelu silu softplus mish leaky_relu elu hardswish hardtanh relu6 logsigmoid softsign masked_fill where "
     "floor_divide clip isfinite isneginf isposinf negative multiply divide subtract rsub"
 )
-# These have a wide value of their own inside, besides what they are given and return.
+# Operations that make a wide temporary, besides their inputs and results.
 _NORMALISING = "logsumexp", "cross_entropy"
 
 
@@ -33,7 +33,7 @@ def is_pointwise(name: str) -> bool:
 
 
 def with_tensors(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """The call as a function of its tensors. It keeps none of those that it was made with."""
+    """Returns the call as a function of its tensor arguments, with no reference to the original tensors."""
     gap = object()
     if any(
         isinstance(leaf, Tensor)
@@ -58,7 +58,8 @@ def by_rows(
 ) -> tuple[Formula, Any]:
     """Returns the formula of `function` on the tensors' rows, and its result for a row of zeros.
 
-    That shows the result's type and width, and how much memory the call would need if it were whole.
+    The sample result shows the type and width, and how much memory the call would need on whole tensors. It
+    is None if the function returns its first argument.
     """
     parts: list[Formula | Slot] = []
     samples = []
@@ -67,7 +68,7 @@ def by_rows(
         if state_of(tensor) or tensor.numel() != width:
             parts.append(call.rows(tensor, lead, axis))
             samples.append(torch.zeros(1, width, dtype=tensor.dtype, device=call.device))
-        else:  # all rows get the same; a scalar stays one, since that decides the result's type
+        else:  # all rows share this operand; a scalar stays a scalar, since that affects the result's type
             parts.append(call.operand(tensor := tensor.reshape(1, width) if tensor.ndim else tensor))
             samples.append(tensor.detach())
         samples[-1].requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
@@ -128,7 +129,7 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
     else:
         function = with_tensors(function or call.function, call.args, call.kwargs)
     formula, lead, sample, axis = pointwise_formula(call, function, tensors)
-    if sample is None:  # it returns its argument
+    if sample is None:  # the call returns its argument
         if name != "contiguous" or tensors[0].is_contiguous():
             return tensors[0]
         if axis != -1:
@@ -154,7 +155,7 @@ def note_copy(result: Tensor, original: Tensor) -> None:
 
 
 def dropout(call: Call) -> Tensor:
-    """Only one that does nothing: chunks could not repeat the plain run's mask."""
+    """Accepts only a dropout that does nothing, since chunks could not repeat the plain run's mask."""
     given = call.by_name()
     if given["p"] and given["training"]:
         raise Undeferrable

@@ -13,7 +13,7 @@ from ... import _core
 from .linear import Linear
 
 _SMALLEST_RESULT = 1 << 20
-# A result is deferred unless this many copies of it in float32 would fit. A gated MLP's backward has five.
+# A result is deferred unless this many float32 copies of it would fit. A gated MLP's backward needs five.
 _MOST_COPIES = 6
 _CHUNKS_IN_BUDGET, _FEWEST_CHUNKS = 4, 8
 _FEWEST_ROWS, _ROWS_FOR_FULL_SPEED = 8, 512
@@ -30,7 +30,7 @@ class Kind(NamedTuple):
 
 
 class Need(NamedTuple):
-    """The most bytes that one call on whole tensors has at once."""
+    """The peak bytes of any one call on whole tensors, in forward and in backward."""
 
     forward: float = 0
     backward: float = 0
@@ -42,20 +42,20 @@ class Need(NamedTuple):
         return Need(self.forward * factor, self.backward * factor)
 
 
-Layers = dict[Kind, int]  # with the rows of each
+Layers = dict[Kind, int]  # the number of rows for each kind
 
 
 class Policy:
     def __init__(self, swapper: _core.Swapper, budget: int, exact: bool | None) -> None:
         self._swapper, self.budget, self.exact = swapper, budget, exact
-        # The same question gets the same answer throughout a step, and in a checkpoint's second run.
+        # Cached decisions, so that each is the same throughout a step, and in a checkpoint's second run.
         self.answers: dict[object, bool] = {}
         self.is_repeating = False
-        self._needs: dict[Kind, Need] = {}  # for each row
-        self._too_many_rows: Layers = {}  # with which a step was over the budget
-        self._largest_whole: tuple[float, Layers] = 0, {}  # in this step, with its need
-        self._known_kinds = 0  # at this step's start
-        self._has_new_needs = False  # from the last step
+        self._needs: dict[Kind, Need] = {}  # for one row
+        self._too_many_rows: Layers = {}  # row counts that are expected to exceed the budget
+        self._largest_whole: tuple[float, Layers] = 0, {}  # the greatest need run whole this step
+        self._known_kinds = 0  # how many kinds `_needs` had at this step's start
+        self._has_new_needs = False  # whether the last step added a kind to `_needs`
 
     def begin_step(self) -> None:
         self.answers, self._largest_whole = {}, (0, {})
@@ -91,7 +91,7 @@ class Policy:
         return self.answers.get(question, False)
 
     def has_room(self, need: Need) -> bool:
-        """Only what surely stays counts, so that a step which could fit is not changed."""
+        """Whether the need fits. Only memory sure to stay counts, so a step that may fit is unchanged."""
         lasting = sum(map(self._swapper.unmanaged.total, (_core.Kind.WEIGHTS, _core.Kind.OPTIMIZER)))
         return max(self._swapper.unmovable_bytes() + need.forward, lasting + need.backward) <= self.budget
 
@@ -103,7 +103,7 @@ class Policy:
             return False
         if max(need) > self._largest_whole[0]:
             self._largest_whole = max(need), dict(layers)
-            # The need has room, so only the copies beyond it can pass the budget.
+            # The need itself fits, so only copies beyond it can take the step over the budget.
             most = _MOST_COPIES * 4 * sum(rows * kind.width for kind, rows in layers.items())
             self._swapper.tolerate(self.budget + int(max(*need, most - max(need))))
         return True
@@ -113,7 +113,7 @@ class Policy:
         return is_known and self._runs_whole({kind: rows}, self._needs[kind].times(rows))
 
     def to_defer(self, layer: Linear) -> Layers | None:
-        """None if the layer is to run now. What follows it is not known yet, so it may still run whole."""
+        """The layer's kind and rows if it is to be deferred, or else None. It may still run whole later."""
         features, rows = layer.x.shape[-1], layer.x.shape[:-1].numel()
         size = 4 * rows * layer.width
         if self.exact or size < _SMALLEST_RESULT or layer.width < 2 * features or rows <= _FEWEST_ROWS:
@@ -129,12 +129,12 @@ class Policy:
         if self._answer((kind, rows), may_be_too_large):
             return {kind: rows}
         if self._has_new_needs and kind in self._needs:
-            # The step's plan may be from one that deferred this layer, and so left it no room here.
+            # The plan may come from a step that deferred this layer, and so reserved no room for it.
             self._swapper.expect_growth(int(self._needs[kind].forward * rows), despite_plan=True)
         return None
 
     def needs_chunks(self, layers: Layers, need: Need, is_cheap: bool) -> bool:
-        """For deferred layers. `is_cheap` if chunks would need no replay."""
+        """Whether these deferred layers are to run in chunks. `is_cheap` if chunks would need no replay."""
         for kind, rows in layers.items():
             self._needs[kind] = need.times(1 / rows).at_least(self._needs.get(kind, Need()))
         return self._answer(
@@ -143,10 +143,11 @@ class Policy:
         )
 
     def rows_in_chunk(self, row_bytes: int, operands: Iterable[Tensor], layers: Layers) -> int:
-        """It goes by the shapes and the budget alone, so a resumed run gets the same bits.
+        """Depends only on the shapes and the budget, so a resumed run gets the same bits.
 
-        Each chunk reads the weights and adds to their gradients, so it is quick once it has as many rows as
-        they are wide. But most of the budget may be taken, so it is also a small part of the whole.
+        Each chunk reads the weights and adds to their gradients, so it is efficient once it has as many rows
+        as the weights' shorter side. Most of the budget may be in use, so a chunk is also limited to a
+        fraction of the budget and of all rows.
         """
         widths = (min(each.shape) for each in operands if isinstance(each, nn.Parameter) and each.ndim == 2)
         enough, part = max([_ROWS_FOR_FULL_SPEED, *widths]), -(-max(layers.values()) // _FEWEST_CHUNKS)

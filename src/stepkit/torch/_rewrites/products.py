@@ -9,7 +9,7 @@ from .linear import Linear, as_linear
 
 
 def _type_of_result(layer: Linear, device: torch.device) -> torch.dtype:
-    """Autocast has a say in it."""
+    """Finds the type with a 1x1 product, since autocast may change it."""
     x, weight = (torch.zeros(1, 1, dtype=each.dtype, device=device) for each in (layer.x, layer.weight))
     bias = None if layer.bias is None else torch.zeros(1, dtype=layer.bias.dtype, device=device)
     try:
@@ -19,7 +19,7 @@ def _type_of_result(layer: Linear, device: torch.device) -> torch.dtype:
 
 
 def product(call: Call) -> Tensor:
-    """It defers a result that is wider than its input, and computes any other."""
+    """Defers a result that is wider than its input, and computes any other at once."""
     layer = as_linear(call.name, call.args, call.kwargs)
     if not layer or not (dtype := _type_of_result(layer, call.device)).is_floating_point:
         raise Undeferrable

@@ -15,7 +15,7 @@ _WITH_AXIS_SECOND = (
     "softmax log_softmax logsumexp sum mean amax amin max min argmax argmin any all prod var std cumsum sort "
     "count_nonzero gather"
 )
-# The place of each one's argument `dim`.
+# The position of each function's `dim` argument.
 ALONG_AN_AXIS = dict.fromkeys(_WITH_AXIS_SECOND.split(), 1) | {"topk": 2, "take_along_dim": 2, "norm": 2}
 POINTWISE_LOSSES = (
     "kl_div",
@@ -66,7 +66,7 @@ def along_an_axis(call: Call) -> Any:
     if isinstance(sample, Tensor) and sample.shape == (1, state.width):
         return call.defer(formula, state.lead, sample, state.axis)
     if name == "logsumexp" and sample.requires_grad:
-        # Its backward has four copies, and the scores that it normalises bring a gradient of their own.
+        # Its backward holds four copies of the scores, and their other uses add one more gradient.
         assert call.group
         call.group.note_need(0, 5 * tensor.nbytes)
     has_columns = private.leaves_of(sample)[0].ndim == 2
@@ -75,7 +75,7 @@ def along_an_axis(call: Call) -> Any:
 
 
 def _of_all(call: Call, state: State, name: str) -> Tensor:
-    """A reduction of all elements. The largest's gradient is shared among equals, which rows cannot do."""
+    """Reduces all elements. Not `max` or `min` with gradients, which ties in different rows would share."""
     tensor = call.args[0]
     if name in ("sum", "mean") and tensor.is_floating_point():
         formula, _ = by_rows(

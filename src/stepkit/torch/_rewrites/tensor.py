@@ -25,15 +25,15 @@ from .deferred import (
 )
 from .formulas import Applied, Picked
 
-# These need no values.
+# Attributes and methods that do not read a tensor's values.
 _METADATA = re.compile(
     r"shape|dtype|device|layout|ndim|size|dim|ndimension|stride|storage_offset|numel|nelement|element_size|itemsize"
     r"|nbytes|requires_grad|grad|output_nr|retains_grad|names|get_device|is_(?!nonzero|set_to|pinned|shared)\w+"
     r"|_is_\w+|_version|_base|_cdata|_backward_hooks=?|register_hook|has_names|__(len|hash|dir)__|result_type"
 )
-# These need only the shape and the type.
+# Functions that make a new tensor from only the shape and the type of their argument.
 _MAKERS = re.compile(r"new_\w+|\w+_like")
-# These are about its place in the graph. In a committed group they meet a `Receipt` for its gradient.
+# Calls on a tensor's place in the graph. In a committed group, its gradient is a `Receipt`.
 _AUTOGRAD = "grad_fn", "retain_grad", "backward", "grad"
 _PRINTED_WHOLE = 1000  # elements
 
@@ -47,7 +47,7 @@ class Deferred(HasState):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For C++ code, and for autograd itself, which has already made its nodes."""
+        """Handles calls from C++ code, and from autograd, which has already made its nodes by then."""
         with private.without_modes(), torch.no_grad():
             args, kwargs = _ordinary_where_possible((args, kwargs or {}))
             if not (states := _states_in((args, kwargs))):
@@ -86,7 +86,7 @@ def new_tensor(state: State, device: torch.device) -> Tensor:
 
 
 def become(tensor: Tensor, state: State, ordinary: Tensor) -> None:
-    """The program's object turns into the ordinary tensor."""
+    """Turns the program's deferred `tensor` object into `ordinary`, in place."""
     if any(ordinary is each for each in private.leaves_of(state.call and state.call.arguments)):
         ordinary = ordinary.view_as(ordinary)
     if is_foreign := has_foreign_history(tensor, state):
@@ -110,7 +110,7 @@ def _detached(tensor: Tensor, state: State) -> Tensor:
 
 
 def _needs_no_values(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if name == "grad_fn":  # the program may hook the node, which would be left behind if it became ordinary
+    if name == "grad_fn":  # a hook on the node would be lost if the tensor then became ordinary
         state = vars(args[0])[STATE]
         return state.group.leader().is_committed or state.node_number is None
     if name == "type":
@@ -185,7 +185,7 @@ def _by_rule(call: Call) -> Any:
         )
     if result.shape != tensor.shape or private.tensor_hooks_of(tensor):
         raise Undeferrable
-    # Its views, and the tensor that it is a view of, cannot follow the write.
+    # The write does not reach the tensor's views or its base, so later reads of those are refused.
     state.family.writer = call.name
     exchange(tensor, result)
     return None if call.name == "__setitem__" else tensor
@@ -231,7 +231,7 @@ def _values_of(name: str, value: Any) -> Any:
 
 
 def _on_copies(call: Call) -> Any:
-    """A copy that the program keeps is watched, since writes to it do not reach the deferred tensor."""
+    """Runs the call on whole copies. Those that the program keeps are watched: writes reach only the copy."""
     owner, copies = call.owner, dict[int, tuple[Tensor, Family]]()
     if written := _states_in(_written(call)):
         raise owner.refusal(call.name, "writes to", written[0].layout.nbytes)

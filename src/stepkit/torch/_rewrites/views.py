@@ -71,7 +71,7 @@ def _axes_of(item: object) -> int:
 
 
 def _as_number(item: Any) -> Any:
-    """PyTorch takes such a tensor for a number, and gives a view."""
+    """Converts an integer tensor with no axes to an int. PyTorch indexes with it as one, and gives a view."""
     return (
         int(item)
         if type(item) is Tensor and not item.ndim and item.dtype in (torch.int64, torch.int32)
@@ -112,7 +112,7 @@ def _picked_rows(call: Call, key: Any) -> Tensor:
 
 
 def _picked_columns(call: Call, rows: list[Any], columns: Any) -> Tensor:
-    """The same ones of each row. One column would be a view, so writes to it are watched for."""
+    """Picks the same columns of each row. A single column would be a view, so it is watched for writes."""
     if isinstance(columns, Tensor) and columns.ndim != 1:
         raise Undeferrable
     state, numbers = _row_numbers(call)
@@ -127,7 +127,7 @@ def _picked_columns(call: Call, rows: list[Any], columns: Any) -> Tensor:
 
 
 def _picked_elements(call: Call, items: list[Any]) -> Tensor:
-    """One of each row that is picked."""
+    """Indexes every axis with an integer tensor, which takes one element from each picked row."""
     if not all(isinstance(item, Tensor) and item.dtype is not torch.bool for item in items):
         raise Undeferrable
     (state, numbers), tensor = _row_numbers(call), call.args[0]
