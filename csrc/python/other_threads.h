@@ -9,7 +9,9 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -24,8 +26,10 @@ namespace stepkit::python {
 
 class OtherThread {
  public:
-  // `id` is the system's, and `handle` is what threading.get_ident gives.
-  OtherThread(long id, unsigned long handle) : id_(id), handle_(handle) {}
+  // `id` is the system's, and `handle` is what threading.get_ident gives. A call on the CPU's tensors may
+  // sleep until its OpenMP team has finished, so there the thread `may_have_team`.
+  OtherThread(long id, unsigned long handle, bool may_have_team)
+      : id_(id), handle_(handle), may_have_team_(may_have_team) {}
 
   // Whether the thread is in a long call that may be using one of these addresses, which are sorted.
   bool may_be_using(const std::vector<Address>& addresses) const {
@@ -45,13 +49,29 @@ class OtherThread {
     return time.tv_sec * 1'000'000'000 + time.tv_nsec;
   }
 
+  std::string first_line_of(const char* file) const {
+    std::string line;
+    std::getline(std::ifstream("/proc/self/task/" + std::to_string(id_) + "/" + file), line);
+    return line;
+  }
+
+  // For where the `syscall` file cannot be read, as under gVisor or after a change of user. In the `stat`
+  // file, the thread's state follows its name in parentheses. A thread that has ended has no file.
+  // Nothing says what a sleeping thread waits for, so it is taken to wait for its team.
+  bool may_be_running() const {
+    const std::string line = first_line_of("stat");
+    const size_t name_end = line.rfind(") ");
+    if (name_end == line.npos) return false;
+    return line[name_end + 2] == 'R' || line[name_end + 2] == 'D' || (is_waiting_for_team_ = may_have_team_);
+  }
+
   // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. Its `syscall`
   // file says "running", or gives the system call's number (-1 in a page fault), and ends with the caller's
   // address.
   bool is_running() const {
-    std::string line;
-    std::getline(std::ifstream("/proc/self/task/" + std::to_string(id_) + "/syscall"), line);
-    if (line.empty() || line == "running") return !line.empty();
+    const std::string line = first_line_of("syscall");
+    if (line.empty()) return may_be_running();
+    if (line == "running") return true;
     for (const long call : {-1, SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mprotect}) {
       if (std::stol(line) == call) return true;
     }
@@ -60,8 +80,9 @@ class OtherThread {
     return is_waiting_for_team_ = dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
   }
 
-  // Reads page by page from the stack's base, through /proc/self/mem, since the far end need not be mapped.
-  bool has_on_stack(const std::vector<Address>& addresses) const {
+  // The other thread may be writing to its stack meanwhile, which the sanitizers would report.
+  __attribute__((no_sanitize("address", "thread"))) bool has_on_stack(
+      const std::vector<Address>& addresses) const {
     constexpr size_t kMostBytes = 512 << 10;
     pthread_attr_t attributes;
     if (pthread_getattr_np(handle_, &attributes) != 0) return true;
@@ -69,21 +90,22 @@ class OtherThread {
     size_t bytes = 0;
     pthread_attr_getstack(&attributes, &lowest, &bytes);
     pthread_attr_destroy(&attributes);
-    std::ifstream memory("/proc/self/mem", std::ios::binary);
-    const auto is_wanted = [&](Address word) {
-      return std::binary_search(addresses.begin(), addresses.end(), word);
-    };
-    Address page[512];
-    for (size_t depth = sizeof page; depth <= std::min(bytes, kMostBytes); depth += sizeof page) {
-      memory.seekg(static_cast<std::streamoff>(reinterpret_cast<Address>(lowest) + bytes - depth));
-      if (!memory.read(reinterpret_cast<char*>(page), sizeof page)) return depth == sizeof page;
-      if (std::any_of(std::begin(page), std::end(page), is_wanted)) return true;
+    const auto page = static_cast<Address>(sysconf(_SC_PAGESIZE));
+    const Address base = (reinterpret_cast<Address>(lowest) + bytes) / page * page;
+    Address first = base - std::min(bytes, kMostBytes) / page * page + page;
+    // The far end of the main thread's stack need not be mapped, and msync fails for such a range.
+    while (first < base && msync(reinterpret_cast<void*>(first), base - first, MS_ASYNC) != 0) first += page;
+    for (Address at = first; at < base; at += sizeof(Address)) {
+      const Address word = *reinterpret_cast<const volatile Address*>(at);
+      if (word >= addresses.front() && std::binary_search(addresses.begin(), addresses.end(), word))
+        return true;
     }
-    return false;
+    return first == base;
   }
 
   long id_;
   pthread_t handle_;
+  bool may_have_team_;
   mutable bool is_waiting_for_team_ = false;
 };
 

@@ -168,14 +168,15 @@ class StateStorage : public Storage {
 
   using Threads = std::vector<std::pair<long, unsigned long>>;
   bool is_used_by(const Threads& threads, const py::list& aliases) const {
-    if (threads.empty()) return false;
+    if (threads.empty() || aliases.empty()) return false;
     std::vector<Address> addresses;
     for (const py::handle each : aliases) {
       for (const Address address : storages->layout.addresses_of(each)) addresses.push_back(address);
     }
     std::sort(addresses.begin(), addresses.end());
     return std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
-      return OtherThread(thread.first, thread.second).may_be_using(addresses);
+      return OtherThread(thread.first, thread.second, storages->swapper.device == kCpu)
+          .may_be_using(addresses);
     });
   }
 

@@ -8,6 +8,7 @@ import threading
 import warnings
 
 import numpy as np
+import programs
 import pytest
 import ranks
 import torch
@@ -466,6 +467,39 @@ def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
     run_steps_beside(work, done, budget, model, steps=12)
     assert len(sums) > 12
     assert (counter.unique().tolist(), set(sums)) == ([len(sums) - 1], {sums[0]})
+
+
+@pytest.mark.subprocess
+def test_another_thread_s_calls_are_found_where_the_system_hides_its_system_calls():
+    """gVisor has no such file, and a process that cannot be dumped may not read its own."""
+    programs.run("""
+        import ctypes, os, threading, torch
+        from stepkit.torch import MemoryBudget
+
+        def step():
+            with budget, torch.no_grad():
+                model(torch.ones(512))
+
+        def work():
+            while not done.is_set():
+                counter.add_(1)
+                products.append(constant.mm(wide).sum().item())
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(48)))
+        counter, constant = model.requires_grad_(False)[3].weight.zero_(), model[9].weight
+        wide, products, done = torch.ones(512, 2048), [], threading.Event()
+        budget = MemoryBudget("24MiB", model)
+        step(), step()
+        if os.getuid() == 0:
+            os.setuid(65534)
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        assert not os.access("/proc/self/syscall", os.R_OK)
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        for _ in range(12):
+            step()
+        done.set(), thread.join()
+        assert (counter.unique().tolist(), len(set(products))) == ([len(products)], 1)
+    """)
 
 
 @on_cpu
