@@ -369,3 +369,15 @@ def test_a_killed_process_leaves_no_file(tmp_path):
         child.kill()
     assert child.returncode == -signal.SIGKILL
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_use_of_a_generator_s_arrays_can_be_entered_again_but_not_nested(place):
+    arrays = filled(pool := Pool(4 * BYTES, place), 2)
+    use = pool.use(write=(array for array in arrays))
+    for _ in range(2):
+        with use as (first, second):
+            first += second
+    assert list(map(value, arrays)) == [2, 1]
+    with pytest.raises(RuntimeError, match="already running"), use, use:
+        pass
+    assert list(map(value, arrays)) == [2, 1]

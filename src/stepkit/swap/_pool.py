@@ -173,6 +173,10 @@ class _Use:
     def __enter__(self) -> tuple[Any, ...]:
         pool, backend, loans = self._pool, self._pool._backend, self._pool._loans
         with loans.lock:
+            if self in loans.open:
+                raise RuntimeError(
+                    "Pool.use: this block is already running; call use() again to nest another"
+                )
             uses = [*pool._uses("read", self._read), *pool._uses("write", self._write)]
             loans.prepare(wanted := [array._loan for array, _ in uses])
             loans.open[self] = wanted
@@ -259,6 +263,8 @@ class Pool(Swapping):
         An array, slice or tensor that is kept after the block stays valid, outside the budget. A later write
         to it either reaches the pool or raises.
         """
+        # A generator would be empty when the block is entered again.
+        read, write = (list(each) if isinstance(each, Iterator) else each for each in (read, write))
         return _Use(self, read, write)
 
     def _uses(self, argument: str, arrays: Any) -> Iterator[tuple[PoolArray, bool]]:
