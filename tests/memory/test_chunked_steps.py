@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import stepkit
 from stepkit.swap import BudgetError
 from stepkit.torch import MemoryBudget
+from stepkit.torch._budget import foresight
 
 MiB = 2**20
 WORDS, WIDTH, ROWS = 4096, 32, 512
@@ -251,6 +252,33 @@ def test_a_first_step_makes_room_before_a_large_call(on):
     with budget:
         F.cross_entropy(model(batch), batch[:, 0].long()).backward()
     assert peak() <= size
+
+
+@on_both
+def test_a_first_step_makes_room_before_a_transposed_convolution(on):
+    hidden = (m for _ in range(48) for m in (nn.Conv1d(64, 64, 1), nn.Tanh()))
+    model = nn.Sequential(*hidden, nn.ConvTranspose1d(64, 64, 12, stride=12)).to(on.name)
+    batch = torch.ones(8, 64, 512, device=on.name)
+    budget, peak = on.budget(size := on.level() + 56 * MiB), on.watch_peak()
+    with budget:
+        model(batch)
+        assert peak() <= size
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "args", "kwargs"),
+    [
+        ("conv2d", [(2, 4, 16, 16), (6, 4, 1, 1)], (None, 2), {}),
+        ("conv2d", [(4, 16, 16), (6, 2, 1, 1)], (), {"stride": (2, 1), "groups": 2}),
+        ("conv3d", [(2, 4, 8, 8, 8), (6, 4, 1, 1, 1)], (), {"stride": [2]}),
+        ("conv_transpose1d", [(2, 4, 16), (4, 3, 4)], (), {"stride": 4}),
+        ("conv_transpose2d", [(2, 4, 8, 8), (4, 3, 2, 2)], (None, (2, 2), 0, 0, 2), {}),
+    ],
+)
+def test_the_size_of_a_convolution_s_result_is_foreseen(name, shapes, args, kwargs):
+    args = *map(torch.ones, shapes), *args
+    copies = 3 if "transpose" in name else 2
+    assert foresight.bytes_for(name, args, kwargs) == copies * getattr(F, name)(*args, **kwargs).nbytes
 
 
 @pytest.mark.parametrize(

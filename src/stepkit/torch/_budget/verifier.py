@@ -183,8 +183,11 @@ class ReplayVerifier:
         self._swapper.pause(False)
         try:
             # Cap the estimate: the ops' other bytes may be earlier calls', or products not yet saved.
-            temporaries = min(self._swapper.temporaries_since(first_op), max(sizes, default=0))
-            has_room = self._swapper.make_room(size + temporaries)
+            # A call without room is never replayed, so the lower cap decides.
+            measured, largest = self._swapper.temporaries_since(first_op), max(sizes, default=0)
+            has_room = any(
+                self._swapper.make_room(size + min(measured, cap)) for cap in (2 * largest, largest)
+            )
             found = self._try_out(recipe, self._candidate) if has_room else None
         finally:
             kind, self._candidate = self._candidate.kind, None

@@ -14,25 +14,25 @@ from .modes import is_pytorchs_own
 
 class Role(NamedTuple):
     is_ignored: bool = False
-    """It makes nothing that a replay could, and writes nothing."""
+    """The call makes nothing that a replay could make, and writes nothing."""
     escapes: bool = False
-    """Its tensors may be written, now or later, where no version counter sees it."""
+    """The call's tensors may be written, now or later, where no version counter sees it."""
     is_in_place: bool = False
     is_random: bool = False
     has_statistics: bool = False
     can_replay: bool = False
     drops_arguments: bool = False
-    """PyTorch leaves some of its arguments out when it calls a mode."""
+    """PyTorch leaves some of the call's arguments out when it calls a mode."""
     is_convolution: bool = False
     is_product: bool = False
-    """Its result may be far larger than its arguments."""
+    """The call is a matrix product, a convolution or attention, whose result may be very large."""
     is_attention: bool = False
     leaves_unwritten: bool = False
-    """Its result may have bytes that it did not write. See unwritten.py."""
+    """The result may have bytes that the call did not write. See unwritten.py."""
     is_last_resort: bool = False
-    """While last resorts are logged, it is not ignored, and can be replayed. See engine/call_log.h."""
+    """While last resorts are logged, the call is logged too, and can be replayed. See engine/call_log.h."""
     is_library_layer: bool = False
-    """Another library's operator that is known to have no effects. It is logged inside a Function too."""
+    """Another library's operator that is known to have no effects. It is logged in a Function too."""
     makes_alias: bool = False
     """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does.
     A weight does not escape by that alone. An activation does, since native kernels often get its alias.
@@ -59,7 +59,9 @@ _RANDOM = re.compile(
 )
 _STATISTICS = re.compile(r"\w*(batch|instance)_norm\w*")
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|\w*convolution\w*")
-_PRODUCT = re.compile(r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv[123]d|scaled_dot_product_attention")
+_PRODUCT = re.compile(
+    r"linear|(__)?matmul(__)?|(add|b|baddb)?mm|conv(_transpose)?[123]d|scaled_dot_product_attention"
+)
 # Operations that write in an order that varies, or save a tensor that they write only in part or later.
 _UNREPEATABLE = re.compile(r"index_put_?|put_?|embedding_bag|ctc_loss|lstm|gru|rnn_\w+|rrelu\w*")
 _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cumsum_?|bincount|histc")
