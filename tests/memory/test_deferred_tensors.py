@@ -172,6 +172,27 @@ def teacher_in_inference_mode(layer, x):
     return layer.weight.grad
 
 
+def tensors_like_its_views(layer, x):
+    y = layer(x)
+    views = y, y.transpose(0, 1), y.transpose(0, 1)[:, 1:, ::2], y.mT, y[:, :1].expand(4, 3, 64)
+    return [(made.stride(), made) for made in map(torch.randn_like, views)]
+
+
+def given_by_keyword(layer, x):
+    y = layer(x)
+    return [
+        torch.zeros_like(input=y),
+        torch.flatten(input=y, end_dim=1).sum(-1),
+        torch.sum(input=y, dim=-1),
+        torch.add(other=1, input=y).sum(-1),
+    ]
+
+
+def write_to_a_keyword(layer, x):
+    torch.relu_(input=(y := layer(x).detach()))
+    return y.sum(-1)
+
+
 def new_data(layer, x):
     layer.weight.data = layer.weight.data * 2
 
@@ -212,6 +233,7 @@ PROGRAMS = {
             write_through_numpy,
             write_through_a_column,
             write_through_a_tensor_index,
+            write_to_a_keyword,
         )
     },
     **{
@@ -228,6 +250,8 @@ PROGRAMS = {
             sequence_first,
             indexing,
             teacher_in_inference_mode,
+            tensors_like_its_views,
+            given_by_keyword,
         )
     },
 }

@@ -104,7 +104,8 @@ class Group:
 
     def take_in(self, other: "Group") -> None:
         if other is not self:
-            self.layers |= other.layers
+            for kind, rows in other.layers.items():
+                self.layers[kind] = max(rows, self.layers.get(kind, 0))
             self.calls += other.calls
             self.has_float16 |= other.has_float16
             self.note_need(*other.need)

@@ -119,7 +119,14 @@ def _needs_no_values(function: Any, name: str, args: tuple[Any, ...], kwargs: di
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+    """A small tensor of the same shape and type. Its strides are in the same order, as `*_like` keeps that."""
+    ranks = sorted({0, *tensor.stride()})
+    strides = [ranks.index(stride) for stride in tensor.stride()]
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+
+def _first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get("input")
 
 
 def _answer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,8 +136,9 @@ def _answer(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     with private.without_modes():
         if _needs_no_values(function, name, args, kwargs):
             return function(*args, **kwargs)
-        if _MAKERS.fullmatch(name) and len(states) == 1 and state_of(args[0]):
-            return function(_stand_in(args[0]), *args[1:], **kwargs)
+        if _MAKERS.fullmatch(name) and len(states) == 1 and state_of(first := _first_argument(args, kwargs)):
+            options = {key: each for key, each in kwargs.items() if each is not first}
+            return function(_stand_in(first), *args[1:], **options)
         if name in (*views.LIKE_ANOTHER, "type_as", "to") and len(args) == 2 and not state_of(args[0]):
             return function(args[0], _stand_in(args[1]))
         has_rule = is_pytorchs_own(function) or function.__name__ == "__get__"
@@ -158,7 +166,8 @@ def _in_a_committed_group(call: Call) -> Any:
 def _written(call: Call) -> list[Any]:
     """The arguments that the call writes to, going by its name and options."""
     writes = roles.is_in_place(call.name) or call.name.endswith("=") or call.kwargs.get("inplace")
-    return list(private.leaves_of([call.args[:1] if writes else (), call.kwargs.get("out")]))
+    target = _first_argument(call.args, call.kwargs) if writes else None
+    return list(private.leaves_of([target, call.kwargs.get("out")]))
 
 
 def _by_rule(call: Call) -> Any:
@@ -166,9 +175,7 @@ def _by_rule(call: Call) -> Any:
         if rule := rules.rule_for(call):
             return rule(call)
         raise Undeferrable
-    tensor, function = call.args[0], call.function
-    if not (state := state_of(tensor)):
-        raise Undeferrable
+    state, tensor, function = call.first_state(), call.args[0], call.function
     (group := state.group.leader()).expect_typical_use()  # a write cannot be postponed
     if call.owner.settle(group, is_cheap=False):
         raise Undeferrable

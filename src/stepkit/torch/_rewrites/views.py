@@ -22,8 +22,8 @@ VIEWS = *LIKE_ANOTHER, *_OTHERS.split()
 
 
 def view(call: Call) -> Any:
-    tensor, *others = call.args
-    own, state = call.first_state(), call.take(tensor, call.first_state())
+    own, (tensor, *others) = call.first_state(), call.args
+    state = call.take(tensor, own)
     others = [private.meta_like(each) for each in others] if call.name in LIKE_ANOTHER else others
     if (
         any(isinstance(each, torch.dtype | Tensor) for each in (*call.args[1:], *call.kwargs.values()))
