@@ -157,3 +157,14 @@ def test_a_damaged_state_changes_nothing(damage):
     with pytest.raises((TypeError, ValueError), match=r"EMA\.load_state_dict: the state"):
         ema.load_state_dict(through_a_file(EMA(layers(3, 4)).state_dict()) | damage)
     assert averaged(ema) == [1, 2]
+
+
+def test_a_model_that_overrides_named_parameters_can_load_while_the_averages_are_applied():
+    class Overriding(nn.Sequential):
+        def named_parameters(self, prefix="", recurse=True):
+            return super().named_parameters(prefix, recurse)
+
+    model = Overriding(*layers(1.0))
+    with EMA(model, 0.5).applied():
+        model.load_state_dict(layers(3.0).state_dict())
+    assert model[0].weight.item() == 3

@@ -131,7 +131,7 @@ class MemoryAccounting:
         """Accounts for a module's tensors and names its layers. A single model's layers are named as by
         `named_modules`; other names begin with the name of a class.
         """
-        parameters = dict(module.named_parameters())
+        parameters = dict(nn.Module.named_parameters(module))
         self._see_parameters(parameters.values())
         self._see((each for part in all_modules(module) for each in extras_of(part)), _Kind.WEIGHTS)
         self._see(all_buffers(module), None)

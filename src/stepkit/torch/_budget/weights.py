@@ -39,7 +39,7 @@ def take_model_from_cpu(state: State, model: nn.Module) -> None:
     state.take_from_cpu([p.grad for p in parameters], _core.Kind.GRADIENTS)
     state.adopt_gradients(parameters)
     for module in all_modules(model):
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+        for name, buffer in nn.Module.named_buffers(module, recurse=False, remove_duplicate=False):
             setattr(module, name, buffer.to(device))
     for parameter in parameters:
         for tensor in (parameter, parameter.grad):

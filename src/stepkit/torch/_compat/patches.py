@@ -299,7 +299,8 @@ def _announcing_load(_: None, found: Any) -> Any:
             listener(module)
         result = found(module, *args, **kwargs)
         missing = set(getattr(result, "missing_keys", ()))
-        loaded = {id(p) for name, p in module.named_parameters(remove_duplicate=False) if name not in missing}
+        named = torch.nn.Module.named_parameters(module, remove_duplicate=False)  # it may be overridden
+        loaded = {id(p) for name, p in named if name not in missing}
         for note in list(after_load):
             note(loaded)
         return result
