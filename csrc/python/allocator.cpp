@@ -29,8 +29,7 @@ void bind_allocator(py::module_& module) {
       .def(py::init())
       .def("enter", &Ledger::enter, "object"_a, "bytes"_a, "account"_a)
       .def("has", &Ledger::has, "object"_a)
-      .def("total", py::overload_cast<int64_t>(&Ledger::total, py::const_), "account"_a)
-      .def("take_peaks", &Ledger::take_peaks);
+      .def("total", py::overload_cast<int64_t>(&Ledger::total, py::const_), "account"_a);
 }
 
 }  // namespace stepkit::python

@@ -33,10 +33,6 @@ class Ledger {
   int64_t total(int64_t account) const { return totals_.count(account) ? totals_.at(account) : 0; }
   int64_t total() const { return total_; }
   const std::unordered_map<int64_t, int64_t>& totals() const { return totals_; }
-  // The highest total of each account that has grown since the last call.
-  std::unordered_map<int64_t, int64_t> take_peaks() { return std::exchange(peaks_, {}); }
-
-  bool keeps_peaks = true;
 
  private:
   struct Entry {
@@ -46,15 +42,13 @@ class Ledger {
 
   void add(int64_t account, int64_t change) {
     total_ += change;
-    const int64_t total = totals_[account] += change;
-    if (change > 0 && keeps_peaks) peaks_[account] = std::max(peaks_[account], total);
-    if (total == 0) totals_.erase(account);
+    if ((totals_[account] += change) == 0) totals_.erase(account);
     if (on_change_) on_change_(change);
   }
 
   std::function<void(int64_t)> on_change_;
   std::unordered_map<PyObject*, Entry> entries_;
-  std::unordered_map<int64_t, int64_t> totals_, peaks_;
+  std::unordered_map<int64_t, int64_t> totals_;
   int64_t total_ = 0;
 };
 

@@ -79,8 +79,6 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   // The handles of all buffers, oldest first, without those that are about to be removed.
   std::vector<HandleRef> handles() const;
   Slot* find_slot(budget::Id id) const { return slots_.count(id) ? slots_.at(id).get() : nullptr; }
-  // Drops the cached usage, for a front end that changes the device's memory within a call of the engine.
-  void forget_usage() { usage_.reset(); }
   // Handles die on any thread, and in the garbage collector in the middle of a call, so this may only queue.
   void remove(budget::Id id);
   // Whether the current stream differs from the one that allocated the buffer.

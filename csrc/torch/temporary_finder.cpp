@@ -22,7 +22,6 @@ TemporaryFinder::TemporaryFinder(std::shared_ptr<Storages> storages, const py::o
       describe_tensor_(parts.attr("describe_tensor")),
       describe_node_(parts.attr("describe_node")),
       watch_(storages_->counts_cpu ? std::make_unique<memory::TensorWatch>() : nullptr) {
-  results_.keeps_peaks = false;
   swapper_->find_temporaries = [this](Bytes start, Bytes peak) { return close_op(start, peak); };
 }
 

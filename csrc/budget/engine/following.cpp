@@ -24,7 +24,7 @@ void Engine::record_request(uint64_t details) {
 
 void Engine::end_request() {
   std::vector<Move> moves = store_.take_moves();
-  if (!recording_ || recording_->requests.empty() || is_following()) return;
+  if (!recording_ || !recording_->complete || recording_->requests.empty() || is_following()) return;
   Recording::Request& request = recording_->requests.back();
   for (const Move& move : moves) request.moves.push_back({move.kind, recording_->place_of(move.buffer)});
   request.spare_limit = spare_limit_;

@@ -229,7 +229,8 @@ class State(_core.State):
         self.swapper, self.memory, self.budget = swapper, memory, budget
         self._other_after_collection = 0
 
-    def _other_bytes(self) -> int:
+    def other_bytes(self) -> int:
+        """The memory in use outside the engine's buffers; 0 where only those are counted."""
         return self.memory.usage()[0] - self.swapper.resident_bytes() if self.memory.usage else 0
 
     def collect_garbage(self) -> None:
@@ -237,9 +238,9 @@ class State(_core.State):
 
         That is slow, so it is done only when the memory that the engine cannot move has grown.
         """
-        if self._other_bytes() > self._other_after_collection + self.budget // _PARTS_FOR_GARBAGE:
+        if self.other_bytes() > self._other_after_collection + self.budget // _PARTS_FOR_GARBAGE:
             gc.collect()
-            self._other_after_collection = self._other_bytes()
+            self._other_after_collection = self.other_bytes()
 
     def is_unmovable(self, tensor: Tensor) -> bool:
         """Whether a tensor that the program refers to has memory that the engine cannot evict."""

@@ -124,6 +124,7 @@ class ScriptBudget(Budget):
     def leave_alone(self) -> None:
         """Stops following the script. A step that is running is not ended."""
         before_new_budget.clear()
+        patches.before_swap.clear()
         self._script_events.cancel()
         if self._cpu_loading:
             self._cpu_loading.close()
@@ -237,8 +238,7 @@ class ScriptBudget(Budget):
         return has_grown and self._searches < MAX_SEARCHES
 
     def _count_unknown(self) -> int:
-        state = self._state
-        return state.memory.usage()[0] - state.swapper.resident_bytes() if state and state.memory.usage else 0
+        return self._state.other_bytes() if self._state else 0
 
     def enter_module(self, module: nn.Module) -> bool:
         """Returns whether this is the call of a model."""
