@@ -193,6 +193,67 @@ def write_to_a_keyword(layer, x):
     return y.sum(-1)
 
 
+def copied_by_a_cast(layer, x):
+    (y := layer(x)).to(x, copy=True).mul_(2)
+    return y.sum(-1)
+
+
+def write_to_a_slice_s_bound(layer, x):
+    part = layer(x)[(bound := torch.tensor(1)) :]
+    bound += 1
+    return part.sum(-1)
+
+
+def dropout_in_memory_order(layer, x):
+    y = layer(x)
+    views = y.transpose(0, 1), y.permute(1, 2, 0), y.mT.softmax(1) * 2, y.transpose(0, 1).softmax(-1)
+    return [(made.stride(), made) for made in map(F.dropout, views)]
+
+
+def flat_views_of_picked_columns(layer, x):
+    y = layer(x).mT
+    return y.topk(3, 1)[1].view(-1), y.gather(1, torch.ones(4, 2, 10).long()).view(-1)
+
+
+def write_through_contiguous(layer, x):
+    (y := layer(x).detach().mT.cumsum(1)).contiguous().mul_(2)
+    return y.sum(1)
+
+
+def columns_in_tuples(layer, x):
+    (y := layer(x))[..., (1, 2)] = 0
+    y[..., ()] = 1
+    return y.sum(-1)
+
+
+def write_under_a_mask(layer, x):
+    (y := layer(x))[..., torch.eye(10, 64).bool()] = 0
+    return y.sum(-1)
+
+
+def targets_in_bytes(layer, x):
+    """In a byte, the default `ignore_index` of -100 is 156."""
+    return F.cross_entropy(nn.Linear(8, 200).double()(x).flatten(0, 1), torch.arange(140, 180).byte())
+
+
+class Stopping(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.round().clone())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def gradient_of(scores):
+    def program(layer, x):
+        loss_of(scores(layer(x))).backward()
+        return layer.weight.grad
+
+    return program
+
+
 def new_data(layer, x):
     layer.weight.data = layer.weight.data * 2
 
@@ -223,6 +284,11 @@ PROGRAMS = {
     "a hook that only watches": (hooked(lambda gradient: None), False),
     "a hook that scales": (hooked(lambda gradient: gradient * 2), True),
     "a hook that replaces": (hooked(lambda gradient: torch.ones(4, 10, 64).double()), True),
+    "a hook that doubles": (hooked(lambda gradient: gradient + gradient), True),
+    "a hook that adds a number": (hooked(lambda gradient: gradient + torch.tensor(0.1)), False),
+    "several paths": (gradient_of(lambda y: y * y + (2 * y).sin() - y.detach()), False),
+    "a path that is stopped": (gradient_of(lambda y: Stopping.apply(y) + y), True),
+    "a straight-through estimator": (gradient_of(StraightThrough.apply), True),
     **{
         each.__name__: (each, True)
         for each in (
@@ -234,6 +300,8 @@ PROGRAMS = {
             write_through_a_column,
             write_through_a_tensor_index,
             write_to_a_keyword,
+            write_through_contiguous,
+            write_under_a_mask,
         )
     },
     **{
@@ -252,6 +320,12 @@ PROGRAMS = {
             teacher_in_inference_mode,
             tensors_like_its_views,
             given_by_keyword,
+            copied_by_a_cast,
+            write_to_a_slice_s_bound,
+            dropout_in_memory_order,
+            flat_views_of_picked_columns,
+            columns_in_tuples,
+            targets_in_bytes,
         )
     },
 }
@@ -280,18 +354,20 @@ def test_as_the_whole_tensor_or_refused(monkeypatch, name, runs_whole):
             assert_same(program(*layer_and_input()), expected, 0 if runs_whole else 1e-12)
 
 
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
 @pytest.mark.parametrize("uses", [1, 2])
-def test_one_that_is_read_after_autocast_has_the_plain_bits_in_every_step(monkeypatch, uses):
+def test_one_that_is_read_after_autocast_has_the_plain_bits_in_every_step(monkeypatch, uses, kind):
     def weights(block):
         layer, x = (each.float() for each in layer_and_input())
-        optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+        trained = [kind(each.detach()) for each in layer.parameters()]
+        optimizer = torch.optim.SGD(trained, lr=1)
         for _ in range(3):
             with block:
                 with torch.autocast("cpu"):
-                    results = [layer(x.detach() + use) for use in range(uses)]
+                    results = [F.linear(x.detach() + use, *trained) for use in range(uses)]
                 sum(map(loss_of, results)).backward()
             optimizer.step()
-        return layer.weight, layer.bias
+        return trained
 
     with deferring(monkeypatch, runs_whole=True) as budget:
         assert_same(weights(budget), weights(contextlib.nullcontext()), 0)

@@ -227,7 +227,9 @@ class Chunker:
         shards the linear layer by itself, since it then frees them before the loss reads the layer's result.
         """
         if not isinstance(operand if (base := private.base_of(operand)) is None else base, nn.Parameter):
-            return operand.nbytes <= self.policy.budget // 16
+            # All uses of a trained leaf share autocast's cast of it, and a copy would get its own.
+            is_cached = operand.is_leaf and operand.requires_grad and private.is_autocast_on()
+            return operand.nbytes <= self.policy.budget // 16 and not is_cached
         module, fsdp = self._step.running_module(), sys.modules.get("torch.distributed.fsdp")
         return fsdp is not None and isinstance(module, fsdp.FSDPModule) and isinstance(module, nn.Linear)
 

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -148,6 +149,10 @@ class Call:
             self.owner, formula, lead, rows, min(rows, torch.Size(lead).numel()) * row_bytes, **shape
         )
 
+    def _paths(self) -> Counter[Slot]:
+        below = (state.paths for tensor, state in self._deferred.values() if tensor.requires_grad)
+        return sum(below, Counter(list(self._own)))
+
     def _through_node(self, job: nodes.Job, make: Callable[[set[Slot]], Any]) -> list[Tensor]:
         inputs = [*self._own.values(), *(tensor for tensor, _ in self._deferred.values())]
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in inputs)):
@@ -156,7 +161,7 @@ class Call:
             if source.tensor.is_inference():  # which cannot be saved
                 source.keep_copy()
         trained = {slot for slot, source in self.sources.items() if source.requires_grad}
-        operands = nodes.Operands(self._operands(), list(self._own), trained)
+        operands = nodes.Operands(self._operands(), list(self._own), trained, self._paths())
         return list(nodes.Node.apply(job, operands, make, *inputs))  # type: ignore[no-untyped-call]
 
     def defer(
@@ -224,7 +229,8 @@ class Call:
                 return [self.owner.new_tensor(state)], {}
 
             tensor = make(None)[0][0] if is_detached else self._through_node(job, make)[0]
-            state.node_number = private.node_number(tensor.grad_fn) if tensor.grad_fn else None
+            if tensor.grad_fn:
+                state.node_number, state.paths = private.node_number(tensor.grad_fn), self._paths()
             postponed.results.append(weakref.ref(tensor))
             results.append(tensor)
         if not group.is_committed:

@@ -7,6 +7,7 @@ run's bits. Any other group is *committed*: every later call that reads it runs 
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -175,6 +176,10 @@ class State:
     group: Group
     family: Family
     call: Postponed | None = None
+    # By operand: how many paths lead to its node from the tensor's, in autograd's graph.
+    paths: Counter[Slot] = field(default_factory=Counter)
+    # PyTorch would make it contiguous, which `layout` cannot be unless the columns are last.
+    is_contiguous_when_whole: bool = False
     node_number: int | None = None  # of the tensor's `grad_fn` when it was made
     copied: "State | None" = None  # if the tensor is a detached copy, the original's state
     ordinary: Tensor | None = None  # the ordinary tensor that it has become, if any

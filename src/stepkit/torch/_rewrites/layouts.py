@@ -39,6 +39,22 @@ def broadcast(formula: Formula, own: tuple[int, ...], lead: tuple[int, ...], dev
     return Picked(formula, torch.arange(count, device=device).view(own).expand(lead).flatten())
 
 
+def in_memory_order(
+    formula: Formula, lead: tuple[int, ...], axis: int, like: Tensor | None, device: torch.device
+) -> tuple[Formula, list[int]]:
+    """Puts the rows in the order that `like` has them in memory. Also returns the order of `lead`'s axes."""
+    order = list(range(len(lead)))
+    if like is not None:
+        strides = list(like.stride())
+        del strides[axis]
+        if all(stride for size, stride in zip(lead, strides, strict=True) if size > 1):
+            order.sort(key=lambda each: -strides[each])
+    if not torch.empty(lead, device="meta").permute(order).is_contiguous():
+        numbers = torch.arange(torch.Size(lead).numel(), device=device).view(lead)
+        formula = Picked(formula, numbers.permute(order).flatten())
+    return formula, order
+
+
 def laid_out(
     formula: Formula,
     shape: tuple[int, ...],
@@ -48,14 +64,6 @@ def laid_out(
     device: torch.device,
 ) -> tuple[Formula, Tensor]:
     """Returns a new tensor's base and layout. Columns are last in `shape`, and at `axis` in the layout."""
-    order = list(range(len(shape) - 1))
-    if like is not None:
-        strides = list(like.stride())
-        del strides[axis]
-        if all(stride for size, stride in zip(shape, strides, strict=False) if size > 1):
-            order.sort(key=lambda each: -strides[each])
+    formula, order = in_memory_order(formula, shape[:-1], axis, like, device)
     layout = torch.empty_permuted(shape, [*order, len(order)], dtype=dtype, device="meta")
-    if not layout.is_contiguous():
-        numbers = torch.arange(layout.shape[:-1].numel(), device=device).view(shape[:-1])
-        formula = Picked(formula, numbers.permute(order).flatten())
     return formula, layout.movedim(-1, axis)

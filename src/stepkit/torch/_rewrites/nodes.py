@@ -7,7 +7,8 @@ and `autograd.grad` see each operand's gradient once, at its usual place in the 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,18 +48,28 @@ class Operands(NamedTuple):
     tensors: dict[Slot, Tensor]  # all that a formula reads
     own: list[Slot]  # the operands that the formula's last call added
     trained: set[Slot]
+    paths: Counter[Slot]  # as in deferred.State
+
+
+@dataclass(frozen=True, eq=False)
+class Sender:
+    """One run of a node that has put gradients in slots. They are right only if its receipt arrives once by
+    each of these `paths`, and so no hook or Function on the way has dropped, doubled or redirected it.
+    """
+
+    paths: Counter[Slot]
 
 
 class Receipt(Tensor):
     """Stands for a deferred tensor's gradient. `dense` is the part that came as an ordinary tensor."""
 
-    senders: frozenset[object]
+    senders: Counter[Sender]  # with the number of paths by which each has come so far
     dense: Tensor | None
     owner: Owner
     __torch_function__ = private.no_torch_function
 
     @staticmethod
-    def like(model: Tensor, device: torch.device, owner: Owner, senders: frozenset[object]) -> "Receipt":
+    def like(model: Tensor, device: torch.device, owner: Owner, senders: Counter[Sender]) -> "Receipt":
         receipt: Receipt = private.wrapper_like(Receipt, model, device)
         receipt.senders, receipt.dense, receipt.owner = senders, None, owner
         return receipt
@@ -75,15 +86,17 @@ class Receipt(Tensor):
                 else f"{function}, in backward,"
             )
             raise first.owner.refusal(reader, "reads the gradient of", first.nbytes)
-        total = Receipt.like(
-            first, first.device, first.owner, frozenset().union(*(r.senders for r in receipts))
-        )
+        total = Receipt.like(first, first.device, first.owner, _senders_of(receipts))
         dense = [part for each in args if (part := getattr(each, "dense", each)) is not None]
-        total.dense = sum(dense[1:], dense[0]) if dense else None
+        total.dense = sum(dense[1:], dense[0]).expand(first.shape) if dense else None
         return total
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         raise self.owner.refusal("repr", "reads the gradient of", self.nbytes)
+
+
+def _senders_of(gradients: Iterable[Tensor | None]) -> Counter[Sender]:
+    return sum((each.senders for each in gradients if isinstance(each, Receipt)), Counter[Sender]())
 
 
 @contextlib.contextmanager
@@ -185,7 +198,7 @@ class Node(torch.autograd.Function):
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.job, ctx.own, ctx.slots = job, operands.own, list(operands.tensors)
+        ctx.job, ctx.own, ctx.slots, ctx.paths = job, operands.own, list(operands.tensors), operands.paths
         ctx.wanted = slots_with_gradients(job.formula) & operands.trained
         ctx.inputs = [(private.meta_like(each), each.device) for each in inputs]
         results, sums = make(ctx.wanted)
@@ -198,18 +211,19 @@ class Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        senders = frozenset().union(*(each.senders for each in given if isinstance(each, Receipt)))
+        senders = _senders_of(given)
         dense = [each.dense if isinstance(each, Receipt) else each for each in given]
         # Unpacking may run a checkpoint again, whose calls the program's modes have to see.
         saved = ctx.saved_tensors if any(each is not None for each in dense) else None
         with private.without_modes():
-            senders |= {_send(ctx, saved, dense)} if saved else set()
+            if saved:
+                senders[_send(ctx, saved, dense)] = 1
             return None, None, None, *_hand_down(ctx, senders)
 
 
-def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> object:
-    """Puts the gradients of all operands below the node in their slots. Returns a token for this sender."""
-    job, sender = ctx.job, object()
+def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> Sender:
+    """Puts the gradients of all operands below the node in their slots."""
+    job, sender = ctx.job, Sender(ctx.paths)
     for slot in ctx.wanted:
         if slot.backward_pass != private.graph_task_id():
             slot.gradient, slot.senders, slot.backward_pass = None, set(), private.graph_task_id()
@@ -230,7 +244,7 @@ def _send(ctx: Any, saved: tuple[Tensor, ...], given: list[Tensor | None]) -> ob
     return sender
 
 
-def _hand_down(ctx: Any, senders: frozenset[object]) -> Iterator[Tensor | None]:
+def _hand_down(ctx: Any, senders: Counter[Sender]) -> Iterator[Tensor | None]:
     owner = ctx.job.owner
     for place, (model, device) in enumerate(ctx.inputs):
         if place >= len(ctx.own):
@@ -242,15 +256,11 @@ def _hand_down(ctx: Any, senders: frozenset[object]) -> Iterator[Tensor | None]:
             continue
         slot = ctx.own[place]
         gradient, slot.gradient = slot.gradient, None
-        if (
-            gradient is None
-            or slot.backward_pass != private.graph_task_id()
-            or senders.isdisjoint(slot.senders)
-        ):
-            yield None
-        elif slot.senders <= senders:
-            yield gradient.to(model.dtype)
-        else:
+        is_current = slot.backward_pass == private.graph_task_id() and not slot.senders.isdisjoint(senders)
+        is_incomplete = is_current and gradient is not None and not slot.senders.issubset(senders)
+        is_miscounted = any(count != sender.paths[slot] for sender, count in senders.items())
+        if is_incomplete or (is_miscounted and ctx.needs_input_grad[3 + place]):
             raise owner.refusal(
                 "a hook or a Function, in backward,", "replaces the gradient of", model.nbytes
             )
+        yield gradient.to(model.dtype) if is_current and gradient is not None else None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import private
 from .calls import Call, Undeferrable
-from .deferred import state_of
+from .deferred import STATE, state_of
 from .formulas import Applied, Formula, Slot
 
 _CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"
@@ -123,9 +123,10 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
     name, tensors = call.operation, call.tensors
     if name in _CASTS_AND_COPIES and (len(tensors) > 1 or "memory_format" in call.kwargs):
         is_like_another = name in ("to", "type_as") and len(call.args) == len(tensors) == 2
-        if not (is_like_another and state_of(tensors[0]) and tensors[1].device == call.device):
+        is_cast = is_like_another and "memory_format" not in call.kwargs and tensors[1].device == call.device
+        if not (is_cast and state_of(tensors[0])):
             raise Undeferrable
-        function, tensors = functools.partial(Tensor.to, dtype=tensors[1].dtype), tensors[:1]
+        function, tensors = functools.partial(Tensor.to, dtype=tensors[1].dtype, **call.kwargs), tensors[:1]
     else:
         function = with_tensors(function or call.function, call.args, call.kwargs)
     formula, lead, sample, axis = pointwise_formula(call, function, tensors)
@@ -138,6 +139,8 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
     size = torch.Size(lead).numel() * sample.shape[-1]
     like = next((each for each in tensors if (each.ndim, each.numel()) == (len(lead) + 1, size)), None)
     result = call.defer(formula, lead, sample, axis, None if name == "contiguous" else like)
+    if like is not None and (state := state_of(like)):
+        vars(result)[STATE].is_contiguous_when_whole = state.is_contiguous_when_whole
     if name == "clone":
         note_copy(result, tensors[0])
     return result

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._compat import private
 from .calls import Call, Undeferrable
-from .deferred import State, state_of
+from .deferred import STATE, State, state_of
 from .formulas import Applied, Formula
 from .pointwise import by_rows, pointwise_formula, with_tensors
 
@@ -64,13 +64,16 @@ def along_an_axis(call: Call) -> Any:
     if sample is None:
         raise Undeferrable
     if isinstance(sample, Tensor) and sample.shape == (1, state.width):
-        return call.defer(formula, state.lead, sample, state.axis)
+        result = call.defer(formula, state.lead, sample, state.axis)
+        vars(result)[STATE].is_contiguous_when_whole = True
+        return result
     if name == "logsumexp" and sample.requires_grad:
         # Its backward holds four copies of the scores, and their other uses add one more gradient.
         assert call.group
         call.group.note_need(0, 5 * tensor.nbytes)
     has_columns = private.leaves_of(sample)[0].ndim == 2
     results = call.compute(formula, state.lead, state.axis if has_columns else -1)
+    results = results if name == "sort" else [each.contiguous() for each in results]
     return results[0] if isinstance(sample, Tensor) else type(sample)(results)
 
 
@@ -112,7 +115,7 @@ def pointwise_loss(call: Call) -> Tensor:
     formula, lead, sample, axis = pointwise_formula(call, function, tensors)
     assert sample is not None
     if reduction == "none":
-        return call.defer(formula, lead, sample, axis)
+        return call.defer(formula, lead, sample, axis, first)
     count = {"sum": 1, "mean": first.numel(), "batchmean": len(first)}[reduction]
     return _total(call, formula, lead).div(count).to(sample.dtype)
 
@@ -140,12 +143,13 @@ def class_loss(call: Call) -> Tensor:
         return call.compute(formula, state.lead)[0]
     total = _total(call, formula, state.lead)
     if reduction == "mean" and has_indices:
-        counts = target != given["ignore_index"]
+        counts = target.long() != given["ignore_index"]
         count = (counts if weight is None else weight[(target * counts).long()] * counts).sum(
             dtype=torch.float64
         )
         # With every target ignored, PyTorch gives NaN, and gradients of zero.
-        total = total / count.where(count != 0, 1) + torch.zeros_like(total).where(count != 0, torch.nan)
+        has_targets = counts.any()
+        total = total / count.where(has_targets, 1) + torch.zeros_like(total).where(has_targets, torch.nan)
     elif reduction == "mean":
         total = total / torch.Size(state.lead).numel()
     return total.to(sample.dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._compat import private, roles
 from .._compat.modes import is_pytorchs_own, keep_from_compiler
-from . import pointwise, rules, views
+from . import layouts, pointwise, rules, views
 from .calls import Call, Undeferrable
 from .deferred import (
     STATE,
@@ -209,10 +209,11 @@ def _with_columns_set(call: Call, state: State) -> Tensor:
         or isinstance(number, Tensor)
         or state_of(columns)
         or columns is None
+        or (getattr(columns, "ndim", 1) > 1 and torch.as_tensor(columns).dtype in (torch.bool, torch.uint8))
     ):
         raise Undeferrable
     mask = torch.zeros(state.width, dtype=torch.bool, device=call.device)
-    mask[columns] = True
+    mask[..., columns] = True
     return pointwise.pointwise(Call(call.owner, Tensor.masked_fill, (tensor, mask, number), {}))
 
 
@@ -220,7 +221,7 @@ def _values_of(name: str, value: Any) -> Any:
     """For a deferred tensor, an ordinary one with its values and its place in the graph."""
     if not (state := state_of(value)):
         return value
-    owner = state.group.owner
+    owner, is_contiguous_when_whole = state.group.owner, state.is_contiguous_when_whole
     state.require_readable(name)
     owner.require_room(name, state.layout.nbytes)
     is_foreign = has_foreign_history(value, state) and not state.copied
@@ -231,8 +232,13 @@ def _values_of(name: str, value: Any) -> Any:
     ):
         state = call.take(value, state, at_any_cost=True)
         state.group.leader().commit()
-        (copy,) = call.compute(state.formula, state.lead, state.axis)
-    if value.is_contiguous() or name == "view":
+        # A random call draws its numbers in memory order, so the copy keeps the tensor's.
+        formula, order = layouts.in_memory_order(state.formula, state.lead, state.axis, value, call.device)
+        (copy,) = call.compute(formula, tuple(state.lead[each] for each in order))
+    places = [each + (each >= value.ndim + state.axis) for each in order]
+    if (places := [*places, value.ndim + state.axis]) != sorted(places):
+        copy = copy.movedim(tuple(range(value.ndim)), places)
+    if value.is_contiguous() or name == "view" or is_contiguous_when_whole:
         copy = copy.contiguous()
     return WithHistoryOf.apply(value, [copy]) if is_foreign else copy  # type: ignore[no-untyped-call]
 

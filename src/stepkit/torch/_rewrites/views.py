@@ -1,5 +1,6 @@
 """Views of a deferred tensor, and indexing it."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +73,9 @@ def _axes_of(item: object) -> int:
 
 def _as_number(item: Any) -> Any:
     """Converts an integer tensor with no axes to an int. PyTorch indexes with it as one, and gives a view."""
+    if isinstance(item, slice):  # the program may write to a bound before a postponed call reads it
+        parts = item.start, item.stop, item.step
+        return slice(*(operator.index(each) if hasattr(each, "__index__") else each for each in parts))
     return (
         int(item)
         if type(item) is Tensor and not item.ndim and item.dtype in (torch.int64, torch.int32)
