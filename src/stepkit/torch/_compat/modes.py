@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._interrupts import uninterrupted
 from . import private
+from .wrapped import NATIVE_TYPES, original_of
 
 # In evaluation these layers have a fused path, which rounds differently, and which any mode disables.
 FUSED_LAYERS = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder
@@ -41,6 +43,8 @@ class CallMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
             return func(*args, **(kwargs or {}))
+        if type(func) not in NATIVE_TYPES:
+            func = original_of(func, sys._getframe(1))
         return self.record(func, args, kwargs)
 
     @uninterrupted

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._compat import private, roles
 from .._compat.modes import is_pytorchs_own, keep_from_compiler
+from .._compat.wrapped import original_of
 from . import layouts, pointwise, rules, views
 from .calls import Call, Undeferrable
 from .deferred import (
@@ -43,6 +45,7 @@ class Deferred(HasState):
 
     @classmethod
     def __torch_function__(cls, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = original_of(function, sys._getframe(1))
         return _answer(function, *_ordinary_where_possible((args, roles.complete(function, args, kwargs))))
 
     @classmethod
@@ -119,7 +122,7 @@ def _needs_no_values(function: Any, name: str, args: tuple[Any, ...], kwargs: di
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    """A small tensor of the same shape and type. Its strides are in the same order, as `*_like` keeps that."""
+    """A small tensor of the same shape and type, with strides in the same order, which `*_like` keeps."""
     ranks = sorted({0, *tensor.stride()})
     strides = [ranks.index(stride) for stride in tensor.stride()]
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)

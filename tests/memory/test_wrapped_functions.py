@@ -1,0 +1,86 @@
+"""A program's wrapper around one of PyTorch's functions runs as often under a budget as it does plainly."""
+
+import contextlib
+import functools
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from chunk_runs import deferring
+from same_bits import layers
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import handle_torch_function, has_torch_function
+
+on_cpu = pytest.mark.parametrize("tier", ["cpu"], indirect=True)
+
+
+def halving(original):
+    return lambda x, *args, **kwargs: original(x / 2, *args, **kwargs)
+
+
+WRAPPERS = {
+    "a function": halving,
+    "with the original's name": lambda original: functools.wraps(original)(halving(original)),
+}
+CALLS = {
+    "a function in Python": (F, "softmax", lambda x: F.softmax(x, -1)),
+    "one with two forms": (F, "max_pool1d", lambda x: F.max_pool1d(x, 3, 1, 1)),
+    "one with a hidden argument": (
+        F,
+        "l1_loss",
+        lambda x: F.l1_loss(x, torch.ones_like(x), reduction="none", weight=x.detach().abs()),
+    ),
+    "a native method": (Tensor, "log_softmax", lambda x: x.log_softmax(-1)),
+    "a method in Python": (Tensor, "unflatten", lambda x: x.unflatten(-1, (8, 8)).flatten(-2)),
+    "indexing": (Tensor, "__getitem__", lambda x: x[:, :64]),
+    "a method that an operator does not call": (Tensor, "sub", lambda x: x - 1),
+    "backward": (Tensor, "backward", lambda x: x),
+}
+
+
+@on_cpu
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_wrapper_runs_once_in_a_recomputed_step(on, name, wrapper):
+    owner, attribute, call = CALLS[name]
+    with mock.patch.object(owner, attribute, WRAPPERS[wrapper](getattr(owner, attribute))):
+        (run,) = on.compare(layers(lambda x, layer: call(x), depth=4, rows=256))
+    assert min(run.recomputed[2:]) > 0
+
+
+@on_cpu
+def test_a_spy_counts_the_programs_calls(on):
+    with mock.patch.object(F, "softmax", wraps=F.softmax) as spy:
+        on.compare(layers(lambda x, layer: F.softmax(x, -1), depth=4), shares=(4,), steps=3)
+    assert spy.call_count == 2 * 3 * 4
+    remains = weakref.ref(spy)  # it holds every tensor that it has seen
+    del spy
+    gc.collect()
+    assert remains() is None
+
+
+@on_cpu
+def test_another_librarys_overridable_function_is_left_alone(on):
+    def doubled(x):
+        return handle_torch_function(doubled, (x,), x) if has_torch_function((x,)) else x * 2
+
+    (run,) = on.compare(layers(lambda x, layer: doubled(x), depth=4))
+    assert min(run.recomputed[2:]) > 0
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "indexing"])  # chunks index, too
+def test_a_wrapper_runs_once_on_a_deferred_tensor(monkeypatch, name):
+    owner, attribute, call = CALLS[name]
+    gradients = []
+    halved = mock.patch.object(owner, attribute, halving(getattr(owner, attribute)))
+    with halved, deferring(monkeypatch) as budget:
+        for block in contextlib.nullcontext(), budget:
+            torch.manual_seed(0)
+            layer = nn.Linear(8, 64).double()
+            with block:
+                F.cross_entropy(call(layer(torch.randn(40, 8).double())), torch.arange(40)).backward()
+            gradients.append(layer.weight.grad)
+    torch.testing.assert_close(*gradients)
