@@ -125,7 +125,11 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (!values_.log || arguments.has_deferred) return PyObject_Call(function, args, kwargs);
   if (is_trying) ask("poll_trial");
 
-  const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_);
+  if (role.is_indexed_write && ask("may_write_twice", py::handle(args)).cast<bool>())
+    role.is_last_resort = true, role.can_replay = logs_last_resorts_;
+  // Among keywords, the tensor that a call writes in place need not be the first.
+  const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_) ||
+                       (role.is_in_place && PyTuple_GET_SIZE(args) == 0);
   RunningCall call;
   const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() &&
                          values_.log->calls.size() < kMostCalls &&
@@ -224,7 +228,7 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // another library's function: caching would keep it alive
-  const auto flags = found.cast<std::array<bool, 14>>();
+  const auto flags = found.cast<std::array<bool, 15>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;

@@ -60,7 +60,7 @@ class Tape {
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
-        is_last_resort{}, is_library_layer{}, makes_alias{};
+        is_last_resort{}, is_library_layer{}, makes_alias{}, is_indexed_write{};
   };
   struct Operand {
     Sighting seen;

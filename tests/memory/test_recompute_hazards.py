@@ -109,6 +109,20 @@ def writes_to_views(x, layer):
     return fn.relu(y.add_(x), inplace=True) + fn.dropout(x + 1, 0.3, inplace=True)
 
 
+def write_to_a_later_keyword(x, layer):
+    offset, matrix = torch.ones(64, device=x.device), x.detach()[:64] + 1
+    y = (x + offset).cos()
+    torch.addmv_(mat=matrix, vec=matrix[0] + 0, input=offset)
+    return y + (x * offset).cos() + matrix.repeat(4, 1)
+
+
+def write_to_a_real_part(x, layer):
+    z = torch.complex(x.detach(), x.detach().cos())
+    y = (x + z.abs()).cos()
+    z.real = x.detach().sin()
+    return y + (x + z.abs()).cos()
+
+
 def with_max_norm(x, layer):
     before = (x + layer.extra.weight[0]).cos()
     return before + layer.extra(torch.zeros(len(x), dtype=torch.long, device=x.device)).cos()
@@ -152,6 +166,8 @@ HAZARDS = {
     "an input written later, unseen": (input_written_later(halve_unseen),),
     "a buffer written later": (buffer_written_later, lambda: nn.BatchNorm1d(64)),
     "writes to views": (writes_to_views,),
+    "a write to a later keyword": (write_to_a_later_keyword,),
+    "a write to a real part": (write_to_a_real_part,),
     "batch norm": (lambda x, layer: layer.extra(x), lambda: nn.BatchNorm1d(64, momentum=None)),
     "instance norm": (
         lambda x, layer: layer.extra(x.view(4, 32, -1)).view_as(x),

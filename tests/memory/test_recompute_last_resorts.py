@@ -106,6 +106,12 @@ def reversed_rows(x):
     return torch.empty_like(x).index_copy_(0, torch.arange(len(x), device=x.device).flip(0), x)
 
 
+def assigned_rows(x, rows):
+    result = torch.zeros_like(x)
+    result[rows] = x
+    return result
+
+
 MADE_AGAIN = {
     "saves its input": function(swish, swish_gradient),
     "saves its result": function(exp, lambda ctx, gradient: gradient * ctx.saved_tensors[0]),
@@ -114,6 +120,7 @@ MADE_AGAIN = {
     "draws numbers": function(lambda ctx, x: F.dropout(x + torch.rand_like(x), 0.2)),
     "attends": function(by_grad_mode),
     "an indexed copy": reversed_rows,
+    "an indexed assignment": lambda x: assigned_rows(x, torch.arange(len(x), device=x.device).flip(0)),
     "an empty tensor that is half filled": lambda x: x.new_empty(2, *x.shape)[0].copy_(x),
 }
 ONLY_READ_AGAIN = {
@@ -269,6 +276,17 @@ def test_sums_whose_order_varies_on_a_gpu_are_replayed_only_on_the_cpu(on, add_u
     reading = [call for call in run.trace.calls if large & set(call.reads) and large & set(call.writes)]
     # Each of the six layers has a cosine, and a sum.
     assert (len(reading) > 6) == (on.tier.name == "cpu")
+
+
+@pytest.mark.parametrize("kind", ["tensor", "list", "slice"])
+def test_an_assignment_that_may_write_an_element_twice_is_not_replayed(on, kind):
+    """Which of two writes wins depends on the threads' timing, so a trial can pass by chance."""
+    rows = {"tensor": torch.arange(512, device=on.name), "list": [*range(512)], "slice": slice(None)}[kind]
+    build = layers(lambda x, layer: assigned_rows(x.repeat(1, 3), rows).cos()[:, :64])
+    (run,) = on.compare(build, shares=(0.5,))
+    large = {buffer for buffer, size in enumerate(run.trace.sizes) if size == 512 * 3 * 64 * 4}
+    assignments = [call for call in run.trace.calls if len(large & set(call.reads)) == 2]
+    assert bool(assignments) == (kind == "slice")
 
 
 @needs_grouped_mm

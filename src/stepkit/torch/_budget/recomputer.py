@@ -44,7 +44,7 @@ class Recomputer:
     followed step it is on only if the engine wants the calls or still may, or if layers are being deferred.
     """
 
-    complete = staticmethod(roles.complete)
+    complete, may_write_twice = staticmethod(roles.complete), staticmethod(roles.may_write_twice)
     copy_statistic = Statistic
     new_bytes = staticmethod(masks.new_bytes)
 

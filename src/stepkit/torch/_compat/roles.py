@@ -9,6 +9,8 @@ import sys
 import types
 from typing import Any, NamedTuple
 
+import torch
+
 from .modes import is_pytorchs_own
 
 
@@ -37,6 +39,8 @@ class Role(NamedTuple):
     """It gives a tensor on the same storage with a version counter of its own, as `tensor.data` does.
     A weight does not escape by that alone. An activation does, since native kernels often get its alias.
     """
+    is_indexed_write: bool = False
+    """The call is `x[index] = value`, which is a last resort if `may_write_twice`."""
 
 
 _IGNORED = re.compile(
@@ -81,7 +85,8 @@ def role_of(
         attribute = getattr(function.__self__, "__name__", None)
         if (name, attribute) == ("__get__", "data"):
             return Role(escapes=True, makes_alias=True)
-        is_exposing = attribute in _ESCAPING_ATTRIBUTES
+        writes_unseen = name == "__set__" and attribute in ("real", "imag")
+        is_exposing = attribute in _ESCAPING_ATTRIBUTES or writes_unseen
         return Role(is_ignored=not is_exposing, escapes=is_exposing)
     if (home, name) in _BACKWARD:
         return Role(is_ignored=True)
@@ -109,6 +114,17 @@ def role_of(
         is_product=bool(_PRODUCT.fullmatch(name)),
         is_attention=name in ("scaled_dot_product_attention", "multi_head_attention_forward"),
         leaves_unwritten=name == "_grouped_mm",
+        is_indexed_write=name == "__setitem__",
+    )
+
+
+def may_write_twice(args: tuple[Any, ...]) -> bool:
+    """Whether `x[index] = value` may write different values to one element, in an order that varies."""
+    _, index, value = args
+    return (isinstance(value, torch.Tensor) and value.numel() > 1) and any(
+        isinstance(part, (list, tuple))
+        or (isinstance(part, torch.Tensor) and part.ndim > 0 and part.dtype != torch.bool)
+        for part in (index if isinstance(index, tuple) else (index,))
     )
 
 
