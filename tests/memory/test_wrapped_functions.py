@@ -52,6 +52,22 @@ def test_a_wrapper_runs_once_in_a_recomputed_step(on, name, wrapper):
 
 
 @on_cpu
+@pytest.mark.parametrize("name", ["a native method", "a method in Python"])
+def test_a_partial_method_runs_once(on, name):
+    owner, attribute, call = CALLS[name]
+    with mock.patch.object(owner, attribute, functools.partialmethod(halving(getattr(owner, attribute)))):
+        (run,) = on.compare(layers(lambda x, layer: call(x), depth=4, rows=256))
+    assert min(run.recomputed[2:]) > 0
+
+
+@on_cpu
+def test_a_property_runs_once(on):
+    with mock.patch.object(Tensor, "mT", property(halving(Tensor.mT.__get__))):
+        (run,) = on.compare(layers(lambda x, layer: x.t().mT, depth=4, rows=256))
+    assert min(run.recomputed[2:]) > 0
+
+
+@on_cpu
 def test_a_spy_counts_the_programs_calls(on):
     with mock.patch.object(F, "softmax", wraps=F.softmax) as spy:
         on.compare(layers(lambda x, layer: F.softmax(x, -1), depth=4), shares=(4,), steps=3)

@@ -13,14 +13,18 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function
 
-NATIVE_TYPES = frozenset((types.BuiltinFunctionType, types.MethodDescriptorType, types.MethodWrapperType))
+NATIVE_TYPES = frozenset((types.BuiltinFunctionType, types.MethodDescriptorType))
 _PYTORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_NATIVE_MEMBERS = vars(torch._C.TensorBase)
 _HANDLING = handle_torch_function.__code__
 _rebuilt: dict[types.CodeType, types.FunctionType] = {}
 
 
 def original_of(reported: Any, caller: types.FrameType) -> Any:
     """`reported` is the function that a handler was given, and `caller` the frame that called the handler."""
+    if type(reported) is types.MethodWrapperType and type(reported.__self__) is property:
+        attribute = _replaced_by(reported.__self__)  # `reported` is the property's `__get__` or `__set__`
+        return getattr(attribute, reported.__name__) if attribute else reported
     if type(reported) is types.FunctionType:  # `functools.wraps` copies the name and module, but not the code
         if reported.__code__.co_filename.startswith(_PYTORCH_FOLDER):
             return reported
@@ -28,26 +32,28 @@ def original_of(reported: Any, caller: types.FrameType) -> Any:
         return reported
     if caller.f_code is _HANDLING and caller.f_back:
         return _running_in(caller.f_back, reported)
-    base = torch._C.TensorBase
-    names = [name for name in _native_methods() & vars(torch.Tensor).keys() if _is_method(name, reported)]
-    return getattr(base, names[0]) if len(names) == 1 else reported
+    return _replaced_by(reported) or reported
 
 
-@functools.cache
-def _native_methods() -> frozenset[str]:
-    return frozenset(vars(torch._C.TensorBase))
+def _replaced_by(wrapper: Any) -> Any:
+    """The native method or attribute of tensors whose name `wrapper` has taken, or None."""
+    names = [name for name in _NATIVE_MEMBERS.keys() & vars(torch.Tensor) if _is_member(name, wrapper)]
+    return _NATIVE_MEMBERS[names[0]] if len(names) == 1 else None
 
 
-def _is_method(name: str, reported: Any) -> bool:
-    """Some wrappers, such as wrapt's, give a new object at each lookup, which equals the last."""
-    return bool(getattr(torch.Tensor, name, None) == reported)
+def _is_member(name: str, wrapper: Any) -> bool:
+    """Each lookup of a `partialmethod` gives a new function, and of wrapt's wrappers a new, equal object."""
+    member = vars(torch.Tensor).get(name)
+    if type(member) is functools.partialmethod:
+        return any(each is member for each in getattr(wrapper, "__dict__", {}).values())
+    return bool(getattr(torch.Tensor, name, None) == wrapper)
 
 
 def _running_in(frame: types.FrameType, reported: Any) -> Any:
     """The function that runs in `frame`, if it is PyTorch's and `reported` has taken its name."""
     code = frame.f_code
     names = code.co_name, code.co_name.lstrip("_")  # `max_pool2d` runs as `_max_pool2d`
-    is_replaced = any(frame.f_globals.get(name) is reported or _is_method(name, reported) for name in names)
+    is_replaced = any(frame.f_globals.get(name) is reported or _is_member(name, reported) for name in names)
     if not is_replaced or not code.co_filename.startswith(_PYTORCH_FOLDER):
         return reported
     if code not in _rebuilt:
