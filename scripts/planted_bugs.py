@@ -43,19 +43,19 @@ BUGS = {
     ),
     "an eviction that follows one stream": Bug(
         "csrc/budget/engine/store.cpp",
-        "if (stream != stream_) host_.follow(stream);",
+        "if (stream != stream_) host_.order_after(stream);",
         "static_cast<void>(stream);",
         "emulated_streams an_eviction",
     ),
     "memory freed before other streams are done": Bug(
         "csrc/budget/engine/store.cpp",
-        "if (stream != buffer.alloc_stream) cuda::follow({device_, buffer.alloc_stream}, stream);",
+        "if (stream != buffer.alloc_stream) cuda::order_after({device_, buffer.alloc_stream}, stream);",
         "static_cast<void>(stream);",
         "emulated_streams not_reused",
     ),
     "a copy that does not follow the work": Bug(
         "csrc/budget/engine/pinned_tier.cpp",
-        "    cuda::follow(queue, stream);\n",
+        "    cuda::order_after(queue, stream);\n",
         "    static_cast<void>(stream);\n",
         "emulated_streams random_programs",
     ),

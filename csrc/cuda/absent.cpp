@@ -28,7 +28,7 @@ const Inventory& inventory() {
 double memory_bytes_per_ms(Device) { absent(); }
 void synchronize_device(Device) { absent(); }
 void synchronize_stream(Queue) { absent(); }
-void follow(Queue, Stream) { absent(); }
+void order_after(Queue, Stream) { absent(); }
 void push_range(const char*) { absent(); }
 void pop_range() { absent(); }
 void flush_cache(Queue) { absent(); }

@@ -30,7 +30,7 @@ void synchronize_stream(Queue queue) {
   check(cudaStreamSynchronize(handle(queue.stream)), "finish the stream's work");
 }
 
-void follow(Queue queue, Stream other) {
+void order_after(Queue queue, Stream other) {
   const DeviceScope scope(queue.device);
   cudaEvent_t event;
   check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");

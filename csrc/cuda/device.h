@@ -53,7 +53,7 @@ double memory_bytes_per_ms(Device device);
 void synchronize_device(Device device);
 void synchronize_stream(Queue queue);
 // Makes later work in `queue` wait for what is now in `other`, a stream of the same device.
-void follow(Queue queue, Stream other);
+void order_after(Queue queue, Stream other);
 // A stream that does not synchronise with the default one.
 Stream create_stream(Device device);
 // Waits for the stream's work. Never throws.

@@ -33,7 +33,7 @@ void Call::run(bool slow, const std::function<void(const Queues&)>& work) {
   for (const cuda::Queue& stream : streams_) {
     const auto lead = std::find_if(queues.begin(), queues.end(),
                                    [&](const cuda::Queue& queue) { return queue.device == stream.device; });
-    lead == queues.end() ? queues.push_back(stream) : cuda::follow(*lead, stream.stream);
+    lead == queues.end() ? queues.push_back(stream) : cuda::order_after(*lead, stream.stream);
   }
   allow_other_threads(slow);
   work(queues);
@@ -41,7 +41,7 @@ void Call::run(bool slow, const std::function<void(const Queues&)>& work) {
     if (must_wait_) cuda::synchronize_stream(lead);
     for (const cuda::Queue& other : streams_) {
       if (!must_wait_ && other.device == lead.device && other.stream != lead.stream)
-        cuda::follow(other, lead.stream);
+        cuda::order_after(other, lead.stream);
     }
   }
   allow_other_threads(false);

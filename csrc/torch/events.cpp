@@ -187,7 +187,7 @@ py::object outside_compiler(const py::object& function, bool keeps_modes = false
 
 // Returns a function that calls `first`, and then `second` with the same arguments. It is native, so that the
 // compiler and torch function modes see `first` as if it had been called directly.
-py::object followed_by(const py::object& first, const py::object& second) {
+py::object chained(const py::object& first, const py::object& second) {
   return callable([first, then = outside_compiler(second)](const Arguments& arguments) {
     py::object result = stolen(arguments.pass_to(first));
     return result && stolen(arguments.pass_to(then)) ? result.release().ptr() : nullptr;
@@ -221,7 +221,7 @@ void bind_events(py::module_& module) {
   module.def("hook", hook, "event"_a, "found"_a);
   module.def("reaches", reaches, "event"_a, "trigger"_a);
   module.def("outside_compiler", outside_compiler, "function"_a, "keeps_modes"_a = false);
-  module.def("followed_by", followed_by, "first"_a, "second"_a);
+  module.def("chained", chained, "first"_a, "second"_a);
 }
 
 }  // namespace stepkit::torch

@@ -56,7 +56,7 @@ class LiveValues {
     value = make(seen);
     const HandleRef handle = storages_.find(seen.storage);
     value->handle = handle;
-    value->is_saved = handle && !Storage::of(handle).is_only_held;
+    value->is_saved = handle && !Storage::of(handle).is_only_for_replay;
     // Memory that is not PyTorch's own, such as a NumPy array's, can be written in other ways.
     value->is_volatile |= !StateStorage::of(handle) && !has_type(seen.tensor, api().parameter_type) &&
                           call_method(seen.storage, attribute().resizable).ptr() != Py_True;

@@ -58,10 +58,10 @@ class ReplayChecks {
     }
     const cuda::Queue queue{device_, swapper_.stream()};
     const cuda::Stream taken_in = before.block->stream;
-    if (queue.stream != taken_in) cuda::follow(queue, taken_in);
+    if (queue.stream != taken_in) cuda::order_after(queue, taken_in);
     cuda::compare_checksums(data, memory.bytes, before.pieces, reinterpret_cast<Address>(differs_), queue);
     // The checksums' memory is handed out again in the stream that took them.
-    if (queue.stream != taken_in) cuda::follow({device_, taken_in}, queue.stream);
+    if (queue.stream != taken_in) cuda::order_after({device_, taken_in}, queue.stream);
     streams_.insert(queue.stream);
     return true;
   }

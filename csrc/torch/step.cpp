@@ -89,7 +89,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     }
     return view.attach(std::move(handle));
   }
-  const bool is_new = !handle || Storage::of(handle).is_only_held;
+  const bool is_new = !handle || Storage::of(handle).is_only_for_replay;
   Origin origin = Origin::kResident;
   if (is_new) {
     const StorageMemory& memory = storages_->layout.memory_of(storage);
@@ -117,7 +117,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
   const bool has_record = handle || (handle = storages_->find(storage));
   if (!has_record) handle = storages_->add(std::make_unique<Storage>(*storages_, storage));
   Storage& record = Storage::of(handle);
-  if (std::exchange(record.is_only_held, false) || !has_record) {
+  if (std::exchange(record.is_only_for_replay, false) || !has_record) {
     engine->add(record.id, record.memory().bytes, origin);
     record.note_saved_by(layers_[layer()].saved);
   }
@@ -247,9 +247,12 @@ bool Step::hides_calls() const {
 void Step::lock_weights(py::list weights) {
   const std::shared_ptr<State> state = state_.lock();
   if (!calls_.empty() && layers_.count(layer())) {
-    const auto& borrowed = layers_.at(layer()).borrowed_weights;
+    auto& borrowed = layers_.at(layer()).borrowed_weights;
     if (const auto known = borrowed.find(calls_.back().children); known != borrowed.end()) {
-      for (PyObject* const identity : std::vector(known->second)) weights.append(state->tensor(identity));
+      for (PyObject* const identity : std::exchange(known->second, {})) {
+        const py::object weight = state->tensor(identity);
+        if (!weight.is_none()) weights.append(weight), known->second.push_back(identity);
+      }
     }
   }
   if (!weights.empty() && !holds(are_hooks_enabled_))

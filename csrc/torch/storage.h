@@ -137,7 +137,7 @@ class Storage : public Slot {
 
   const py::object object;
   const std::shared_ptr<Storages> storages;
-  bool is_only_held = false;         // see Engine::Origin::kHeld
+  bool is_only_for_replay = false;   // see Engine::Origin::kForReplay
   std::shared_ptr<Value> value;      // while it may be discarded: what it is recomputed from
   std::optional<Checksum> checksum;  // while it is discarded
 
@@ -251,8 +251,8 @@ inline HandleRef Storages::hold(const py::object& storage) {
   if (!can_be_freed(layout.memory_of(storage))) return handle;
   const Swapper::Exclusive engine(swapper);
   Storage& record = Storage::of(handle = add(std::make_unique<Storage>(*this, storage)));
-  record.is_only_held = true;
-  engine->add(record.id, record.memory().bytes, budget::Engine::Origin::kHeld);
+  record.is_only_for_replay = true;
+  engine->add(record.id, record.memory().bytes, budget::Engine::Origin::kForReplay);
   return handle;
 }
 

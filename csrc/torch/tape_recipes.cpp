@@ -61,7 +61,7 @@ std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
   value.held = held;
   const HandleRef known = storages_->find(input.seen.storage);
   held->attach(known || stay || value.bytes < kSmallestProduct ? known : storages_->hold(input.seen.storage));
-  values_.logged(value)->is_held = true;
+  values_.logged(value)->is_replay_input = true;
   if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
   return held;
 }

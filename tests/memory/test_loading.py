@@ -191,7 +191,7 @@ def gpu_script(on, monkeypatch):
             monkeypatch.setattr(script, "CpuLoading", lambda *arguments: None)
             budget._gpu_index, budget._device = lambda device: 0, 0
         budgets.append(budget)
-        budget.follow()
+        budget.attach()
         return budget
 
     yield follow

@@ -22,9 +22,9 @@ struct Moment {
 struct CallLog {
   struct LoggedValue {
     Bytes bytes = 0;
-    Id buffer = -1;           // once it is saved or held
-    bool is_lasting = false;  // the program keeps it anyway
-    bool is_held = false;     // kept for a replay, so its buffer may outlive its last use
+    Id buffer = -1;                // once it is saved or held
+    bool is_lasting = false;       // the program keeps it anyway
+    bool is_replay_input = false;  // kept for a replay, so its buffer may outlive its last use
     bool is_overwritten = false;
     bool can_be_read = true;   // by a replay
     bool can_be_made = false;  // by a replay

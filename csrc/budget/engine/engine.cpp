@@ -188,10 +188,11 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
     const uint64_t own = mix_hash(entry.signature, 4 * coming + static_cast<Bytes>(kind));
     return mix_hash(own, call_plan() ? static_cast<int64_t>(entry.calls_key) : 0);
   };
-  if (is_following() && (admit_held(), repeat_request(details(), uses))) return recording_->follow_op(queue);
+  if (is_following() && (admit_replay_inputs(), repeat_request(details(), uses)))
+    return recording_->follow_op(queue);
   if (is_recorded) entry.called.set(queue);
   close_op();
-  admit_held();
+  admit_replay_inputs();
   record_request(details());
   uses_.end_finished();
   uses_.begin(uses);
@@ -373,7 +374,7 @@ void Engine::close_op() {
 
 void Engine::record(Recording::Entry entry) {
   for (const PollList::Item& item : uses_.in_use.largest()) {
-    if (const Buffer& buffer = store_.at(item.id); !buffer.only_held)
+    if (const Buffer& buffer = store_.at(item.id); !buffer.is_only_for_replay)
       (buffer.being_written ? entry.writes : entry.reads).push_back(recording_->numbers.at(item.id));
   }
   entry.resident = store_.resident_bytes();

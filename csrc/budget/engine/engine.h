@@ -22,10 +22,10 @@ struct Summary {
 class Engine {
  public:
   enum class Origin {
-    kBlank,     // has no memory until its first use
-    kResident,  // has memory now
-    kBorrowed,  // has memory, but stays outside the budget while the program refers to it
-    kHeld,      // like kBorrowed, but kept only for replays. In no op, unless re-added with another origin
+    kBlank,      // has no memory until its first use
+    kResident,   // has memory now
+    kBorrowed,   // has memory, but stays outside the budget while the program refers to it
+    kForReplay,  // like kBorrowed, but kept only for replays. In no op, unless re-added with another origin
   };
 
   enum class Ending { kSuccess, kFailure, kOutOfMemory };
@@ -173,7 +173,9 @@ class Engine {
 
   std::vector<Use> fetchable(const std::vector<Use>& uses);
   void admit(Id buffer, Bytes bytes, Kind kind, Stream alloc_stream, bool resident);
-  PollList& polls_of(Origin origin) { return origin == Origin::kHeld ? held_polls_ : borrowed_polls_; }
+  PollList& polls_of(Origin origin) {
+    return origin == Origin::kForReplay ? replay_input_polls_ : borrowed_polls_;
+  }
   std::vector<Id> poll_borrowed(Origin origin, const std::vector<Use>& uses);
   Borrowed take_borrowed(Id id);
   void admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind);
@@ -191,7 +193,7 @@ class Engine {
   void make_resident(const std::vector<Use>& uses, const std::function<Bytes()>& reserve);
   void await(const std::vector<Use>& uses);
   void record(Recording::Entry entry);
-  void admit_held();
+  void admit_replay_inputs();
   void begin_replay();
   Bytes end_replay();
   void end_pause();
@@ -217,10 +219,10 @@ class Engine {
   PlanCache plans_{client_, limits_, policy_};
 
   std::map<Id, Borrowed> borrowed_;
-  PollList borrowed_polls_, held_polls_;    // nothing is added to them while following
-  int pauses_ = 0;                          // that have begun and not ended
-  bool is_before_op_ = false;               // whether the current pause serves the next op
-  std::optional<Recording::Pause> replay_;  // the one that is being timed
+  PollList borrowed_polls_, replay_input_polls_;  // nothing is added to them while following
+  int pauses_ = 0;                                // that have begun and not ended
+  bool is_before_op_ = false;                     // whether the current pause serves the next op
+  std::optional<Recording::Pause> replay_;        // the one that is being timed
   Bytes level_at_pause_ = 0;
   Bytes level_from_pauses_ = 0;  // by how much pauses have raised the level during this op
   Bytes sure_other_ = 0;         // the least that this op's other bytes can be

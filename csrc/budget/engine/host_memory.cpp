@@ -23,11 +23,13 @@ Bytes HostMemory::growth_for(Bytes bytes, bool for_blocks) {
 
 Tier& HostMemory::open_tier() {
   if (!tier_) tier_ = client_.open_tier();
-  for (const Stream stream : std::exchange(to_follow_, {})) tier_->follow(stream);
+  for (const Stream stream : std::exchange(awaited_streams_, {})) tier_->order_after(stream);
   return *tier_;
 }
 
-void HostMemory::follow(Stream stream) { tier_ ? tier_->follow(stream) : void(to_follow_.insert(stream)); }
+void HostMemory::order_after(Stream stream) {
+  tier_ ? tier_->order_after(stream) : void(awaited_streams_.insert(stream));
+}
 
 std::vector<Extent> HostMemory::take_extents(Bytes bytes) {
   if (const Bytes shortfall = extents_.shortfall(bytes)) {

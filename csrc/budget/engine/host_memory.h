@@ -22,7 +22,7 @@ class HostMemory {
   void close();
 
   // Makes all later copies wait for the work now in a stream.
-  void follow(Stream stream);
+  void order_after(Stream stream);
   // Null until something has been taken.
   Tier* tier() const { return tier_.get(); }
   Bytes capacity() const { return extents_.capacity() + blocks_.capacity(); }
@@ -38,8 +38,8 @@ class HostMemory {
   Bytes budget_;
   ExtentAllocator extents_;
   HostBlocks blocks_;
-  std::set<Stream> to_follow_;  // streams to pass to `Tier::follow` once the tier is open
-  std::unique_ptr<Tier> tier_;  // destroyed before `blocks_`, so that its copies end first
+  std::set<Stream> awaited_streams_;  // streams to pass to `Tier::order_after` once the tier is open
+  std::unique_ptr<Tier> tier_;        // destroyed before `blocks_`, so that its copies end first
 };
 
 }  // namespace stepkit::budget

@@ -96,9 +96,9 @@ class PinnedTier : public Tier {
     return changes;
   }
 
-  void follow(Stream stream) override {
-    cuda::follow(out_.queue, stream);
-    cuda::follow(in_.queue, stream);
+  void order_after(Stream stream) override {
+    cuda::order_after(out_.queue, stream);
+    cuda::order_after(in_.queue, stream);
   }
 
  private:
@@ -114,7 +114,7 @@ class PinnedTier : public Tier {
     const cuda::Queue queue = (outward ? out_ : in_).queue;
     auto copy = std::make_shared<StreamCopy>(outward, bytes);
     // For a fetch, this waits for the kernels that used the memory before the allocator handed it out again.
-    cuda::follow(queue, stream);
+    cuda::order_after(queue, stream);
     copy->started.set(queue);
     work(queue);
     copy->ended.set(queue);

@@ -59,7 +59,7 @@ void PlanFollower::follow(std::shared_ptr<CachedPlan> cached, int op, const Reco
   }
 }
 
-void PlanFollower::note_held(Id buffer, const Recording& step) {
+void PlanFollower::note_replay_input(Id buffer, const Recording& step) {
   const auto late = std::find_if(late_copies_.begin(), late_copies_.end(),
                                  [&](int each) { return find(each, step) == buffer; });
   if (late != late_copies_.end()) late_copies_.erase(late), add_pending(Action::kCopyOut, buffer);

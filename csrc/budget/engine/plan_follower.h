@@ -18,7 +18,7 @@ class PlanFollower {
   // Takes the actions up to `op`.
   void follow(std::shared_ptr<CachedPlan> cached, int op, const Recording& step, const Store& store);
   // A buffer that is held for replays has come under the budget.
-  void note_held(Id buffer, const Recording& step);
+  void note_replay_input(Id buffer, const Recording& step);
   void clear() { *this = {}; }
 
   const std::shared_ptr<CachedPlan>& plan() const { return cached_; }

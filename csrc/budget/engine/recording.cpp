@@ -326,7 +326,7 @@ const Measured& Recording::measure() {
   timeline.peak_is_exact = exact_peak || sure_peak == timeline.peak_bytes;
   std::unordered_set<Id> held;
   for (size_t v = 0; calls && v < calls->values.size(); ++v) {
-    if (calls->values[v].is_held) held.insert(calls->values[v].buffer);
+    if (calls->values[v].is_replay_input) held.insert(calls->values[v].buffer);
   }
   // A trace has no way to say that a buffer lingers after its last use, other than to call it persistent.
   for (size_t i = 0; i < lives_.size(); ++i) {

@@ -45,13 +45,13 @@ const CallPlan* Engine::call_plan() const {
   return plan && plan->calls ? &*plan->calls : nullptr;
 }
 
-// Held buffers come under the budget once the program has let go of them. The meter has just been read.
-void Engine::admit_held() {
-  const std::vector<Id> freed = poll_borrowed(Origin::kHeld, {});
+// Inputs of replays come under the budget once the program has let go of them. The meter has just been read.
+void Engine::admit_replay_inputs() {
+  const std::vector<Id> freed = poll_borrowed(Origin::kForReplay, {});
   for (const Id id : freed) {
     const Borrowed found = take_borrowed(id);
-    store_.add_held(id, found.bytes, found.alloc_stream);
-    if (recording_) mover_.follower.note_held(id, *recording_);
+    store_.add_replay_input(id, found.bytes, found.alloc_stream);
+    if (recording_) mover_.follower.note_replay_input(id, *recording_);
   }
   if (!freed.empty() && !is_following()) meter_.read();
 }
@@ -59,12 +59,12 @@ void Engine::admit_held() {
 void Engine::pause(bool before_op) {
   store_.use_current_stream();
   store_.remap_after_fork();
-  if (pauses_ == 0 && is_following() && (admit_held(), repeat_request(kPause - before_op))) {
+  if (pauses_ == 0 && is_following() && (admit_replay_inputs(), repeat_request(kPause - before_op))) {
     is_before_op_ = before_op;
   } else if (pauses_ == 0) {
     note_op_peak();
     level_at_pause_ = meter_.level();
-    admit_held();
+    admit_replay_inputs();
     record_request(kPause - before_op);
     uses_.end_finished();
     PlanFollower& follower = mover_.follower;

@@ -64,7 +64,7 @@ void Store::remove(Buffer& buffer) {
   absent_.erase(age(buffer));
   in_use_bytes_ -= buffer.in_use ? buffer.bytes : 0;
   alive_bytes_ -= buffer.bytes;
-  held_bytes_ -= buffer.only_held ? buffer.bytes : 0;
+  replay_input_bytes_ -= buffer.is_only_for_replay ? buffer.bytes : 0;
   buffers_.erase(Id{buffer.id});
 }
 
@@ -86,7 +86,7 @@ bool Store::is_at_rest() const {
 void Store::use_current_stream() {
   const Stream stream = client_.stream();
   if (stream == stream_ && !streams_.empty()) return;
-  if (!streams_.empty()) host_.follow(stream_);
+  if (!streams_.empty()) host_.order_after(stream_);
   streams_.insert(stream);
   stream_ = stream;
 }
@@ -127,7 +127,7 @@ void Store::set_prefetched(Buffer& buffer, bool prefetched) {
 void Store::free(Buffer& buffer) {
   abandon(std::exchange(buffer.copy_in, nullptr), buffer);
   for (const Stream stream : std::exchange(buffer.streams, {})) {
-    if (stream != buffer.alloc_stream) cuda::follow({device_, buffer.alloc_stream}, stream);
+    if (stream != buffer.alloc_stream) cuda::order_after({device_, buffer.alloc_stream}, stream);
   }
   client_.free(buffer.id);
   set_prefetched(buffer, false);
@@ -155,7 +155,7 @@ void Store::await(Buffer& buffer) {
       throw;
     }
   }
-  if (is_new_stream && buffer.refilled) cuda::follow(queue(), buffer.alloc_stream);
+  if (is_new_stream && buffer.refilled) cuda::order_after(queue(), buffer.alloc_stream);
   if (is_new_stream) buffer.streams.push_back(stream_);
   // A GPU keeps the copy, since a later use in another stream has to wait for it too.
   if (device_ == kCpu) buffer.copy_in = nullptr;
@@ -221,7 +221,7 @@ bool Store::copy_out(Buffer& buffer) {
   try {
     // A thread may have queued its work long after the call that gave it the buffer.
     for (const Stream stream : buffer.streams) {
-      if (stream != stream_) host_.follow(stream);
+      if (stream != stream_) host_.order_after(stream);
     }
     buffer.copy_out = start_copy(buffer, true, memory);
   } catch (...) {
@@ -239,9 +239,9 @@ void Store::finish_in_all_streams(Copy& copy) {
 }
 
 // The program may have used state in any stream.
-void Store::follow_other_streams() {
+void Store::order_after_other_streams() {
   for (const Stream other : streams_) {
-    if (other != stream_) host_.follow(other), cuda::follow(queue(), other);
+    if (other != stream_) host_.order_after(other), cuda::order_after(queue(), other);
   }
 }
 
@@ -252,7 +252,7 @@ bool Store::move_state(Buffer& buffer, bool outward) {
   return client_.repoint(
       buffer.id, outward ? on_host.block : nullptr, buffer.bytes, [&](bool may_have_changed) {
         if (buffer.is_staged && !may_have_changed) return finish_in_all_streams(*buffer.copy_in);
-        follow_other_streams();
+        order_after_other_streams();
         Tier& tier = *host_.tier();
         const std::shared_ptr<Copy> copy = outward ? tier.write_back(on_host, memory, buffer.bytes, stream_)
                                                    : tier.fetch_state(on_host, memory, buffer.bytes, stream_);
@@ -269,7 +269,7 @@ bool Store::can_stage(const Buffer& buffer) {
 bool Store::stage(Buffer& buffer) {
   if (!client_.allocate(buffer.id, buffer.bytes, true)) return false;
   try {
-    follow_other_streams();
+    order_after_other_streams();
     const Address memory = client_.locate(buffer.id).first;
     buffer.copy_in = host_.tier()->fetch_state(buffer.state_copy, memory, buffer.bytes, stream_);
   } catch (...) {
@@ -331,7 +331,7 @@ bool Store::discard(Buffer& buffer) {
   if (buffer.prefetched) return false;
   // The front end reads the contents once more.
   for (const Stream stream : buffer.streams) {
-    if (stream != stream_) cuda::follow(queue(), stream);
+    if (stream != stream_) cuda::order_after(queue(), stream);
   }
   if (!std::count(buffer.streams.begin(), buffer.streams.end(), stream_)) buffer.streams.push_back(stream_);
   if (!client_.prepare_discard(buffer.id)) return false;
@@ -350,10 +350,10 @@ void Store::refill(Buffer& buffer) {
   idle_.insert(age(buffer), buffer.bytes);
 }
 
-void Store::add_held(Id id, Bytes bytes, Stream alloc_stream) {
+void Store::add_replay_input(Id id, Bytes bytes, Stream alloc_stream) {
   Buffer& buffer = add(id, bytes, kSaved, alloc_stream, true);
-  buffer.only_held = true;
-  held_bytes_ += bytes;
+  buffer.is_only_for_replay = true;
+  replay_input_bytes_ += bytes;
   begin_use(buffer, true);
   end_use(buffer);
 }

@@ -24,11 +24,11 @@ struct Buffer {
   std::vector<Extent> extents{};  // its host copy, valid or being made
   std::shared_ptr<Copy> copy_out{};
   std::shared_ptr<Copy> copy_in{};
-  int64_t copies_out = 0;   // that have been started
-  bool prefetched = false;  // and not used yet
-  bool discarded = false;   // only a replay can bring its contents back
-  bool refilled = false;    // by a replay in `alloc_stream`
-  bool only_held = false;   // alive only because replays need it
+  int64_t copies_out = 0;           // that have been started
+  bool prefetched = false;          // and not used yet
+  bool discarded = false;           // only a replay can bring its contents back
+  bool refilled = false;            // by a replay in `alloc_stream`
+  bool is_only_for_replay = false;  // alive only because replays need it
 
   // The storage of state points at its device memory while it is resident, and otherwise at its host copy.
   bool is_state = false;
@@ -95,7 +95,7 @@ class Store {
   // The front end has given a discarded buffer new memory, which work in the current stream fills.
   void refill(Buffer& buffer);
   // Adds a resident buffer that the program is done with, and that only replays need.
-  void add_held(Id id, Bytes bytes, Stream alloc_stream);
+  void add_replay_input(Id id, Bytes bytes, Stream alloc_stream);
   // On the CPU, returns freed heap memory to the system if enough has built up. Returns whether it trimmed.
   bool trim_heap(Bytes budget);
   // Fetches everything, and closes the tier. State stays on the host if it is held, or if the device has no
@@ -111,7 +111,7 @@ class Store {
   const ByAge& absent() const { return absent_; }
   const std::set<Id>& ids() const { return ids_; }
   const std::set<Id>& state() const { return state_; }
-  Bytes alive_bytes() const { return alive_bytes_ - held_bytes_; }
+  Bytes alive_bytes() const { return alive_bytes_ - replay_input_bytes_; }
   Bytes state_bytes() const { return state_bytes_; }
   Bytes absent_state_bytes() const { return state_bytes_ - resident_state_bytes_; }
   Bytes resident_bytes() const { return resident_bytes_; }
@@ -137,7 +137,7 @@ class Store {
   void drop_host_copy(Buffer& buffer);
   bool take_host_copy(Buffer& buffer);
   bool move_state(Buffer& buffer, bool outward);
-  void follow_other_streams();
+  void order_after_other_streams();
   void note_fetched(Buffer& buffer, Move::Kind kind);
   void leave_idle(const Buffer& buffer);
   void free(Buffer& buffer);
@@ -162,7 +162,7 @@ class Store {
   int64_t clock_ = 0;
   Bytes alive_bytes_ = 0;
   Bytes state_bytes_ = 0, resident_state_bytes_ = 0;
-  Bytes held_bytes_ = 0;
+  Bytes replay_input_bytes_ = 0;
   Bytes resident_bytes_ = 0;
   ByKind resident_by_kind_{};
   Bytes in_use_bytes_ = 0;

@@ -146,7 +146,7 @@ class ThreadedTier : public Tier {
   void grow(Bytes) override {}
   Bytes shrink(Bytes capacity) override { return capacity; }
   HostBlock map(Bytes bytes) override { return map_(bytes); }
-  void follow(Stream) override {}
+  void order_after(Stream) override {}
 
   std::shared_ptr<Copy> copy(bool outward, Address memory, std::vector<Extent> extents, Bytes bytes,
                              Stream) override {

@@ -69,7 +69,7 @@ class Tier {
   // Says that the state will be fetched soon.
   virtual void read_ahead(const StateCopy&, Bytes) {}
   // Makes all later copies wait for the work now in `stream`.
-  virtual void follow(Stream stream) = 0;
+  virtual void order_after(Stream stream) = 0;
   // Says that the program may now compute on the blocks.
   virtual void expect_direct_use() {}
   // See memory::MappedFile.

@@ -55,14 +55,14 @@ class Scheduler {
     bool used = false;
   };
 
-  enum class State { kNotOpen, kLeaving, kAbsent, kFetched, kOver };
+  enum class Progress { kNotOpen, kLeaving, kAbsent, kFetched, kOver };
 
   // A buffer's round trip to the host during one chosen gap.
   struct Trip {
     const Gap* gap;
     int before;  // past the wrap for a tail that stays absent
     int copy;    // -1 if the host already has the buffer
-    State state = State::kNotOpen;
+    Progress progress = Progress::kNotOpen;
     double fetched_at = 0;
   };
 
@@ -82,7 +82,7 @@ class Scheduler {
       Trip trip{&gap, crosses ? problem_.next_use(gap) : gap.before, -1};
       if (crosses && gap.is_head()) {
         host.good_at_start = true;
-        trip.state = State::kAbsent;
+        trip.progress = Progress::kAbsent;
         resident_ -= gap.size;
         absent_.emplace(trip.before, trips_.count());
         absent_at_start_.insert(gap.buffer);
@@ -118,7 +118,7 @@ class Scheduler {
     for (; !unopened_.empty() && unopened_.top().first == position_; unopened_.pop()) {
       const int t = unopened_.top().second;
       Trip& trip = trips_[t];
-      trip.state = State::kLeaving;
+      trip.progress = Progress::kLeaving;
       leaving_.emplace(trip.before, t);
       if (trip.copy >= 0) copies_[trip.copy].trip = t;
       const double end = trip.copy < 0 ? 0 : copies_[trip.copy].end;
@@ -131,8 +131,8 @@ class Scheduler {
     std::vector<int> missing;
     for (; !unclosed_.empty() && unclosed_.top().first == position_; unclosed_.pop()) {
       const int t = unclosed_.top().second;
-      if (trips_[t].state == State::kLeaving) stop_leaving(t);
-      if (trips_[t].state == State::kAbsent) missing.push_back(t);
+      if (trips_[t].progress == Progress::kLeaving) stop_leaving(t);
+      if (trips_[t].progress == Progress::kAbsent) missing.push_back(t);
       ready_ = std::max(ready_, trips_[t].fetched_at);
     }
     for (const int t : missing) {
@@ -142,7 +142,7 @@ class Scheduler {
   }
 
   void stop_leaving(int t) {
-    trips_[t].state = State::kOver;
+    trips_[t].progress = Progress::kOver;
     leaving_.erase({trips_[t].before, t});
   }
 
@@ -163,7 +163,7 @@ class Scheduler {
   double copy_in(Trip& trip) {
     emit(Action::kCopyIn, trip.gap->buffer);
     resident_ += trip.gap->size;
-    trip.state = State::kFetched;
+    trip.progress = Progress::kFetched;
     copying_ms_ += problem_.link.in_ms(trip.gap->size);
     return trip.fetched_at = in_free_ = std::max(in_free_, now_) + problem_.link.in_ms(trip.gap->size);
   }
@@ -189,7 +189,7 @@ class Scheduler {
         continue;
       }
       Trip& trip = trips_[t];
-      if (trip.state != State::kLeaving) continue;
+      if (trip.progress != Progress::kLeaving) continue;
       if (trip.copy >= 0) {
         Copy& copy = copies_[trip.copy];
         copy.used = true;
@@ -199,7 +199,7 @@ class Scheduler {
       emit(Action::kRelease, trip.gap->buffer);
       resident_ -= trip.gap->size;
       stop_leaving(t);
-      trip.state = State::kAbsent;
+      trip.progress = Progress::kAbsent;
       if (trip.before <= problem_.wrap) absent_.emplace(trip.before, t);
       return true;
     }
@@ -219,7 +219,7 @@ class Scheduler {
     while (!absent_.empty()) {
       const int t = absent_.top().second;
       Trip& trip = trips_[t];
-      if (trip.state != State::kAbsent) {
+      if (trip.progress != Progress::kAbsent) {
         absent_.pop();
         continue;
       }
@@ -267,7 +267,7 @@ class Scheduler {
 
   Earliest<int> unready_;  // copies that await their buffer's last write
   Earliest<int> unsent_;   // copies, the most urgent first
-  // Trips, by state. A heap may still list a trip that has since changed state.
+  // Trips, by progress. A heap may still list a trip that has since moved on.
   Earliest<int> unopened_;
   Earliest<int> unclosed_;
   std::set<std::pair<int, int>> leaving_;  // by next use

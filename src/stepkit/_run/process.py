@@ -48,21 +48,21 @@ class Process:
         Process._only = self
         # Without a budget, the report needs the CPU allocator's count. A GPU's allocator has its own.
         use_cpu_allocator() if settings.budget is None else use_virtual_memory()
-        after_import("torch", self._follow)
+        after_import("torch", self._attach)
 
-    def _follow(self) -> None:
+    def _attach(self) -> None:
         if Process._only is self and not self._is_worker:
             from ..torch._budget.script import ScriptBudget
 
             self.budget = ScriptBudget(
                 self._settings.budget or UNLIMITED, self._settings.exact, self._on_step
             )
-            self.budget.follow()
+            self.budget.attach()
 
     def _on_start(self, is_worker: bool) -> None:
         self._is_worker = is_worker
         if self.budget:
-            self.budget.leave_alone() if is_worker else self.budget.follow_loading()
+            self.budget.leave_alone() if is_worker else self.budget.limit_loading()
 
     def _on_step(self, is_new_fork: bool) -> None:
         """The rank is read during training, since the process group may be gone by the end."""

@@ -100,7 +100,7 @@ void run_streams() {
         name,
         [&](int* data) {
           launch(times_two_plus, 1, 1, first, data, 1);
-          if (follows) follow({0, second}, first);
+          if (follows) order_after({0, second}, first);
           launch(times_two_plus, 1, 1, second, data, 5);
           synchronize_stream({0, first});
         },
@@ -125,12 +125,12 @@ void run_captures() {
   cudaEventRecord(earlier, handle(kSecond));
   void* memory;
   capture("a fork that is joined", [] {
-    follow({0, kSecond}, kFirst);
+    order_after({0, kSecond}, kFirst);
     launch(split_barrier, 1, 1, kSecond, static_cast<int*>(nullptr));
-    follow({0, kFirst}, kSecond);
+    order_after({0, kFirst}, kSecond);
   });
   capture("a fork that is not", [] {
-    follow({0, kSecond}, kFirst);
+    order_after({0, kSecond}, kFirst);
     launch(split_barrier, 1, 1, kSecond, static_cast<int*>(nullptr));
   });
   capture("waiting for the stream", [] { cudaStreamSynchronize(handle(kFirst)); });

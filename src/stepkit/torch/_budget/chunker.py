@@ -19,11 +19,10 @@ from .._compat import origins, private
 from .._compat.events import Subscription, Update
 from .._rewrites import products, tensor
 from .._rewrites.calls import Call, Undeferrable
-from .._rewrites.deferred import STATE, Group, Source, State, make_whole
+from .._rewrites.deferred import DEFERRAL, Deferral, Group, Source, make_whole
 from .._rewrites.linear import as_linear
 from .._rewrites.policy import Need, Policy
-from .memory import State as Buffers
-from .memory import is_plain
+from .memory import State, is_plain
 
 
 class Chunker:
@@ -31,7 +30,7 @@ class Chunker:
 
     def __init__(
         self,
-        buffers: Buffers,
+        buffers: State,
         step: _core.Step,
         exact: bool | None,
         record: Callable[[Any, Any, Any], Any],
@@ -78,7 +77,7 @@ class Chunker:
             result = products.product(call)
         except Undeferrable:
             return None
-        if (postponed := vars(result)[STATE].call) and self.policy.has_room(call.group.need):
+        if (postponed := vars(result)[DEFERRAL].call) and self.policy.has_room(call.group.need):
             postponed.take_cached_casts(layer.weight, layer.bias)
         self.has_deferred = True
         self._groups.add(call.group)
@@ -94,11 +93,11 @@ class Chunker:
         is_in_backward = node and not (torch.is_grad_enabled() and "Checkpoint" in node.name())
         return is_in_backward or any(each() for each in self._obstacles)
 
-    def may_defer(self, states: list[State]) -> bool:
+    def may_defer(self, deferrals: list[Deferral]) -> bool:
         """A checkpoint runs twice and must act alike, so it cannot extend a tensor deferred outside it."""
         hooks = private.current_hooks()
-        is_elsewhere = any(state.group.hooks != hooks for state in states) and not _are_ours(hooks)
-        is_ours = all(state.group.owner is self for state in states)
+        is_elsewhere = any(deferral.group.hooks != hooks for deferral in deferrals) and not _are_ours(hooks)
+        is_ours = all(deferral.group.owner is self for deferral in deferrals)
         return is_ours and not is_elsewhere and not self._is_obstructed()
 
     def outside_other_hooks(self, group: Group) -> contextlib.AbstractContextManager[object]:
@@ -248,8 +247,8 @@ class Chunker:
     def checksum(self, operand: Tensor) -> Tensor:
         return self._memory.checksum(operand.untyped_storage())
 
-    def new_tensor(self, state: State) -> Tensor:
-        return tensor.new_tensor(state, self.device)
+    def new_tensor(self, deferral: Deferral) -> Tensor:
+        return tensor.new_tensor(deferral, self.device)
 
 
 def _are_ours(hooks: Any) -> bool:

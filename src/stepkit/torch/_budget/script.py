@@ -48,7 +48,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 class ScriptBudget(Budget):
     """A step begins with a model's call. It ends with an optimizer's update, or when a model is called again
-    after backward or under no_grad. Only the thread that made the budget is followed. A fork starts afresh.
+    after backward or under no_grad. Only the thread that made the budget counts. A fork starts afresh.
     """
 
     _finds_all_state = True
@@ -76,7 +76,7 @@ class ScriptBudget(Budget):
         self._begin_process()
 
     def _begin_process(self) -> None:
-        self._followed = os.getpid(), threading.get_ident()
+        self._script_thread = os.getpid(), threading.get_ident()
         self._members: dict[int, weakref.ref[nn.Module]] = {}  # the modules of every model, swapped or not
         self._searches = 0
         self._unknown_bytes = 0  # the memory outside the engine's buffers, after the last search
@@ -86,8 +86,8 @@ class ScriptBudget(Budget):
         self.most_excused_bytes = 0
         self._has_shown_progress = self._only_measures
 
-    def follow(self) -> None:
-        """Starts following the script. Saved-tensor hooks form a stack, and a step may begin or end inside a
+    def attach(self) -> None:
+        """Subscribes to the script's calls. Saved-tensor hooks form a stack, and a step may begin or end inside a
         block of the script's own hooks. So ours are pushed once, at the bottom, and stay.
         """
         reads_graph = self._only_measures and private.shows_saved_tensors
@@ -105,7 +105,7 @@ class ScriptBudget(Budget):
     def _adopt_new_data(self, tensor: Tensor) -> None:
         """Adopts a GPU weight's new `data` between steps, as in averaging. The CPU has `CpuLoading`."""
         state = None if self._is_running else self._state
-        if state and state.memory.index != CPU and self._is_followed():
+        if state and state.memory.index != CPU and self._sees_script():
             with contextlib.suppress(OSError, MemoryError):
                 state.take_new_data(tensor, in_backward=False)
 
@@ -116,13 +116,13 @@ class ScriptBudget(Budget):
         if self._cpu_loading:
             self._cpu_loading.pause()
 
-    def follow_loading(self) -> None:
+    def limit_loading(self) -> None:
         """Resumes keeping the CPU's budget outside steps. A step or a fork suspends that."""
         if self._cpu_loading:
             self._cpu_loading.resume()
 
     def leave_alone(self) -> None:
-        """Stops following the script. A step that is running is not ended."""
+        """Unsubscribes from the script's calls. A step that is running is not ended."""
         before_new_budget.clear()
         patches.before_swap.clear()
         self._script_events.cancel()
@@ -145,7 +145,7 @@ class ScriptBudget(Budget):
         """In a forked child, drops the parent's engine and returns True. Weights that it has evicted stay
         usable, and the child's engine adopts them.
         """
-        if os.getpid() == self._followed[0]:
+        if os.getpid() == self._script_thread[0]:
             return False
         with contextlib.suppress(RuntimeError):
             self.end_step(RuntimeError)
@@ -164,7 +164,7 @@ class ScriptBudget(Budget):
         """The state to load into on a GPU, or None if nothing may move now. This ends an evaluation's step,
         which would otherwise last until the next call of a model.
         """
-        if (index := self._gpu_index(device)) is None or not self._is_followed():
+        if (index := self._gpu_index(device)) is None or not self._sees_script():
             return None
         if self._is_in_model() or self._calls:
             return None
@@ -193,9 +193,9 @@ class ScriptBudget(Budget):
     def _is_ignored(self) -> bool:
         return self._state.memory.is_ignored() if self._state else private.is_tracing()
 
-    def _is_followed(self) -> bool:
+    def _sees_script(self) -> bool:
         is_outside = private.graph_task_id() < 0 and not self._is_ignored()
-        return is_outside and (os.getpid(), threading.get_ident()) == self._followed
+        return is_outside and (os.getpid(), threading.get_ident()) == self._script_thread
 
     def _is_member(self, module: nn.Module) -> bool:
         return (ref := self._members.get(id(module))) is not None and ref() is module
@@ -257,7 +257,7 @@ class ScriptBudget(Budget):
             is_wrapper = has_wrapper(module) or isinstance(module, nn.parallel.DistributedDataParallel)
             is_new = is_wrapper or not all(map(self._is_member, owners))
         is_new |= self._restart_if_forked()
-        if not self._is_followed():
+        if not self._sees_script():
             self._say(
                 "a model is called outside the thread that imported PyTorch, and no budget is kept there"
             )
@@ -289,28 +289,28 @@ class ScriptBudget(Budget):
             self._swapper.begin_op()
             if overrun := self._swapper.take_overrun():
                 self.overrun = BudgetError(*overrun)
-            self.follow_loading()
+            self.limit_loading()
 
     def begin_backward(self) -> None:
         if self._is_running:
             self._pause_loading()
-        if not self._is_running and not self.has_seen_a_model and self._is_followed():
+        if not self._is_running and not self.has_seen_a_model and self._sees_script():
             self._say(
                 "a backward pass ran with no call of a model that stepkit could see, so no budget is kept. "
                 "If a compiled function calls the model, compile the model instead"
             )
         # Backward inside a model's call, as for a gradient penalty, does not mark the end of the step.
-        self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._is_followed()
+        self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._sees_script()
 
     def _before_update(self, update: Update) -> None:
         """Hooks a new optimizer. PyTorch runs its hooks after this global one, so this update is sliced."""
-        if self._is_followed():
+        if self._sees_script():
             self._add_optimizer(update.optimizer)
             if not self._state:  # its closure will make the first call of the model
                 self._move_to(self._choose_device())
 
     def _after_update(self, optimizer: object) -> None:
-        if self._is_followed() and not self._subscriber.is_in_call and len(private.enclosing_steps()) <= 1:
+        if self._sees_script() and not self._subscriber.is_in_call and len(private.enclosing_steps()) <= 1:
             self.tally.updates[id(optimizer)] += 1
             self.end_step(None)
 
@@ -348,7 +348,7 @@ class ScriptBudget(Budget):
         try:
             self._stop(error)
         finally:
-            self.follow_loading()
+            self.limit_loading()
         swapper, record = self._last_step("report")
         self._note_overrun(swapper, has_trained)
         if error:

@@ -139,7 +139,7 @@ class _DataProperty(property):
 
 
 def wrap_data(found: Any) -> property:
-    setter = _core.followed_by(_core.after_detaching_saves(found.__set__), _after_new_data)
+    setter = _core.chained(_core.after_detaching_saves(found.__set__), _after_new_data)
     return _DataProperty(found.__get__, setter)
 
 

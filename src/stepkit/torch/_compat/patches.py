@@ -249,7 +249,7 @@ _SAVED_TENSORS = Patch(
 _SAVE_FOR_BACKWARD = Patch(
     None,
     "autograd.function.FunctionCtx.save_for_backward",
-    lambda _, found: functools.partialmethod(_core.followed_by(found, _core.announce_saves)),
+    lambda _, found: functools.partialmethod(_core.chained(found, _core.announce_saves)),
 )
 _HOOK_SWITCHES = (
     Patch(

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._compat import private
 from .._compat.settings import Settings
 from . import layouts, nodes
-from .deferred import Family, Group, Postponed, Source, State, has_foreign_history, state_of, tensors_in
+from .deferred import Deferral, Family, Group, Postponed, Source, deferral_of, has_foreign_history, tensors_in
 from .formulas import Detached, Formula, Operand, Slot
 from .owner import Owner
 
@@ -38,7 +38,7 @@ class Call:
         self.sources: dict[Slot, Source] = {}
         self.input_bytes = 0  # of the deferred arguments, if they were whole
         self._own: dict[Slot, Tensor] = {}
-        self._deferred: dict[int, tuple[Tensor, State]] = {}
+        self._deferred: dict[int, tuple[Tensor, Deferral]] = {}
         self._copies: list[Tensor] = []
         self._wide_bytes = self._depth = 0
 
@@ -62,11 +62,11 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Tensor)]
 
-    def first_state(self) -> State:
-        """The state of the first argument. Raises `Undeferrable` unless that argument is deferred."""
-        if not (self.args and (state := state_of(self.args[0]))):
+    def first_deferral(self) -> Deferral:
+        """The deferral of the first argument. Raises `Undeferrable` unless that argument is deferred."""
+        if not (self.args and (deferral := deferral_of(self.args[0]))):
             raise Undeferrable
-        return state
+        return deferral
 
     def by_name(self) -> dict[str, Any]:
         """The arguments by parameter name, with defaults, for a function of `torch.nn.functional`."""
@@ -79,31 +79,31 @@ class Call:
             raise Undeferrable
         return dict(bound.arguments)
 
-    def take(self, tensor: Tensor, state: State, at_any_cost: bool = False) -> State:
-        """Makes a deferred tensor an input. Returns the state whose formula its gradient follows."""
-        state.require_readable(self.name)
-        group = state.group.leader()
-        if torch.is_grad_enabled() and has_foreign_history(tensor, state):
-            if not state.copied:
+    def take(self, tensor: Tensor, deferral: Deferral, at_any_cost: bool = False) -> Deferral:
+        """Makes a deferred tensor an input. Returns the deferral whose formula its gradient follows."""
+        deferral.require_readable(self.name)
+        group = deferral.group.leader()
+        if torch.is_grad_enabled() and has_foreign_history(tensor, deferral):
+            if not deferral.copied:
                 raise Undeferrable
-            state = state.copied
-        if state.depth >= _MOST_DEPTH and not at_any_cost:
+            deferral = deferral.copied
+        if deferral.depth >= _MOST_DEPTH and not at_any_cost:
             raise Undeferrable
         if id(tensor) not in self._deferred:
-            self._deferred[id(tensor)] = tensor, state
-            self.input_bytes += state.layout.nbytes
-            self.note_formula(state)
+            self._deferred[id(tensor)] = tensor, deferral
+            self.input_bytes += deferral.layout.nbytes
+            self.note_formula(deferral)
         self.group = self.group or group
         self.group.take_in(group)
-        return state
+        return deferral
 
-    def note_formula(self, state: State) -> None:
-        if self.sources.keys().isdisjoint(state.sources):
-            self._wide_bytes += state.wide_bytes
+    def note_formula(self, deferral: Deferral) -> None:
+        if self.sources.keys().isdisjoint(deferral.sources):
+            self._wide_bytes += deferral.wide_bytes
         else:  # both formulas start from the same product, and share most of their values
-            self._wide_bytes = max(self._wide_bytes, state.wide_bytes) + 4 * state.width
-        self._depth = max(self._depth, state.depth)
-        self.sources |= state.sources
+            self._wide_bytes = max(self._wide_bytes, deferral.wide_bytes) + 4 * deferral.width
+        self._depth = max(self._depth, deferral.depth)
+        self.sources |= deferral.sources
 
     def copy_small_arguments(self, but: object = None) -> "Call":
         """Copies small arguments, since the program may overwrite them. Weights are watched instead."""
@@ -130,10 +130,10 @@ class Call:
 
     def rows(self, tensor: Tensor, lead: tuple[int, ...], axis: int = -1) -> Formula:
         """The tensor's rows, broadcast to the shape `lead`. Its columns are at `axis`."""
-        if state := state_of(tensor):
-            if (state := self.take(tensor, state)).axis != axis:
+        if deferral := deferral_of(tensor):
+            if (deferral := self.take(tensor, deferral)).axis != axis:
                 raise Undeferrable
-            return layouts.broadcast(state.formula, state.lead, lead, self.device)
+            return layouts.broadcast(deferral.formula, deferral.lead, lead, self.device)
         if axis != -1:
             tensor = tensor[(None,) * (-axis - tensor.ndim)].movedim(axis, -1)
         return layouts.broadcast(Operand(self.operand(tensor)), tuple(tensor.shape[:-1]), lead, self.device)
@@ -150,7 +150,7 @@ class Call:
         )
 
     def _paths(self) -> Counter[Slot]:
-        below = (state.paths for tensor, state in self._deferred.values() if tensor.requires_grad)
+        below = (deferral.paths for tensor, deferral in self._deferred.values() if tensor.requires_grad)
         return sum(below, Counter(list(self._own)))
 
     def _through_node(self, job: nodes.Job, make: Callable[[set[Slot]], Any]) -> list[Tensor]:
@@ -206,7 +206,7 @@ class Call:
         is_detached |= not torch.is_grad_enabled()
         for view, (formula, axis) in zip(views, formulas, strict=True):
             cut = Detached if is_detached or not view.is_floating_point() else lambda same: same
-            state = State(
+            deferral = Deferral(
                 cut(base),
                 base_shape,
                 view,
@@ -219,18 +219,18 @@ class Call:
                 family,
                 postponed,
             )
-            job = self._job(formula, state.lead, state.width, axis=axis)
+            job = self._job(formula, deferral.lead, deferral.width, axis=axis)
             if not group.is_committed:  # with one chunk, a direct gradient gets the plain run's bits
                 job = dataclasses.replace(
                     job, rows_in_chunk=max(base_shape[0], view.numel(), 1), chunk_bytes=0
                 )
 
-            def make(eager: object, state: State = state) -> tuple[list[Tensor], dict[Slot, Tensor]]:
-                return [self.owner.new_tensor(state)], {}
+            def make(eager: object, deferral: Deferral = deferral) -> tuple[list[Tensor], dict[Slot, Tensor]]:
+                return [self.owner.new_tensor(deferral)], {}
 
             tensor = make(None)[0][0] if is_detached else self._through_node(job, make)[0]
             if tensor.grad_fn:
-                state.node_number, state.paths = private.node_number(tensor.grad_fn), self._paths()
+                deferral.node_number, deferral.paths = private.node_number(tensor.grad_fn), self._paths()
             postponed.results.append(weakref.ref(tensor))
             results.append(tensor)
         if not group.is_committed:
@@ -263,8 +263,10 @@ class Call:
                 self.name, "comes after a change to the weights or inputs of", self.input_bytes
             )
         self.owner.note_chunks(self.group)
-        states = [state for _, state in self._deferred.values()]
-        job = self._job(formula, lead, max(state.width for state in states), axis=axis, is_summed=is_summed)
+        deferrals = [deferral for _, deferral in self._deferred.values()]
+        job = self._job(
+            formula, lead, max(deferral.width for deferral in deferrals), axis=axis, is_summed=is_summed
+        )
         # Computing gradients with each forward chunk saves a replay. It is not done for a few rows, as in a
         # loop, since each call would keep full-size gradients; nor in float16, which underflows until
         # backward supplies the loss scale.

@@ -1,4 +1,4 @@
-"""The state of a *deferred* tensor, which has a shape and a formula, and no memory.
+"""A *deferred* tensor has a shape and a formula, and no memory. Its *deferral* is the record of those.
 
 Deferred tensors that were made from one another form a `Group`. When values are first needed, a group that
 fits the budget is made *whole*: its postponed calls run, and its tensors become ordinary, with the plain
@@ -21,7 +21,7 @@ from .formulas import Formula, Slot
 from .owner import Owner
 from .policy import Layers, Need
 
-STATE = "stepkit_state"  # the attribute that holds a deferred tensor's `State`
+DEFERRAL = "stepkit_deferral"  # the attribute that holds a deferred tensor's `Deferral`
 
 
 class Source:
@@ -135,7 +135,10 @@ class Group:
     def has_changed(self) -> bool:
         results = (result() for ref in self.calls if (call := ref()) for result in call.results)
         sources = {
-            source for each in results if (state := state_of(each)) for source in state.sources.values()
+            source
+            for each in results
+            if (deferral := deferral_of(each))
+            for source in deferral.sources.values()
         }
         is_cut_off = any(not each.tensor.requires_grad and each.has_history for each in sources)  # by detach_
         return is_cut_off or any(source.has_changed() for source in sources)
@@ -162,7 +165,7 @@ class Family:
 
 
 @dataclass(eq=False)
-class State:
+class Deferral:
     """A deferred tensor as a view of the matrix `base`. The meta tensor `layout` has the view's strides."""
 
     base: Formula
@@ -181,7 +184,7 @@ class State:
     # PyTorch would make it contiguous, which `layout` cannot be unless the columns are last.
     is_contiguous_when_whole: bool = False
     node_number: int | None = None  # of the tensor's `grad_fn` when it was made
-    copied: "State | None" = None  # if the tensor is a detached copy, the original's state
+    copied: "Deferral | None" = None  # if the tensor is a detached copy, the original's deferral
     ordinary: Tensor | None = None  # the ordinary tensor that it has become, if any
 
     def require_readable(self, call: str) -> None:
@@ -200,22 +203,22 @@ class State:
         return self.layout.shape[self.axis]
 
 
-class HasState(Tensor):
+class HasDeferral(Tensor):
     """The base class of `Deferred`, for the modules that tensor.py imports."""
 
 
-def state_of(value: object) -> State | None:
-    return vars(value)[STATE] if isinstance(value, HasState) else None
+def deferral_of(value: object) -> Deferral | None:
+    return vars(value)[DEFERRAL] if isinstance(value, HasDeferral) else None
 
 
 def tensors_in(values: object) -> list[Tensor]:
     return [each for each in private.leaves_of(values) if isinstance(each, Tensor)]
 
 
-def has_foreign_history(tensor: Tensor, state: State) -> bool:
+def has_foreign_history(tensor: Tensor, deferral: Deferral) -> bool:
     """Whether a custom Function has returned the tensor, so that its gradient does not follow its formula."""
     node = tensor.grad_fn
-    return tensor.requires_grad and (node is None or private.node_number(node) != state.node_number)
+    return tensor.requires_grad and (node is None or private.node_number(node) != deferral.node_number)
 
 
 class WithHistoryOf(torch.autograd.Function):
@@ -234,13 +237,13 @@ def exchange(first: Tensor, second: Tensor) -> None:
     """Each Python object becomes the other's tensor. C++ references stay with the tensor that they had."""
     private.swap_tensor_impl(first, second)
     first.__class__, second.__class__ = type(second), type(first)
-    states = [vars(each).pop(STATE, None) for each in (second, first)]
-    for tensor, state in zip((first, second), states, strict=True):
-        if state:
-            vars(tensor)[STATE] = state
+    deferrals = [vars(each).pop(DEFERRAL, None) for each in (second, first)]
+    for tensor, deferral in zip((first, second), deferrals, strict=True):
+        if deferral:
+            vars(tensor)[DEFERRAL] = deferral
 
 
-def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) -> None:
+def make_whole(group: Group, become: Callable[[Tensor, Deferral, Tensor], None]) -> None:
     """Runs the postponed calls, and gives their nodes the numbers that they would have had in a plain run.
 
     Backward orders nodes by number, and summing gradients in another order would change their bits.
@@ -256,7 +259,7 @@ def make_whole(group: Group, become: Callable[[Tensor, State, Tensor], None]) ->
         group.calls += map(weakref.ref, calls)
 
 
-def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, State, Tensor], None]) -> None:
+def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, Deferral, Tensor], None]) -> None:
     assert call.arguments
     first_node = private.next_node_number()
     with (
@@ -277,6 +280,6 @@ def _run_postponed(owner: Owner, call: Postponed, become: Callable[[Tensor, Stat
             private.set_node_number(node, call.node_number)
             waiting += (below for below, _ in node.next_functions)
     for reference, ordinary in zip(call.results, made, strict=True):
-        if (result := private.referent(reference)) is not None and (state := state_of(result)):
-            become(result, state, ordinary)
+        if (result := private.referent(reference)) is not None and (deferral := deferral_of(result)):
+            become(result, deferral, ordinary)
     call.arguments = None

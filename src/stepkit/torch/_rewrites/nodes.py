@@ -48,7 +48,7 @@ class Operands(NamedTuple):
     tensors: dict[Slot, Tensor]  # all that a formula reads
     own: list[Slot]  # the operands that the formula's last call added
     trained: set[Slot]
-    paths: Counter[Slot]  # as in deferred.State
+    paths: Counter[Slot]  # as in deferred.Deferral
 
 
 @dataclass(frozen=True, eq=False)

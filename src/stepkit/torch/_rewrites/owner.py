@@ -12,14 +12,14 @@ from .policy import Policy
 
 
 class Owner(Protocol):
-    """A `group` is a `deferred.Group`, a `state` a `deferred.State`, and a `call` the name of a call."""
+    """A `group` is a `deferred.Group`, a `deferral` a `deferred.Deferral`, and a `call` the name of a call."""
 
     device: torch.device
     policy: Policy
 
     def next_serial(self) -> int: ...
 
-    def may_defer(self, states: list[Any]) -> bool:
+    def may_defer(self, deferrals: list[Any]) -> bool:
         """Whether a call on these tensors may use a rule of rules.py, given the hooks and modes now on."""
 
     def settle(self, group: Any, is_cheap: bool) -> bool:
@@ -56,4 +56,4 @@ class Owner(Protocol):
 
     def checksum(self, operand: Tensor) -> Tensor: ...
 
-    def new_tensor(self, state: Any) -> Tensor: ...
+    def new_tensor(self, deferral: Any) -> Tensor: ...

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import private
 from .calls import Call, Undeferrable
-from .deferred import STATE, state_of
+from .deferred import DEFERRAL, deferral_of
 from .formulas import Applied, Formula, Slot
 
 _CASTS = "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"
@@ -65,7 +65,7 @@ def by_rows(
     samples = []
     for tensor in tensors:
         width = tensor.shape[axis] if tensor.ndim >= -axis else 1
-        if state_of(tensor) or tensor.numel() != width:
+        if deferral_of(tensor) or tensor.numel() != width:
             parts.append(call.rows(tensor, lead, axis))
             samples.append(torch.zeros(1, width, dtype=tensor.dtype, device=call.device))
         else:  # all rows share this operand; a scalar stays a scalar, since that affects the result's type
@@ -85,7 +85,7 @@ def by_rows(
     results = private.leaves_of(sample)
     if not all(isinstance(each, Tensor) and each.device == call.device for each in results):
         raise Undeferrable
-    deferred = [row for row, tensor in zip(samples, tensors, strict=True) if state_of(tensor)]
+    deferred = [row for row, tensor in zip(samples, tensors, strict=True) if deferral_of(tensor)]
     shared = {row.data_ptr() for row, part in zip(samples, parts, strict=True) if isinstance(part, Slot)}
     kept, row_bytes = [size for at, size in saved.items() if at not in shared], deferred[0].nbytes
     normalised = min((size for size in kept if size >= row_bytes), default=row_bytes)
@@ -106,7 +106,7 @@ def by_rows(
 def pointwise_formula(
     call: Call, function: Callable[..., Any], tensors: list[Tensor]
 ) -> tuple[Formula, tuple[int, ...], Tensor | None, int]:
-    axis = next(state.axis for each in tensors if (state := state_of(each)))
+    axis = next(deferral.axis for each in tensors if (deferral := deferral_of(each)))
     try:
         shape = list(torch.broadcast_tensors(*map(private.meta_like, tensors))[0].shape)  # type: ignore[no-untyped-call]
     except RuntimeError:
@@ -124,7 +124,7 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
     if name in _CASTS_AND_COPIES and (len(tensors) > 1 or "memory_format" in call.kwargs):
         is_like_another = name in ("to", "type_as") and len(call.args) == len(tensors) == 2
         is_cast = is_like_another and "memory_format" not in call.kwargs and tensors[1].device == call.device
-        if not (is_cast and state_of(tensors[0])):
+        if not (is_cast and deferral_of(tensors[0])):
             raise Undeferrable
         function, tensors = functools.partial(Tensor.to, dtype=tensors[1].dtype, **call.kwargs), tensors[:1]
     else:
@@ -139,15 +139,15 @@ def pointwise(call: Call, function: Any = None) -> Tensor:
     size = torch.Size(lead).numel() * sample.shape[-1]
     like = next((each for each in tensors if (each.ndim, each.numel()) == (len(lead) + 1, size)), None)
     result = call.defer(formula, lead, sample, axis, None if name == "contiguous" else like)
-    if like is not None and (state := state_of(like)):
-        vars(result)[STATE].is_contiguous_when_whole = state.is_contiguous_when_whole
+    if like is not None and (deferral := deferral_of(like)):
+        vars(result)[DEFERRAL].is_contiguous_when_whole = deferral.is_contiguous_when_whole
     if name == "clone":
         note_copy(result, tensors[0])
     return result
 
 
 def note_copy(result: Tensor, original: Tensor) -> None:
-    own, other = state_of(result), state_of(original)
+    own, other = deferral_of(result), deferral_of(original)
     if (
         own
         and other

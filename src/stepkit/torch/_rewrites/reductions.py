@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._compat import private
 from .calls import Call, Undeferrable
-from .deferred import STATE, State, state_of
+from .deferred import DEFERRAL, Deferral, deferral_of
 from .formulas import Applied, Formula
 from .pointwise import by_rows, pointwise_formula, with_tensors
 
@@ -39,7 +39,7 @@ def _total(call: Call, formula: Formula, lead: tuple[int, ...]) -> Tensor:
 
 
 def along_an_axis(call: Call) -> Any:
-    state, name = call.first_state(), call.operation
+    deferral, name = call.first_deferral(), call.operation
     tensor, place, args, kwargs = call.args[0], ALONG_AN_AXIS[name], list(call.args), dict(call.kwargs)
     dim = (
         args[place]
@@ -47,9 +47,9 @@ def along_an_axis(call: Call) -> Any:
         else kwargs.pop("axis", kwargs.get("dim", -1 if name in ("topk", "sort") else None))
     )
     if dim is None and len(args) == 1 and not kwargs:
-        return _of_all(call, state, name)
+        return _of_all(call, deferral, name)
     dim = dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim
-    if type(dim) is not int or dim not in (state.axis, state.axis + tensor.ndim):
+    if type(dim) is not int or dim not in (deferral.axis, deferral.axis + tensor.ndim):
         raise Undeferrable
     if len(args) > place:
         args[place] = -1
@@ -57,27 +57,27 @@ def along_an_axis(call: Call) -> Any:
         kwargs["dim"] = -1
     tensors = call.tensors
     for other in tensors[1:]:  # an index, which may cover only some of the rows
-        if other.ndim != tensor.ndim or tuple(other.movedim(state.axis, -1).shape[:-1]) != state.lead:
+        if other.ndim != tensor.ndim or tuple(other.movedim(deferral.axis, -1).shape[:-1]) != deferral.lead:
             raise Undeferrable
     function = with_tensors(call.function, tuple(args), kwargs)
-    formula, sample = by_rows(call, function, tensors, state.lead, state.axis)
+    formula, sample = by_rows(call, function, tensors, deferral.lead, deferral.axis)
     if sample is None:
         raise Undeferrable
-    if isinstance(sample, Tensor) and sample.shape == (1, state.width):
-        result = call.defer(formula, state.lead, sample, state.axis)
-        vars(result)[STATE].is_contiguous_when_whole = True
+    if isinstance(sample, Tensor) and sample.shape == (1, deferral.width):
+        result = call.defer(formula, deferral.lead, sample, deferral.axis)
+        vars(result)[DEFERRAL].is_contiguous_when_whole = True
         return result
     if name == "logsumexp" and sample.requires_grad:
         # Its backward holds four copies of the scores, and their other uses add one more gradient.
         assert call.group
         call.group.note_need(0, 5 * tensor.nbytes)
     has_columns = private.leaves_of(sample)[0].ndim == 2
-    results = call.compute(formula, state.lead, state.axis if has_columns else -1)
+    results = call.compute(formula, deferral.lead, deferral.axis if has_columns else -1)
     results = results if name == "sort" else [each.contiguous() for each in results]
     return results[0] if isinstance(sample, Tensor) else type(sample)(results)
 
 
-def _of_all(call: Call, state: State, name: str) -> Tensor:
+def _of_all(call: Call, deferral: Deferral, name: str) -> Tensor:
     """Reduces all elements. Not `max` or `min` with gradients, which ties in different rows would share."""
     tensor = call.args[0]
     if name in ("sum", "mean") and tensor.is_floating_point():
@@ -85,19 +85,19 @@ def _of_all(call: Call, state: State, name: str) -> Tensor:
             call,
             lambda rows: rows.sum(-1, dtype=torch.promote_types(rows.dtype, torch.float32)),
             [tensor],
-            state.lead,
-            state.axis,
+            deferral.lead,
+            deferral.axis,
         )
         dtype = call.function(torch.zeros(1, dtype=tensor.dtype, device=call.device)).dtype
-        total: Tensor = _total(call, formula, state.lead) / (tensor.numel() if name == "mean" else 1)
+        total: Tensor = _total(call, formula, deferral.lead) / (tensor.numel() if name == "mean" else 1)
         return total.to(dtype)
     if name not in ("sum", "any", "all", "max", "min", "amax", "amin") or (
         tensor.requires_grad and torch.is_grad_enabled() and name not in ("any", "all")
     ):
         raise Undeferrable
     by_row = getattr(torch, f"a{name}" if name in ("max", "min") else name)
-    formula, _ = by_rows(call, lambda rows: by_row(rows, -1), [tensor], state.lead, state.axis)
-    return call.function(call.compute(formula, state.lead)[0])  # type: ignore[no-any-return]
+    formula, _ = by_rows(call, lambda rows: by_row(rows, -1), [tensor], deferral.lead, deferral.axis)
+    return call.function(call.compute(formula, deferral.lead)[0])  # type: ignore[no-any-return]
 
 
 def pointwise_loss(call: Call) -> Tensor:
@@ -123,11 +123,11 @@ def pointwise_loss(call: Call) -> Tensor:
 def class_loss(call: Call) -> Tensor:
     given = call.by_name()
     scores, target, weight = given.pop("input"), given.pop("target"), given.pop("weight")
-    reduction, loss, state = given["reduction"], call.function, state_of(scores)
-    if not state or state.axis != 1 - scores.ndim or reduction not in ("none", "sum", "mean"):
+    reduction, loss, deferral = given["reduction"], call.function, deferral_of(scores)
+    if not deferral or deferral.axis != 1 - scores.ndim or reduction not in ("none", "sum", "mean"):
         raise Undeferrable
     has_indices = not target.is_floating_point()
-    if tuple(target.shape) != (state.lead if has_indices else tuple(scores.shape)) or state_of(weight):
+    if tuple(target.shape) != (deferral.lead if has_indices else tuple(scores.shape)) or deferral_of(weight):
         raise Undeferrable
     options = given | {"reduction": "none"}
 
@@ -138,10 +138,10 @@ def class_loss(call: Call) -> Tensor:
     tensors = [scores, target.unsqueeze(1) if has_indices else target]
     if weight is not None:
         tensors.append(weight.view(-1, *[1] * (scores.ndim - 2)))
-    formula, sample = by_rows(call, by_row, tensors, state.lead, state.axis)
+    formula, sample = by_rows(call, by_row, tensors, deferral.lead, deferral.axis)
     if reduction == "none":
-        return call.compute(formula, state.lead)[0]
-    total = _total(call, formula, state.lead)
+        return call.compute(formula, deferral.lead)[0]
+    total = _total(call, formula, deferral.lead)
     if reduction == "mean" and has_indices:
         counts = target.long() != given["ignore_index"]
         count = (counts if weight is None else weight[(target * counts).long()] * counts).sum(
@@ -151,5 +151,5 @@ def class_loss(call: Call) -> Tensor:
         has_targets = counts.any()
         total = total / count.where(has_targets, 1) + torch.zeros_like(total).where(has_targets, torch.nan)
     elif reduction == "mean":
-        total = total / torch.Size(state.lead).numel()
+        total = total / torch.Size(deferral.lead).numel()
     return total.to(sample.dtype)

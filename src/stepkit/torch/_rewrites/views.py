@@ -10,7 +10,7 @@ from torch import Tensor
 from .._compat import private
 from . import layouts
 from .calls import Call, Undeferrable
-from .deferred import Family, Source, State
+from .deferred import Deferral, Family, Source
 from .formulas import Applied, Operand, Picked
 from .pointwise import note_copy
 
@@ -23,8 +23,8 @@ VIEWS = *LIKE_ANOTHER, *_OTHERS.split()
 
 
 def view(call: Call) -> Any:
-    own, (tensor, *others) = call.first_state(), call.args
-    state = call.take(tensor, own)
+    own, (tensor, *others) = call.first_deferral(), call.args
+    deferral = call.take(tensor, own)
     others = [private.meta_like(each) for each in others] if call.name in LIKE_ANOTHER else others
     if (
         any(isinstance(each, torch.dtype | Tensor) for each in (*call.args[1:], *call.kwargs.values()))
@@ -32,16 +32,16 @@ def view(call: Call) -> Any:
     ):
         raise Undeferrable
     try:
-        made = call.function(state.layout, *others, **call.kwargs)
+        made = call.function(deferral.layout, *others, **call.kwargs)
     except (RuntimeError, TypeError, ValueError, IndexError):
         raise Undeferrable from None
-    if made is state.layout:
+    if made is deferral.layout:
         return tensor
-    views, base, shape, family = private.leaves_of(made), state.base, state.base_shape, own.family
-    if views and views[0].untyped_storage() is not state.layout.untyped_storage():  # reshape has copied
-        if state.axis != -1:
+    views, base, shape, family = private.leaves_of(made), deferral.base, deferral.base_shape, own.family
+    if views and views[0].untyped_storage() is not deferral.layout.untyped_storage():  # reshape has copied
+        if deferral.axis != -1:
             raise Undeferrable
-        base, shape, family = state.formula, (torch.Size(state.lead).numel(), state.width), Family()
+        base, shape, family = deferral.formula, (torch.Size(deferral.lead).numel(), deferral.width), Family()
     formulas = [layouts.formula_of_view(base, shape, each, call.device) for each in views]
     if not all(formulas):
         raise Undeferrable
@@ -49,7 +49,7 @@ def view(call: Call) -> Any:
     results = call.defer_views(base, shape, views, family, list(filter(None, formulas)), is_detached)
     if not isinstance(made, Tensor):
         return type(made)(results)
-    if (made.stride(), made.storage_offset()) == (state.layout.stride(), state.layout.storage_offset()):
+    if (made.stride(), made.storage_offset()) == (deferral.layout.stride(), deferral.layout.storage_offset()):
         note_copy(results[0], tensor)
     return results[0]
 
@@ -86,16 +86,16 @@ def _as_number(item: Any) -> Any:
 def index(call: Call) -> Any:
     tensor, key = call.args
     items = list(map(_as_number, key if isinstance(key, tuple) else [key]))
-    state, left = call.first_state(), tensor.ndim - sum(map(_axes_of, items))
+    deferral, left = call.first_deferral(), tensor.ndim - sum(map(_axes_of, items))
     ellipses = [place for place, item in enumerate(items) if item is ...] or [len(items)]
     if left < 0 or len(ellipses) > 1:
         raise Undeferrable
     call.args = tensor, tuple(items)
     items[ellipses[0] : ellipses[0] + 1] = [slice(None)] * left
     *rows, columns = items
-    if not any(map(_is_list, items)) and (state.axis != -1 or type(columns) is not int):
+    if not any(map(_is_list, items)) and (deferral.axis != -1 or type(columns) is not int):
         return view(call)
-    if state.axis != -1 or _axes_of(columns) != 1:
+    if deferral.axis != -1 or _axes_of(columns) != 1:
         raise Undeferrable
     if isinstance(columns, slice) and columns == slice(None):
         return _picked_rows(call, call.args[1])
@@ -104,29 +104,31 @@ def index(call: Call) -> Any:
     return _picked_elements(call, items)
 
 
-def _row_numbers(call: Call) -> tuple[State, Tensor]:
-    state = call.take(call.args[0], call.first_state())
-    return state, torch.arange(torch.Size(state.lead).numel(), device=call.device).view(*state.lead, 1)
+def _row_numbers(call: Call) -> tuple[Deferral, Tensor]:
+    deferral = call.take(call.args[0], call.first_deferral())
+    return deferral, torch.arange(torch.Size(deferral.lead).numel(), device=call.device).view(
+        *deferral.lead, 1
+    )
 
 
 def _picked_rows(call: Call, key: Any) -> Tensor:
-    state, numbers = _row_numbers(call)
-    rows, sample = numbers[key], torch.empty(state.width, dtype=state.layout.dtype, device="meta")
-    return call.defer(Picked(state.formula, rows.flatten()), tuple(rows.shape[:-1]), sample)
+    deferral, numbers = _row_numbers(call)
+    rows, sample = numbers[key], torch.empty(deferral.width, dtype=deferral.layout.dtype, device="meta")
+    return call.defer(Picked(deferral.formula, rows.flatten()), tuple(rows.shape[:-1]), sample)
 
 
 def _picked_columns(call: Call, rows: list[Any], columns: Any) -> Tensor:
     """Picks the same columns of each row. A single column would be a view, so it is watched for writes."""
     if isinstance(columns, Tensor) and columns.ndim != 1:
         raise Undeferrable
-    state, numbers = _row_numbers(call)
-    picked, at = numbers[(*rows, 0)], torch.arange(state.width, device=call.device)[columns]
-    formula = Applied(lambda values: values[:, at], (Picked(state.formula, picked.flatten()),))
+    deferral, numbers = _row_numbers(call)
+    picked, at = numbers[(*rows, 0)], torch.arange(deferral.width, device=call.device)[columns]
+    formula = Applied(lambda values: values[:, at], (Picked(deferral.formula, picked.flatten()),))
     assert call.group
     call.group.note_need(call.input_bytes, call.input_bytes * call.args[0].requires_grad)
     (result,) = call.compute(formula, tuple(picked.shape))
     if type(columns) is int:
-        call.first_state().family.copies.append(Source(call.owner, result.detach()))
+        call.first_deferral().family.copies.append(Source(call.owner, result.detach()))
     return result
 
 
@@ -134,12 +136,15 @@ def _picked_elements(call: Call, items: list[Any]) -> Tensor:
     """Indexes every axis with an integer tensor, which takes one element from each picked row."""
     if not all(isinstance(item, Tensor) and item.dtype is not torch.bool for item in items):
         raise Undeferrable
-    (state, numbers), tensor = _row_numbers(call), call.args[0]
-    every = numbers, torch.arange(state.width, device=call.device)
+    (deferral, numbers), tensor = _row_numbers(call), call.args[0]
+    every = numbers, torch.arange(deferral.width, device=call.device)
     rows, columns = (each.expand(tensor.shape)[tuple(items)] for each in every)
     if rows.numel() > numbers.numel():
         raise Undeferrable
-    parts = Picked(state.formula, rows.flatten()), Operand(call.operand(columns.unsqueeze(-1), is_own=True))
+    parts = (
+        Picked(deferral.formula, rows.flatten()),
+        Operand(call.operand(columns.unsqueeze(-1), is_own=True)),
+    )
     assert call.group
     call.group.note_need(call.input_bytes, call.input_bytes * tensor.requires_grad)
     return call.compute(Applied(lambda values, at: values.gather(-1, at)[:, 0], parts), tuple(rows.shape))[0]
