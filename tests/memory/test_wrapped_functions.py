@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import types
 import weakref
 from unittest import mock
 
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
+from stepkit.torch import MemoryBudget
+
 on_cpu = pytest.mark.parametrize("tier", ["cpu"], indirect=True)
 
 
@@ -24,7 +27,11 @@ def halving(original):
 WRAPPERS = {
     "a function": halving,
     "with the original's name": lambda original: functools.wraps(original)(halving(original)),
+    "under a decorator of PyTorch's": lambda original: torch.autocast("cpu", enabled=False)(
+        halving(original)
+    ),
 }
+# `__getitem__` is left out: once it has been assigned, Python takes tensors for sequences for good.
 CALLS = {
     "a function in Python": (F, "softmax", lambda x: F.softmax(x, -1)),
     "one with two forms": (F, "max_pool1d", lambda x: F.max_pool1d(x, 3, 1, 1)),
@@ -35,7 +42,6 @@ CALLS = {
     ),
     "a native method": (Tensor, "log_softmax", lambda x: x.log_softmax(-1)),
     "a method in Python": (Tensor, "unflatten", lambda x: x.unflatten(-1, (8, 8)).flatten(-2)),
-    "indexing": (Tensor, "__getitem__", lambda x: x[:, :64]),
     "a method that an operator does not call": (Tensor, "sub", lambda x: x - 1),
     "backward": (Tensor, "backward", lambda x: x),
 }
@@ -58,6 +64,35 @@ def test_a_partial_method_runs_once(on, name):
     with mock.patch.object(owner, attribute, functools.partialmethod(halving(getattr(owner, attribute)))):
         (run,) = on.compare(layers(lambda x, layer: call(x), depth=4, rows=256))
     assert min(run.recomputed[2:]) > 0
+
+
+@on_cpu
+def test_a_bound_method_runs_once(on):
+    halved = types.MethodType(lambda original, x, dim: original(x / 2, dim), F.softmax)
+    with mock.patch.object(F, "softmax", halved):
+        (run,) = on.compare(layers(lambda x, layer: F.softmax(x, -1), depth=4, rows=256))
+    assert min(run.recomputed[2:]) > 0
+
+
+@on_cpu
+def test_a_wrapper_of_a_method_and_its_operator_runs_once(on):
+    halved = halving(Tensor.matmul)
+    with mock.patch.multiple(Tensor, matmul=halved, __matmul__=halved):
+        (run,) = on.compare(layers(lambda x, layer: x @ torch.eye(64), depth=4, rows=256))
+    assert min(run.recomputed[2:]) > 0
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it
+def test_the_search_for_wrappers_is_not_compiled():
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return F.silu(F.softmax(F.relu(x), -1))
+
+    torch.compiler.reset()
+    layer, compiled = nn.Linear(8, 8), torch.compile(lambda x: eager(x.sin()).cos(), backend="eager")
+    with torch._dynamo.config.patch(error_on_recompile=True), MemoryBudget("1GiB", device="cpu"):
+        compiled(layer(torch.ones(4, 8)).tanh()).sum().backward()
+    assert layer.weight.grad.any()
 
 
 @on_cpu
@@ -87,7 +122,7 @@ def test_another_librarys_overridable_function_is_left_alone(on):
     assert min(run.recomputed[2:]) > 0
 
 
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "indexing"])  # chunks index, too
+@pytest.mark.parametrize("name", CALLS)
 def test_a_wrapper_runs_once_on_a_deferred_tensor(monkeypatch, name):
     owner, attribute, call = CALLS[name]
     gradients = []

@@ -37,6 +37,7 @@ class CallMode(TorchFunctionMode):
     def __init__(self, record: Callable[[Any, Any, Any], Any]) -> None:
         super().__init__()
         keep_from_compiler(CallMode.__torch_function__.__code__)
+        keep_from_compiler(original_of.__code__, and_all_it_calls=True)
         self.record = record
         self.is_on = False
 

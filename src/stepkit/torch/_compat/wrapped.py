@@ -25,19 +25,28 @@ def original_of(reported: Any, caller: types.FrameType) -> Any:
     if type(reported) is types.MethodWrapperType and type(reported.__self__) is property:
         attribute = _replaced_by(reported.__self__)  # `reported` is the property's `__get__` or `__set__`
         return getattr(attribute, reported.__name__) if attribute else reported
-    if type(reported) is types.FunctionType:  # `functools.wraps` copies the name and module, but not the code
-        if reported.__code__.co_filename.startswith(_PYTORCH_FOLDER):
-            return reported
-    elif type(reported).__module__.partition(".")[0] in ("torch", "builtins"):
+    if _is_all_pytorchs(reported):
         return reported
     if caller.f_code is _HANDLING and caller.f_back:
         return _running_in(caller.f_back, reported)
     return _replaced_by(reported) or reported
 
 
+def _is_all_pytorchs(function: Any) -> bool:
+    """Goes by the code, since `functools.wraps` copies the name and module. Looks inside decorators."""
+    if type(function) is types.MethodType:
+        return _is_all_pytorchs(function.__func__)
+    if type(function) is not types.FunctionType:
+        return type(function).__module__.partition(".")[0] in ("torch", "builtins")
+    inner = getattr(function, "__wrapped__", None)
+    is_in_pytorch = function.__code__.co_filename.startswith(_PYTORCH_FOLDER)
+    return is_in_pytorch and (inner is None or _is_all_pytorchs(inner))
+
+
 def _replaced_by(wrapper: Any) -> Any:
     """The native method or attribute of tensors whose name `wrapper` has taken, or None."""
     names = [name for name in _NATIVE_MEMBERS.keys() & vars(torch.Tensor) if _is_member(name, wrapper)]
+    names = [name for name in names if not name.startswith("__")] or names  # `__mul__` reports `mul`
     return _NATIVE_MEMBERS[names[0]] if len(names) == 1 else None
 
 
