@@ -4,6 +4,7 @@ Tensors are updated in place, even on the host: an update does too little work o
 """
 
 import inspect
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -31,9 +32,22 @@ _TEMPORARIES = 2  # that an update has at once, each as large as its parameters
 _RADAM_TEMPORARIES = 5  # RAdam has these from its sixth update on, so the first steps do not show them
 
 
-def _is_sliceable(optimizer: Optimizer) -> bool:
+def _is_foreign(function: Any) -> bool:
+    """Goes by the globals, since `functools.wraps` copies the name and module."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] not in ("torch", "stepkit")
+
+
+def _is_sliceable(step: Any) -> bool:
+    """Whether a class's `step` is a known update, with no wrapper of the program's inside PyTorch's, which
+    runs the hooks. Such a wrapper would run on the stand-in, and what it wrote there would be lost.
+    """
+    layers = [step]
+    while inner := getattr(layers[-1], "__wrapped__", None):
+        layers.append(inner)
     kinds = [kind for name in _SLICEABLE.split() if (kind := getattr(torch.optim, name, None))]
-    return inspect.unwrap(type(optimizer).step) in [inspect.unwrap(kind.step) for kind in (*kinds, AdamW)]
+    is_known = layers[-1] in [inspect.unwrap(kind.step) for kind in (*kinds, AdamW)]
+    return is_known and not any(map(_is_foreign, itertools.dropwhile(_is_foreign, layers)))
 
 
 def _new_state_per_byte(optimizer: Optimizer, group: dict[str, Any]) -> int:
@@ -115,7 +129,7 @@ class UpdateHooks:
     @uninterrupted
     def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
         self._state, self._weak_optimizer = state, weakref.ref(optimizer)
-        self._sliceable = _is_sliceable(optimizer) and not state.memory.only_measures
+        self._judged_step, self._sliceable = object(), False
         self._made = 0
         self._failure: Exception | None = None
         self._subscription = Subscription()
@@ -200,6 +214,9 @@ class UpdateHooks:
         if not self._state.swapper.in_step:  # a passive step has not given its gradients to the engine
             weights = (p for group in optimizer.param_groups for p in group["params"])
             self._state.adopt_gradients(filter(self._state.knows, weights))
+        if self._judged_step is not (step := type(optimizer).step):
+            self._judged_step = step
+            self._sliceable = _is_sliceable(step) and not self._state.memory.only_measures
         if compiled or not self._sliceable:
             # This update's needs are unknown, so assume Adam's state and one temporary.
             parameters = (p for group in optimizer.param_groups for p in group["params"])
