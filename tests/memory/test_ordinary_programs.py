@@ -1,11 +1,13 @@
 """What programs do around a step, with no thought of a budget, works as it does without one."""
 
 import contextlib
+import functools
 import gc
 import signal
 import weakref
 from types import SimpleNamespace
 
+import programs
 import pytest
 import torch
 from same_bits import digest, layers
@@ -182,6 +184,50 @@ def test_a_forked_child_trains_its_own_copy_of_a_model_that_has_been_swapped(tmp
     )
     expected = weights(python(tmp_path, "train.py"))
     assert (weights(python(tmp_path, "train.py", "4MiB")), len(set(expected))) == (expected, 2)
+
+
+@pytest.mark.subprocess
+def test_a_forked_child_can_exit_inside_a_step():
+    programs.run("""
+        import sys, torch
+        from stepkit.torch import MemoryBudget
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(32)))
+        with MemoryBudget("4MiB", model):
+            loss = model(torch.ones(4, 256)).sum()
+            if not (child := os.fork()):
+                sys.exit(7)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+            loss.backward()
+    """)
+
+
+@on_cpu
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["inside PyTorch's wrapper", "outside it"])
+def test_an_update_s_wrapper_writes_to_the_real_optimizer(on, is_hooked):
+    class WarmingUp(torch.optim.Adam):
+        updates = 0
+
+        @functools.wraps(torch.optim.Adam.step)
+        def step(self):
+            self.updates += 1
+            for group in self.param_groups:
+                group["lr"] = self.updates / 100
+            return super().step()
+
+        step.hooked = is_hooked  # copied by `wraps` once any Adam has been made
+
+    def train(make_budget):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        budget = make_budget(model, optimizer := WarmingUp(model.parameters()))
+        for _ in range(3):
+            with budget:
+                model(torch.ones(64)).sum().backward()
+                optimizer.step()
+        return optimizer.updates, [*map(digest, model.parameters())]
+
+    assert train(functools.partial(on.budget, "1GiB")) == train(lambda *_: contextlib.nullcontext())
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from ..._interrupts import entry, uninterrupted
 from ...swap._report import Report
 from ...swap._sizes import Size
 from ...swap._swapping import Directory, Swapping
-from .._compat import patches
+from .._compat import loaders, patches
 from .._compat.events import Subscription
 from .._compat.members import all_modules, all_parameters
 from .._gradients.parameters import with_hooks
@@ -315,6 +315,7 @@ class Budget(Swapping):
         )
         if self._has_state and not self._only_measures:
             self._events.add_data_listener(self._after_new_data)
+            loaders.hold_while_safetensors_saves()
 
     def _after_new_data(self, tensor: torch.Tensor) -> None:
         """Ignores a full disk, which must not stop a hand-written update halfway. The next call that needs
@@ -335,7 +336,8 @@ class Budget(Swapping):
             raise
         finally:
             try:
-                self._state.swapper.end_step(error, request)
+                if not (error and self._state.swapper.is_inherited):  # as when a forked child exits
+                    self._state.swapper.end_step(error, request)
             finally:
                 self._events.cancel()
                 self._step.end()

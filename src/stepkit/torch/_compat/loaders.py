@@ -1,11 +1,13 @@
-"""The patches that show `stepkit run` how a script loads and moves its weights."""
+"""The patches that show a budget how a script loads, moves and saves its weights."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..._imports import after_import
 from .patches import Patch
 
 
@@ -45,6 +47,24 @@ ALLOCATOR_WARM_UPS = (
     ("transformers.modeling_utils", "caching_allocator_warmup"),
     ("diffusers.models.modeling_utils", "_caching_allocator_warmup"),
 )
+
+
+@functools.cache
+def hold_while_safetensors_saves() -> None:
+    """safetensors keeps only a tensor's address, so a step in another thread could move it meanwhile.
+
+    For the rest of the process it is given a view, which keeps the memory in place.
+    """
+
+    def with_view(found: Any) -> Any:
+        return functools.wraps(found)(lambda tensor, *args: found(tensor.detach(), *args))
+
+    def patch() -> None:
+        members = vars(sys.modules["safetensors.torch"])
+        for name in members.keys() & {"_to_ndarray", "_tobytes"}:  # the second is older versions'
+            members[name] = with_view(members[name])
+
+    after_import("safetensors.torch", patch)
 
 
 def restore_first(restore: Callable[[Any, str], Any]) -> None:
