@@ -42,6 +42,13 @@ class OtherThread {
     return false;
   }
 
+  // Waits until the thread's call has ended, or for about a second.
+  void wait_for_call() const {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+    while (is_running() && std::chrono::steady_clock::now() < deadline)
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+
  private:
   int64_t busy_ns() const {
     timespec time{};

@@ -95,6 +95,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   const Device device;
   const py::object allocate_memory, locate_memory, out_of_memory;
   std::function<budget::Temporaries(budget::Bytes, budget::Bytes)> find_temporaries;  // may be empty
+  std::function<bool()> is_state_in_use_elsewhere;                                    // may be empty
   std::function<void()> become_active;  // set by a front end that samples; must call Engine::end_passive
   Ledger unmanaged;                     // memory outside any buffer; its account is its budget::Kind
 
@@ -117,6 +118,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Temporaries temporaries(budget::Bytes at_start, budget::Bytes at_peak) override {
     return find_temporaries ? find_temporaries(at_start, at_peak) : nullptr;
   }
+  bool may_others_write_state() override { return is_state_in_use_elsewhere && is_state_in_use_elsewhere(); }
   bool is_frozen(budget::Id id) override { return find_slot(id) && find_slot(id)->is_frozen(); }
   void watch_frozen(budget::Id id) override { slots_.at(id)->watch_frozen(); }
   bool may_have_changed(budget::Id id) override { return slots_.at(id)->may_have_changed(); }

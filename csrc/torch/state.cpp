@@ -18,6 +18,19 @@ py::object State::tensor(PyObject* identity) const {
   return found ? found : py::none();
 }
 
+// Once it has the list of threads, this one keeps the GIL, so no other can start a new call.
+bool State::is_in_use_elsewhere() const {
+  const auto threads = storages_->memory.attr("other_threads")().cast<StateStorage::Threads>();
+  if (threads.empty()) return false;
+  py::list aliases;
+  for (const HandleRef& handle : swapper_->handles()) {
+    if (!state_of(handle)) continue;
+    for (const py::handle each : state_of(handle)->tensors()) aliases.append(each);
+  }
+  for (const auto& [id, handle] : threads) OtherThread(id, handle, false).wait_for_call();
+  return StateStorage::is_used_by(*storages_, threads, aliases);
+}
+
 Bytes State::adopt(const py::iterable& tensors, budget::Kind kind) {
   Bytes added = 0;
   for (const py::handle each : tensors) {

@@ -9,9 +9,11 @@ namespace stepkit::torch {
 class State {
  public:
   State(std::shared_ptr<Swapper> swapper, const py::object& memory, const py::object& names)
-      : swapper_(std::move(swapper)), storages_(std::make_shared<Storages>(*swapper_, memory, names)) {}
+      : swapper_(std::move(swapper)), storages_(std::make_shared<Storages>(*swapper_, memory, names)) {
+    swapper_->is_state_in_use_elsewhere = [this] { return is_in_use_elsewhere(); };
+  }
   State(const State&) = delete;
-  ~State() { release(); }
+  ~State() { swapper_->is_state_in_use_elsewhere = nullptr, release(); }
 
   const std::shared_ptr<Storages>& storages() const { return storages_; }
   // Whether the tensor, or storage, is state.
@@ -52,6 +54,7 @@ class State {
  private:
   HandleRef add_storage(const py::object& storage, budget::Kind kind, const StorageMemory* on_host = nullptr);
   void register_alias(py::handle tensor, const HandleRef& handle);
+  bool is_in_use_elsewhere() const;
   bool is_outdated(const StateStorage& record) const;
   HandleRef refresh(py::handle tensor, budget::Kind kind = budget::kOther);
 

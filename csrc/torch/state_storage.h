@@ -27,6 +27,35 @@ class StateStorage : public Storage {
   }
   bool is_state() const override { return true; }
 
+  // The live aliases, without those that the program has given other data. Python code may run during the
+  // loop and remove aliases, so it walks a copy.
+  py::list tensors() {
+    std::vector<PyObject*> identities;
+    for (const auto& [identity, alias] : aliases_) identities.push_back(identity);
+    py::list found;
+    for (PyObject* identity : identities) {
+      const py::object alive = tensor(identity);
+      if (alive && storage_of(alive).is(object)) found.append(alive);
+    }
+    expected_tensors_ = found.size();
+    return found;
+  }
+
+  using Threads = std::vector<std::pair<long, unsigned long>>;
+  // Whether one of the threads is in a long call that may be using one of these tensors.
+  static bool is_used_by(const Storages& storages, const Threads& threads, const py::list& aliases) {
+    if (threads.empty() || aliases.empty()) return false;
+    std::vector<Address> addresses;
+    for (const py::handle each : aliases) {
+      for (const Address address : storages.layout.addresses_of(each)) addresses.push_back(address);
+    }
+    std::sort(addresses.begin(), addresses.end());
+    return std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
+      return OtherThread(thread.first, thread.second, storages.swapper.device == kCpu)
+          .may_be_using(addresses);
+    });
+  }
+
   // `parameter` is null unless the tensor is its gradient.
   void add(py::handle tensor, py::handle parameter = {}) {
     if (!aliases_.count(tensor.ptr())) {
@@ -131,20 +160,6 @@ class StateStorage : public Storage {
     return tensor.is_none() ? py::object() : tensor;
   }
 
-  // The live aliases, without those that the program has given other data. Python code may run during the
-  // loop and remove aliases, so it walks a copy.
-  py::list tensors() {
-    std::vector<PyObject*> identities;
-    for (const auto& [identity, alias] : aliases_) identities.push_back(identity);
-    py::list found;
-    for (PyObject* identity : identities) {
-      const py::object alive = tensor(identity);
-      if (alive && storage_of(alive).is(object)) found.append(alive);
-    }
-    expected_tensors_ = found.size();
-    return found;
-  }
-
   bool has_holder_besides(size_t aliases) {
     return has_other_holder(aliases + harmless_tensors) || has_other_memory();
   }
@@ -164,20 +179,6 @@ class StateStorage : public Storage {
   bool any_has_cpp_holder(const py::list& aliases) const {
     return std::any_of(aliases.begin(), aliases.end(),
                        [this](py::handle each) { return has_cpp_holder(each); });
-  }
-
-  using Threads = std::vector<std::pair<long, unsigned long>>;
-  bool is_used_by(const Threads& threads, const py::list& aliases) const {
-    if (threads.empty() || aliases.empty()) return false;
-    std::vector<Address> addresses;
-    for (const py::handle each : aliases) {
-      for (const Address address : storages->layout.addresses_of(each)) addresses.push_back(address);
-    }
-    std::sort(addresses.begin(), addresses.end());
-    return std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
-      return OtherThread(thread.first, thread.second, storages->swapper.device == kCpu)
-          .may_be_using(addresses);
-    });
   }
 
   // Kernels can round differently at another alignment, so new memory gets the original's misalignment.
@@ -200,7 +201,7 @@ class StateStorage : public Storage {
     const py::list moving = tensors();
     if (any_has_cpp_holder(moving)) return false;
     // From here on this thread keeps the GIL, so no other can take hold of the state.
-    if (is_used_by(threads, moving)) return false;
+    if (is_used_by(*storages, threads, moving)) return false;
     const bool is_changed = may_have_changed();
     stop_watching();
     if (!std::exchange(is_new_and_empty, false) && has_holder_besides(moving.size())) return false;

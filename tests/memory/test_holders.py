@@ -11,6 +11,7 @@ import numpy as np
 import programs
 import pytest
 import ranks
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from same_bits import digest
@@ -467,6 +468,53 @@ def test_another_thread_s_calls_on_a_weight_are_not_disturbed(on):
     run_steps_beside(work, done, budget, model, steps=12)
     assert len(sums) > 12
     assert (counter.unique().tolist(), set(sums)) == ([len(sums) - 1], {sums[0]})
+
+
+@pytest.mark.subprocess
+def test_another_thread_s_writes_outlast_the_move_after_a_fork():
+    programs.run("""
+        import threading, torch
+        from stepkit.torch import MemoryBudget
+
+        def work():
+            global rounds
+            while not done.is_set():
+                for counter in model.parameters():
+                    counter.add_(1)
+                rounds += 1
+
+        torch.set_num_threads(1)
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(24)))
+        for counter in model.requires_grad_(False).parameters():
+            counter.zero_()
+        budget, done, rounds = MemoryBudget("12MiB", model), threading.Event(), 0
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        for _ in range(6):
+            with budget:
+                model(torch.ones(512))
+            if not (child := os.fork()):
+                os._exit(0)
+            os.waitpid(child, 0)
+        done.set(), thread.join()
+        assert {value for each in model.parameters() for value in each.unique().tolist()} == {rounds}
+    """)
+
+
+@on_cpu
+def test_safetensors_saves_weights_that_another_thread_would_evict_meanwhile(on, monkeypatch):
+    def serialize(*args, **kwargs):
+        """safetensors has taken the addresses, and has yet to read from them."""
+        budget._state.evict()
+        reusing.extend(torch.zeros(WIDTH, WIDTH) for _ in range(DEPTH))
+        return found(*args, **kwargs)
+
+    model, found, reusing = Chain("cpu").requires_grad_(False), safetensors.torch.serialize, []
+    expected = {name: digest(each) for name, each in model.named_parameters()}
+    with (budget := on.budget("1GiB", model)):
+        model(torch.ones(WIDTH))
+    monkeypatch.setattr(safetensors.torch, "serialize", serialize)
+    saved = safetensors.torch.load(safetensors.torch.save(dict(model.named_parameters())))
+    assert {name: digest(each) for name, each in saved.items()} == expected
 
 
 @pytest.mark.subprocess

@@ -48,6 +48,9 @@ class Client {
   // is told what `may_have_changed` would return.
   using Copying = std::function<void(bool may_have_changed)>;
   virtual bool repoint(Id buffer, const HostBlock& block, Bytes bytes, const Copying& copy) = 0;
+  // Whether another thread may be writing to state. If not, none starts to until this thread next calls
+  // the client.
+  virtual bool may_others_write_state() { return false; }
   // Whether the state is a weight that no update will change. The buffer may have been removed.
   virtual bool is_frozen(Id) { return false; }
   // For Store::stage. `watch_frozen` starts to watch for writes to state that has just been evicted, if it is

@@ -193,9 +193,10 @@ bool Store::take_host_copy(Buffer& buffer) {
   return take();
 }
 
+// Another thread's write would be lost, so then a later op tries again.
 void Store::remap_after_fork() {
   Tier* const tier = host_.tier();
-  if (tier && tier->must_remap()) client_.while_waiting([&] { tier->remap(); });
+  if (tier && tier->must_remap() && !client_.may_others_write_state()) tier->remap();
 }
 
 // On the CPU the tier may make the whole copy at once.
