@@ -7,8 +7,10 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "core/errors.h"
+#include "memory/forked_children.h"
 #include "memory/free_list.h"
 #include "memory/heap.h"
 #include "memory/spill_file.h"
@@ -17,6 +19,20 @@ namespace stepkit::memory {
 
 struct MappedFile::File {
   explicit File(const std::string& directory) : spill(directory) { unused.add(0, int64_t{1} << 60); }
+
+  // A process may have only about 65,000 mappings, and the system merges neighbours whose parts of the file
+  // are neighbours too. So each part asks for its own offset in a range of addresses that was once free.
+  void* preferred_address(int64_t offset) {
+    constexpr size_t kRange = size_t{1} << 40;
+    if (!range) {
+      void* const found =
+          mmap(nullptr, kRange, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (found == MAP_FAILED) return nullptr;
+      munmap(found, kRange);
+      range = round_up(reinterpret_cast<int64_t>(found), kLargePage);
+    }
+    return reinterpret_cast<void*>(range + offset);
+  }
 
   // Takes a part of the file, and returns its offset. The part is left blank if `source` is null.
   int64_t copy(const char* source, int64_t bytes) {
@@ -31,16 +47,16 @@ struct MappedFile::File {
     return offset;
   }
 
-  // After a fork nothing is discarded: the other process would crash or read zeros.
   void release(int64_t offset, int64_t bytes) {
-    if (is_forked) return;
     spill.discard(offset, bytes);
     unused.add(offset, bytes);
   }
 
   SpillFile spill;
   FreeList unused;
-  bool is_forked = false;
+  int64_t range = 0;
+  int64_t first_fork = next_fork();  // after the file was made
+  pid_t writer = getpid();           // the one process that takes and releases parts
 };
 
 struct MappedFile::Mapping {
@@ -49,6 +65,7 @@ struct MappedFile::Mapping {
   char* memory = nullptr;
   std::shared_ptr<File> file{};
   int64_t offset = 0;
+  int64_t first_fork = 0;  // the children of this fork and of later ones inherit that part of the file
   bool is_private = false, keeps_pages = false;
   // During a fork, if it could not be made private: the child's copy, unless that failed too.
   std::shared_ptr<File> childs_file{};
@@ -56,9 +73,10 @@ struct MappedFile::Mapping {
 
   // Maps a part of a file, replacing any current mapping. MAP_FIXED would do that in one call, but
   // leaves a hole when it fails.
-  bool map(const File& source, int64_t at, int sharing) {
+  bool map(File& source, int64_t at, int sharing) {
     const auto size = static_cast<size_t>(bytes);
-    void* made = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing, source.spill.descriptor(), at);
+    void* const preferred = memory ? nullptr : source.preferred_address(at);
+    void* made = mmap(preferred, size, PROT_READ | PROT_WRITE, sharing, source.spill.descriptor(), at);
     if (made == MAP_FAILED) return false;
     if (memory && mremap(made, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, memory) == MAP_FAILED) {
       munmap(made, size);
@@ -72,8 +90,38 @@ struct MappedFile::Mapping {
 };
 
 struct MappedFile::Registry {
+  // A part of a file that only the children of some forks still use. They would crash or read zeros if it
+  // were released.
+  struct Inherited {
+    std::weak_ptr<File> file;
+    int64_t offset, bytes, first_fork, end_fork;
+  };
+
+  void release(const Mapping& mapping) {
+    if (mapping.file->writer != getpid()) return;
+    if (mapping.first_fork < children.next()) release_inherited();
+    if (children.any_between(mapping.first_fork, children.next()))
+      inherited.push_back({mapping.file, mapping.offset, mapping.bytes, mapping.first_fork, children.next()});
+    else
+      mapping.file->release(mapping.offset, mapping.bytes);
+  }
+
+  // Releases the parts whose children have ended.
+  void release_inherited() {
+    if (!children.forget_ended()) return;
+    for (Inherited& part : std::exchange(inherited, {})) {
+      const std::shared_ptr<File> file = part.file.lock();
+      if (file && children.any_between(part.first_fork, part.end_fork))
+        inherited.push_back(std::move(part));
+      else if (file)
+        file->release(part.offset, part.bytes);
+    }
+  }
+
   std::mutex mutex;
   std::map<const char*, Mapping> mappings;  // by address
+  ForkedChildren children;
+  std::vector<Inherited> inherited;
 };
 
 // Leaked, because a mapping may outlive static objects.
@@ -85,13 +133,16 @@ MappedFile::Registry& MappedFile::registry() {
   return all;
 }
 
+int64_t MappedFile::next_fork() { return registry().children.next(); }
+
 // A private mapping counts as memory under `ulimit -d` or strict overcommit, and may be refused. The child
 // then gets a copy in a file of its own.
 void MappedFile::before_fork() {
   registry().mutex.lock();
+  registry().release_inherited();
+  if (!registry().mappings.empty()) registry().children.before_fork();
   std::map<MappedFile*, std::shared_ptr<File>> childs_files;
   for (auto& [address, mapping] : registry().mappings) {
-    mapping.file->is_forked = true;
     mapping.owner->must_move_ = true;
     if (!mapping.is_private)
       mapping.is_private = mapping.map(*mapping.file, mapping.offset, MAP_PRIVATE | MAP_NORESERVE);
@@ -109,11 +160,14 @@ void MappedFile::before_fork() {
 
 // A child that has no copy must not read what the parent writes later, so touching the mapping kills it.
 void MappedFile::after_fork(bool is_child) {
+  registry().children.after_fork(is_child);
+  if (is_child) registry().inherited.clear();
   for (auto& [address, mapping] : registry().mappings) {
     const std::shared_ptr<File> copy = std::move(mapping.childs_file);
     if (!is_child || mapping.is_private) continue;
     if (copy && mapping.map(*copy, mapping.childs_offset, MAP_SHARED)) {
       mapping.file = copy, mapping.offset = mapping.childs_offset;
+      copy->writer = getpid();
     } else {
       mprotect(mapping.memory, static_cast<size_t>(mapping.bytes), PROT_NONE);
       mapping.is_private = true;  // so that `read` and `write` do not go to the parent's file either
@@ -125,7 +179,7 @@ void MappedFile::after_fork(bool is_child) {
 // Backs a mapping with a part of the current file, keeping its contents.
 void MappedFile::place(Mapping& mapping) {
   std::shared_ptr<File> file = file_.lock();
-  if (!file || file->is_forked) file_ = file = std::make_shared<File>(directory_);
+  if (!file || file->writer != getpid()) file_ = file = std::make_shared<File>(directory_);
   const int64_t offset = file->copy(mapping.memory, mapping.bytes);
   if (!mapping.map(*file, offset, MAP_SHARED)) {
     const int error = errno;
@@ -134,11 +188,13 @@ void MappedFile::place(Mapping& mapping) {
   }
   mapping.file = std::move(file);
   mapping.offset = offset;
+  mapping.first_fork = next_fork();
   mapping.is_private = false;
 }
 
 std::shared_ptr<char> MappedFile::map(int64_t bytes) {
   std::unique_lock lock(registry().mutex);
+  if (!registry().inherited.empty()) registry().release_inherited();
   Mapping made{shared_from_this(), bytes};
   place(made);
   char* const address = made.memory;
@@ -149,7 +205,7 @@ std::shared_ptr<char> MappedFile::map(int64_t bytes) {
             const auto gone = registry().mappings.extract(memory);
             const Mapping& mapping = gone.mapped();
             munmap(memory, static_cast<size_t>(mapping.bytes));
-            mapping.file->release(mapping.offset, mapping.bytes);
+            registry().release(mapping);
           }};
 }
 
@@ -172,7 +228,7 @@ void MappedFile::write(char* mapped, const char* source, int64_t bytes) const {
   }
 }
 
-// A file stays as it is after a fork, so the lock is not needed for the copy.
+// A part of a file stays as it is when `move_after_fork` leaves it, so the lock is not needed for the copy.
 void MappedFile::read(const char* mapped, char* target, int64_t bytes) const {
   std::shared_ptr<File> file;
   int64_t offset = 0;
@@ -188,10 +244,14 @@ void MappedFile::read(const char* mapped, char* target, int64_t bytes) const {
 // A private mapping's changes are in its pages alone.
 void MappedFile::drop_pages() const {
   const std::lock_guard lock(registry().mutex);
+  char *begin = nullptr, *end = nullptr;  // of a run of neighbours, which takes one system call
+  const auto drop_run = [&] { madvise(begin, static_cast<size_t>(end - begin), MADV_DONTNEED); };
   for (const auto& [address, mapping] : registry().mappings) {
-    if (mapping.owner.get() == this && !mapping.is_private && !mapping.keeps_pages)
-      madvise(mapping.memory, static_cast<size_t>(mapping.bytes), MADV_DONTNEED);
+    if (mapping.owner.get() != this || mapping.is_private || mapping.keeps_pages) continue;
+    if (mapping.memory != end) drop_run(), begin = mapping.memory;
+    end = mapping.memory + mapping.bytes;
   }
+  drop_run();
 }
 
 void MappedFile::keep_pages(const char* mapped) {
@@ -206,8 +266,10 @@ bool MappedFile::is_copy_on_write(const char* mapped) {
 
 void MappedFile::move_after_fork() {
   const std::lock_guard lock(registry().mutex);
+  const auto is_older = [](const File& file) { return file.first_fork < next_fork(); };
+  if (const std::shared_ptr<File> current = file_.lock(); current && is_older(*current)) file_.reset();
   for (auto& [address, mapping] : registry().mappings) {
-    if (mapping.owner.get() == this && mapping.file->is_forked) place(mapping);
+    if (mapping.owner.get() == this && is_older(*mapping.file)) place(mapping);
   }
   must_move_ = false;
 }

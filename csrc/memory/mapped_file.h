@@ -1,7 +1,8 @@
 // Memory whose pages belong to a spill file, so that the system can drop them when it runs short.
 //
 // Across a fork it behaves as ordinary memory does: each process keeps what was there, and sees only its own
-// writes. For that, a fork makes every mapping copy-on-write, and nobody changes the old file again.
+// writes. For that, a fork makes every mapping copy-on-write, and its part of the file stays as it is until
+// the child has ended.
 #pragma once
 
 #include <atomic>
@@ -39,6 +40,7 @@ class MappedFile : public std::enable_shared_from_this<MappedFile> {
   struct Mapping;
   struct Registry;
   static Registry& registry();
+  static int64_t next_fork();
   static void before_fork();
   static void after_fork(bool is_child);
   static const Mapping& mapping_at(const char* mapped);

@@ -50,8 +50,11 @@ void Overflow::catch_up() {
 
 void* Overflow::allocate(size_t size, size_t alignment) noexcept try {
   const auto bytes = static_cast<int64_t>(size);
-  if (limit_ == INT64_MAX || size < Allocator::kSmallestBlock || bytes < 0) return nullptr;
-  if (Allocator::instance().tensor_bytes() <= limit_ - bytes) return nullptr;
+  int64_t limit = limit_;
+  if (limit == INT64_MAX || size < Allocator::kSmallestBlock || bytes < 0) return nullptr;
+  const int64_t level = Allocator::instance().tensor_bytes(), lower = level + growth_;
+  if (lower < limit && limit_.compare_exchange_strong(limit, lower)) limit = lower;
+  if (level <= limit - bytes) return nullptr;
   std::unique_lock lock(mutex_);
   const std::shared_ptr<MappedFile> file = file_;
   lock.unlock();

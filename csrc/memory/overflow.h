@@ -21,8 +21,11 @@ class Overflow {
 
   // About `tolerance` bytes of the file's pages may be resident. A forked child has to call this again.
   void open(const std::string& directory, int64_t tolerance);
-  // A tensor overflows if it would take the counted tensors past this many bytes. With nothing, none does.
-  void set_limit(std::optional<int64_t> bytes) { limit_ = bytes.value_or(INT64_MAX); }
+  // A tensor overflows if it would take the counted tensors past `bytes`, or more than `growth` above their
+  // lowest level from now on. With no `bytes`, none does.
+  void set_limit(std::optional<int64_t> bytes, int64_t growth = 0) {
+    growth_ = growth, limit_ = bytes.value_or(INT64_MAX);
+  }
   // Stops dropping pages, and nothing overflows from then on.
   void close();
 
@@ -48,7 +51,7 @@ class Overflow {
   void start_dropping();
   void drop_pages();
 
-  std::atomic<int64_t> limit_ = INT64_MAX;
+  std::atomic<int64_t> limit_ = INT64_MAX, growth_ = 0;
   std::atomic<bool> has_blocks_ = false;
   std::mutex mutex_;  // for all below; it is never held during a call of `file_`
   std::shared_ptr<MappedFile> file_;

@@ -69,7 +69,7 @@ void bind_tensor_allocator(py::module_& module) {
   py::class_<Overflow, std::unique_ptr<Overflow, py::nodelete>>(module, "Overflow", py::module_local())
       .def_static("instance", &Overflow::instance, py::return_value_policy::reference)
       .def("open", &Overflow::open, "directory"_a, "tolerance"_a)
-      .def("set_limit", &Overflow::set_limit, "bytes"_a)
+      .def("set_limit", &Overflow::set_limit, "bytes"_a, "growth"_a = 0)
       .def("is_copy_on_write", &Overflow::is_copy_on_write, "data"_a)
       .def("watch_mapping", &Overflow::watch_mapping, "data"_a, "bytes"_a)
       .def("catch_up", &Overflow::catch_up)

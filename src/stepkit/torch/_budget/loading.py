@@ -24,6 +24,9 @@ from .memory import is_plain
 PARTS_BEFORE_FIRST_STEP = 4
 # After that, the budget divided by this is left free for tensors that are too small for the spill file.
 _PARTS_FOR_SMALL_TENSORS = 16
+# What a script makes between steps cannot move, so ordinary memory for it may take only this share of what
+# the steps can do without.
+_SHARE_OF_SPARE = 0.75
 # The spill file's resident pages may fill the budget divided by this before they are dropped.
 _PARTS_FOR_PAGES = 32
 
@@ -47,6 +50,7 @@ def _drop_pages(file: UntypedStorage, data: int, nbytes: int) -> None:
 class CpuLoading:
     def __init__(self, budget: int, spill_dir: bytes, is_in_model: Callable[[], bool]) -> None:
         self._budget, self._limit = budget, budget // PARTS_BEFORE_FIRST_STEP
+        self._most_growth, self._steps_need = budget, 0
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
         self._mapped = weakref.WeakSet[UntypedStorage]()
@@ -100,8 +104,14 @@ class CpuLoading:
         while self._checkpoints:
             self._checkpoints.pop()()
 
+    def leave_room(self, min_budget: int, unmovable: int) -> None:
+        """Takes the least budget of a step that has ended, and the bytes that cannot move now."""
+        self._steps_need = max(self._steps_need, min_budget - unmovable)
+        self._most_growth = max(int((self._budget - self._steps_need) * _SHARE_OF_SPARE) - unmovable, 0)
+        self.resume()
+
     def resume(self) -> None:
-        self._overflow.set_limit(self._limit)
+        self._overflow.set_limit(self._limit, self._most_growth)
         self._is_paused = False
 
     def close(self) -> None:

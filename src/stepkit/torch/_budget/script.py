@@ -87,8 +87,8 @@ class ScriptBudget(Budget):
         self._has_shown_progress = self._only_measures
 
     def attach(self) -> None:
-        """Subscribes to the script's calls. Saved-tensor hooks form a stack, and a step may begin or end inside a
-        block of the script's own hooks. So ours are pushed once, at the bottom, and stay.
+        """Subscribes to the script's calls. Saved-tensor hooks form a stack, and a step may begin or end
+        inside a block of the script's own hooks. So ours are pushed once, at the bottom, and stay.
         """
         reads_graph = self._only_measures and private.shows_saved_tensors
         self._lasting_hooks = GraphReader() if reads_graph else SavedTensorHooks()
@@ -351,6 +351,8 @@ class ScriptBudget(Budget):
             self.limit_loading()
         swapper, record = self._last_step("report")
         self._note_overrun(swapper, has_trained)
+        if self._cpu_loading and not (error or self.overrun or self._has_excused_overrun):
+            self._cpu_loading.leave_room(record.peaks()[2], self._count_unknown())
         if error:
             self.overrun = None
         step = EndedStep(swapper, record, self._figures, self._activity)

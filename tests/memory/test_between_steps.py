@@ -1,0 +1,95 @@
+"""Under `stepkit run`, what a script makes between its steps neither stops them nor fills the system."""
+
+import re
+
+import pytest
+from script_runs import as_plain, python, write
+
+pytestmark = pytest.mark.subprocess
+
+TRAINING = """
+    import contextlib, copy
+
+    model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(512, 512), nn.Tanh())))  # 16 MiB
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(32, 512)).sum().backward()
+        optimizer.step()
+
+    def spill_files():
+        for descriptor in range(3, 256):
+            with contextlib.suppress(OSError):
+                if (file := os.fstat(descriptor)).st_nlink == 0 and file.st_size:
+                    yield 512 * file.st_blocks
+"""
+
+
+def test_a_copy_of_the_best_weights_leaves_room_for_the_next_step(tmp_path):
+    epochs = """
+    for _ in range(6):
+        step(), step()
+        best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
+    show(model)
+    """
+    write(tmp_path, TRAINING + epochs)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
+def test_a_data_set_of_many_tensors_takes_few_mappings(tmp_path):
+    """A process may have about 65,000, and then even malloc fails."""
+    loading = """
+    data = [torch.full((128, 128), float(number)) for number in range(2000)]
+    print("mappings", len(open("/proc/self/maps").readlines()))
+    step()
+    assert all((each == number).all() for number, each in enumerate(data))
+    show(model)
+    """
+    write(tmp_path, TRAINING + loading)
+    assert int(re.search(r"mappings (\d+)", as_plain(tmp_path, "12MiB", "train.py").stdout)[1]) < 1500
+
+
+def test_what_died_after_a_fork_leaves_the_disk_once_the_child_has_ended(tmp_path):
+    epochs = """
+    kept, sizes = [], []
+    for _ in range(8):
+        step()
+        replaced = torch.ones(8 << 20)
+        kept.append(torch.ones(1 << 20))
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        sizes.append([*spill_files()])
+    assert len(sizes[-1]) == len(sizes[2]), sizes
+    assert sum(sizes[-1]) - sum(sizes[2]) < 64 << 20, sizes  # of 180 MiB that were made
+    show(model)
+    """
+    write(tmp_path, TRAINING + epochs)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
+@pytest.mark.parametrize("reader", ["child", "grandchild"])
+def test_a_forked_process_keeps_what_the_parent_has_dropped(tmp_path, reader):
+    write(
+        tmp_path,
+        """
+    data, kept = torch.full((4 << 20,), 3.0), torch.ones(4 << 20)
+    (go, tell), (hear, answer) = os.pipe(), os.pipe()
+    if not (child := os.fork()):
+        if sys.argv[1] == "child" or not os.fork():
+            os.read(go, 1)
+            os.write(answer, b"%d" % bool((data == 3).all()))
+        os._exit(0)
+    os.close(answer)
+    if sys.argv[1] == "grandchild":
+        os.waitpid(child, 0)
+    del data
+    later = [torch.zeros(4 << 20) for _ in range(2)]
+    os.write(tell, b"!")
+    print("intact", os.read(hear, 1))
+    """,
+    )
+    done = python(tmp_path, "-m", "stepkit", "run", "--budget", "8MiB", "train.py", reader)
+    assert "intact b'1'" in done.stdout, done.stdout + done.stderr
