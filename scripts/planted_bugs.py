@@ -41,7 +41,7 @@ BUGS = {
     "a used event in a graph": Bug(
         "csrc/cuda/event.cpp", " || capturing || captured_) {", ") {", "emulated_streams replay_in_a_graph"
     ),
-    "an eviction that follows one stream": Bug(
+    "an eviction that waits for one stream": Bug(
         "csrc/budget/engine/store.cpp",
         "if (stream != stream_) host_.order_after(stream);",
         "static_cast<void>(stream);",

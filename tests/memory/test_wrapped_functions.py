@@ -84,9 +84,11 @@ def test_a_wrapper_of_a_method_and_its_operator_runs_once(on):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler reads it
 def test_the_search_for_wrappers_is_not_compiled():
-    @torch.compiler.disable(recursive=False)
-    def eager(x):
-        return F.silu(F.softmax(F.relu(x), -1))
+    def eager(x):  # a graph break in a loop leaves the whole function uncompiled
+        for _ in range(2):
+            x = F.elu(F.silu(F.softmax(F.relu(x), -1)))
+            x = x + 1 if x.sum() > 0 else x
+        return x
 
     torch.compiler.reset()
     layer, compiled = nn.Linear(8, 8), torch.compile(lambda x: eager(x.sin()).cos(), backend="eager")

@@ -12,7 +12,7 @@ from .policy import Policy
 
 
 class Owner(Protocol):
-    """A `group` is a `deferred.Group`, a `deferral` a `deferred.Deferral`, and a `call` the name of a call."""
+    """A `group` and a `deferral` have their classes in deferred.py. A `call` is the name of a call."""
 
     device: torch.device
     policy: Policy
