@@ -63,8 +63,8 @@ void* Overflow::allocate(size_t size, size_t alignment) noexcept try {
   const std::shared_ptr<char> block = file->map(round_up(bytes, page_bytes()));
   const std::lock_guard guard(mutex_);
   if (file_) start_dropping();
-  blocks_[reinterpret_cast<Address>(block.get())] = block;
-  has_blocks_ = true;
+  blocks_[reinterpret_cast<Address>(block.get())] = {block, bytes};
+  bytes_ += bytes;
   return block.get();
 } catch (const std::exception&) {
   return nullptr;
@@ -74,7 +74,7 @@ bool Overflow::release(void* data) noexcept {
   if (!may_own(reinterpret_cast<Address>(data))) return false;
   std::unique_lock lock(mutex_);
   const auto block = blocks_.extract(reinterpret_cast<Address>(data));
-  has_blocks_ = !blocks_.empty();
+  if (block) bytes_ -= block.mapped().second;
   lock.unlock();
   return !block.empty();
 }

@@ -34,6 +34,8 @@ class Overflow {
   // Takes any pointer. Returns false unless `allocate` gave it.
   bool release(void* data) noexcept;
   bool owns(Address data);
+
+  int64_t live_bytes() const { return bytes_; }
   // True for a block that is older than a fork. Takes any address.
   bool is_copy_on_write(Address data);
   // The pages of a block stay from now on, since its tensor counts towards the budget. Takes any address.
@@ -47,17 +49,17 @@ class Overflow {
 
  private:
   Overflow() = default;
-  bool may_own(Address data) const { return has_blocks_ && data % static_cast<Address>(page_bytes()) == 0; }
+  bool may_own(Address data) const { return bytes_ > 0 && data % static_cast<Address>(page_bytes()) == 0; }
   void start_dropping();
   void drop_pages();
 
   std::atomic<int64_t> limit_ = INT64_MAX, growth_ = 0;
-  std::atomic<bool> has_blocks_ = false;
+  std::atomic<int64_t> bytes_ = 0;
   std::mutex mutex_;  // for all below; it is never held during a call of `file_`
   std::shared_ptr<MappedFile> file_;
   int64_t tolerance_ = 0;
   int64_t most_mapped_ = 0;  // bytes of any files, before those of `mappings_` are dropped
-  std::unordered_map<Address, std::shared_ptr<char>> blocks_;
+  std::unordered_map<Address, std::pair<std::shared_ptr<char>, int64_t>> blocks_;  // with their bytes
   std::map<Address, int64_t> mappings_;
   std::unique_ptr<PageDropper> dropper_;
 };

@@ -132,7 +132,10 @@ class PythonSubscriber : public Subscriber {
     });
   }
   py::object backward(const Arguments&, const Proceed& proceed) override {
-    return tell("begin_backward"), proceed();
+    tell("begin_backward");
+    py::object result = proceed();
+    if (result) tell("end_backward");
+    return result;
   }
 
   bool is_in_call = false;

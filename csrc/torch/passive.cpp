@@ -44,7 +44,7 @@ bool Step::sample_save(py::handle tensor) {
   if (is_skipped && storages_->counts_cpu && !memory->is_allocator_s_own()) {
     const OutsideModes unrecorded;
     const py::object storage = storage_of(tensor);
-    if (storage && is_tensors_memory(storage, *memory)) storages_->count(storage, *memory);
+    if (storage && is_tensors_memory(tensor, storage, *memory)) storages_->count(storage, *memory);
   }
   return is_skipped;
 }

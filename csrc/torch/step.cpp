@@ -1,5 +1,7 @@
 #include "torch/step.h"
 
+#include "memory/overflow.h"
+
 namespace stepkit::torch {
 
 using Origin = budget::Engine::Origin;
@@ -69,10 +71,14 @@ bool Step::is_activation(py::handle base) const {
 }
 
 // Whether the storage counts towards the budget. Memory that PyTorch does not own, such as a view of a mapped
-// dataset, does not.
-bool Step::is_tensors_memory(py::handle storage, const StorageMemory& memory) const {
-  return storages_->is_on_device(memory) && memory.data &&
-         (memory.is_allocator_s_own() || call_method(storage, attribute().resizable).ptr() == Py_True);
+// dataset, does not. Nor does a dataset that has overflowed into a file, if `tensor` is a batch out of it.
+bool Step::is_tensors_memory(py::handle tensor, py::handle storage, const StorageMemory& memory) const {
+  if (!storages_->is_on_device(memory) || !memory.data) return false;
+  if (memory::Overflow::instance().owns(reinterpret_cast<Address>(memory.data)) &&
+      !is_true(tensor, attribute().requires_grad) &&
+      to_int(py::getattr(tensor, attribute().nbytes)) <= memory.bytes / 2)
+    return false;
+  return memory.is_allocator_s_own() || call_method(storage, attribute().resizable).ptr() == Py_True;
 }
 
 void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
@@ -95,7 +101,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const StorageMemory& memory = storages_->layout.memory_of(storage);
     saw_own_device |= storages_->is_on_device(memory);
     if (!saw_own_device) other_device = tensor.attr("device");
-    if (!is_tensors_memory(storage, memory)) return;
+    if (!is_tensors_memory(in_graph, storage, memory)) return;
     const bool is_older = storages_->count(storage, memory);
     is_older ? temporaries.note_input(tensor, storage) : temporaries.note_saved(tensor, storage);
     if (memory.bytes >= smallest_noted && !swapper_->engine().is_following() &&

@@ -118,7 +118,7 @@ class Step : public Subscriber {
   void register_sampled_saves();
 
   bool is_own_thread() const;
-  bool is_tensors_memory(py::handle storage, const StorageMemory& memory) const;
+  bool is_tensors_memory(py::handle tensor, py::handle storage, const StorageMemory& memory) const;
   bool is_ordinary(py::handle module);
   bool is_ordinary_type(py::handle module);
   bool is_special(py::handle module) const;

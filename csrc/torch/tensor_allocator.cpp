@@ -72,6 +72,7 @@ void bind_tensor_allocator(py::module_& module) {
       .def("set_limit", &Overflow::set_limit, "bytes"_a, "growth"_a = 0)
       .def("is_copy_on_write", &Overflow::is_copy_on_write, "data"_a)
       .def("watch_mapping", &Overflow::watch_mapping, "data"_a, "bytes"_a)
+      .def("live_bytes", &Overflow::live_bytes)
       .def("catch_up", &Overflow::catch_up)
       .def("close", &Overflow::close);
   module.def("drop_unwritten_pages", memory::drop_unwritten_pages, "data"_a, "bytes"_a);

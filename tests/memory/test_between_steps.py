@@ -13,9 +13,9 @@ TRAINING = """
     model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(512, 512), nn.Tanh())))  # 16 MiB
     optimizer = torch.optim.AdamW(model.parameters())
 
-    def step():
+    def step(batch=torch.ones(32, 512)):
         optimizer.zero_grad()
-        model(torch.ones(32, 512)).sum().backward()
+        model(batch).sum().backward()
         optimizer.step()
 
     def spill_files():
@@ -35,6 +35,43 @@ def test_a_copy_of_the_best_weights_leaves_room_for_the_next_step(tmp_path):
     show(model)
     """
     write(tmp_path, TRAINING + epochs)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
+def test_an_epoch_may_end_after_a_backward_pass_with_no_update(tmp_path):
+    epochs = """
+    for _ in range(2):
+        step()
+        model(torch.ones(32, 512)).sum().backward()
+        best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
+    show(model)
+    """
+    write(tmp_path, TRAINING + epochs)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
+def test_an_optimizer_s_state_may_be_loaded_after_an_evaluation(tmp_path):
+    rollback = """
+    step()
+    torch.save(optimizer.state_dict(), "best.pt")
+    with torch.no_grad():
+        model(torch.ones(512))
+    optimizer.load_state_dict(torch.load("best.pt"))
+    step(), step()
+    show(model)
+    """
+    write(tmp_path, TRAINING + rollback)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
+def test_batches_may_be_views_of_a_data_set_that_is_larger_than_the_budget(tmp_path):
+    epoch = """
+    for batch in torch.randn(16384, 512).split(32)[:6]:
+        step(batch)
+    show(model)
+    """
+    write(tmp_path, TRAINING + epoch)
     as_plain(tmp_path, "12MiB", "train.py")
 
 

@@ -51,6 +51,7 @@ class CpuLoading:
     def __init__(self, budget: int, spill_dir: bytes, is_in_model: Callable[[], bool]) -> None:
         self._budget, self._limit = budget, budget // PARTS_BEFORE_FIRST_STEP
         self._most_growth, self._steps_need = budget, 0
+        self._is_paused, self._overflowed_at_resume = True, 0
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
         self._mapped = weakref.WeakSet[UntypedStorage]()
@@ -110,7 +111,14 @@ class CpuLoading:
         self._most_growth = max(int((self._budget - self._steps_need) * _SHARE_OF_SPARE) - unmovable, 0)
         self.resume()
 
+    def has_overflowed_much(self) -> bool:
+        """Whether the script has made large tensors since the last pause, as by loading a checkpoint."""
+        grown = self._overflow.live_bytes() - self._overflowed_at_resume
+        return not self._is_paused and grown > self._budget // _PARTS_FOR_SMALL_TENSORS
+
     def resume(self) -> None:
+        if self._is_paused:
+            self._overflowed_at_resume = self._overflow.live_bytes()
         self._overflow.set_limit(self._limit, self._most_growth)
         self._is_paused = False
 

@@ -232,9 +232,9 @@ class ScriptBudget(Budget):
             if self._state:
                 self._hook_updates(optimizer)
 
-    def _has_more_unknown_memory(self) -> bool:
+    def _has_more_unknown_memory(self, has_loaded: bool) -> bool:
         """Whether much has been allocated between steps, as by a copy of the model or a loaded checkpoint."""
-        has_grown = self._count_unknown() > self._unknown_bytes + self._budget // 16
+        has_grown = has_loaded or self._count_unknown() > self._unknown_bytes + self._budget // 16
         return has_grown and self._searches < MAX_SEARCHES
 
     def _count_unknown(self) -> int:
@@ -266,11 +266,13 @@ class ScriptBudget(Budget):
         calls = self._calls if torch.is_grad_enabled() else self._calls_without_grad
         if self._swapper and self._swapper.was_refused:  # the script caught the BudgetError, and goes on
             self.end_step(BudgetError)
-        if self._saw_backward or is_new or calls[id(module)] >= most_calls:
+        # What has been loaded since an evaluation may be new state, which only a step's start takes over.
+        has_loaded = self._cpu_loading is not None and self._cpu_loading.has_overflowed_much()
+        if self._saw_backward or is_new or has_loaded or calls[id(module)] >= most_calls:
             self.end_step(None)
         self._pause_loading()
         if not self._is_running:
-            if searches := is_new or self._has_more_unknown_memory():
+            if searches := is_new or self._has_more_unknown_memory(has_loaded):
                 self._search(module)
             self._begin_step()
             if searches:
@@ -302,9 +304,17 @@ class ScriptBudget(Budget):
         # Backward inside a model's call, as for a gradient penalty, does not mark the end of the step.
         self._saw_backward |= self._is_running and not self._subscriber.is_in_call and self._sees_script()
 
+    def end_backward(self) -> None:
+        """The step lasts until an update or a model's call, which may be far off, as at an epoch's end."""
+        is_in_script = not (self._subscriber.is_in_call or private.enclosing_steps())
+        if self._saw_backward and is_in_script and self._sees_script():
+            self.limit_loading()
+
     def _before_update(self, update: Update) -> None:
         """Hooks a new optimizer. PyTorch runs its hooks after this global one, so this update is sliced."""
         if self._sees_script():
+            if self._is_running and self._saw_backward:
+                self._pause_loading()
             self._add_optimizer(update.optimizer)
             if not self._state:  # its closure will make the first call of the model
                 self._move_to(self._choose_device())
