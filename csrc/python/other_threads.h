@@ -48,6 +48,14 @@ class OtherThread {
     while (is_running() && std::chrono::steady_clock::now() < deadline)
       std::this_thread::sleep_for(std::chrono::microseconds(100));
   }
+  // Whether the thread takes no CPU time in the next quarter of a second. Where the system hides what a
+  // thread sleeps for, that tells an idle one from one that waits for its team.
+  bool stays_asleep() const {
+    if (is_running()) return false;
+    const int64_t start = busy_ns();
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    return busy_ns() == start && !is_running();
+  }
 
  private:
   int64_t busy_ns() const {

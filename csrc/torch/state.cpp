@@ -18,8 +18,13 @@ py::object State::tensor(PyObject* identity) const {
   return found ? found : py::none();
 }
 
-// Once it has the list of threads, this one keeps the GIL, so no other can start a new call.
-bool State::is_in_use_elsewhere() const {
+// Once it has the list of threads, this one keeps the GIL, so no other can start a new call. Finding out can
+// take a second, so a "yes" stands for twenty times as long as it took.
+bool State::is_in_use_elsewhere() {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  if (start < in_use_until_) return true;
+  const OutsideModes unrecorded;
   const auto threads = storages_->memory.attr("other_threads")().cast<StateStorage::Threads>();
   if (threads.empty()) return false;
   py::list aliases;
@@ -28,7 +33,12 @@ bool State::is_in_use_elsewhere() const {
     for (const py::handle each : state_of(handle)->tensors()) aliases.append(each);
   }
   for (const auto& [id, handle] : threads) OtherThread(id, handle, false).wait_for_call();
-  return StateStorage::is_used_by(*storages_, threads, aliases);
+  const bool is_in_use = std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
+    return StateStorage::is_used_by(*storages_, {thread}, aliases) &&
+           !OtherThread(thread.first, thread.second, false).stays_asleep();
+  });
+  if (is_in_use) in_use_until_ = Clock::now() + 20 * (Clock::now() - start);
+  return is_in_use;
 }
 
 Bytes State::adopt(const py::iterable& tensors, budget::Kind kind) {

@@ -54,13 +54,14 @@ class State {
  private:
   HandleRef add_storage(const py::object& storage, budget::Kind kind, const StorageMemory* on_host = nullptr);
   void register_alias(py::handle tensor, const HandleRef& handle);
-  bool is_in_use_elsewhere() const;
+  bool is_in_use_elsewhere();
   bool is_outdated(const StateStorage& record) const;
   HandleRef refresh(py::handle tensor, budget::Kind kind = budget::kOther);
 
   std::shared_ptr<Swapper> swapper_;
   std::shared_ptr<Storages> storages_;
   bool has_misplaced_ = false;
+  std::chrono::steady_clock::time_point in_use_until_;  // see `is_in_use_elsewhere`
 };
 
 }  // namespace stepkit::torch

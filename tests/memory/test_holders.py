@@ -11,7 +11,6 @@ import numpy as np
 import programs
 import pytest
 import ranks
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from same_bits import digest
@@ -508,12 +507,13 @@ def test_safetensors_saves_weights_that_another_thread_would_evict_meanwhile(on,
         reusing.extend(torch.zeros(WIDTH, WIDTH) for _ in range(DEPTH))
         return found(*args, **kwargs)
 
-    model, found, reusing = Chain("cpu").requires_grad_(False), safetensors.torch.serialize, []
+    safetensors = pytest.importorskip("safetensors.torch")
+    model, found, reusing = Chain("cpu").requires_grad_(False), safetensors.serialize, []
     expected = {name: digest(each) for name, each in model.named_parameters()}
     with (budget := on.budget("1GiB", model)):
         model(torch.ones(WIDTH))
-    monkeypatch.setattr(safetensors.torch, "serialize", serialize)
-    saved = safetensors.torch.load(safetensors.torch.save(dict(model.named_parameters())))
+    monkeypatch.setattr(safetensors, "serialize", serialize)
+    saved = safetensors.load(safetensors.save(dict(model.named_parameters())))
     assert {name: digest(each) for name, each in saved.items()} == expected
 
 
