@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import io
+import linecache
 import os
 import random
 import sys
@@ -330,6 +331,11 @@ def is_in_finalizer(frame):
     return any(each.f_code is weakref.finalize.__call__.__code__ for each, _ in traceback.walk_stack(frame))
 
 
+def is_at_with(frame):
+    """A trace function also runs between a block's body and its `__exit__`, where no signal is handled."""
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
     rng = random.Random(seed)
@@ -347,7 +353,7 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
                 if event == "call" and is_in_finalizer(frame):
                     return None
                 is_ours = "stepkit/torch" in frame.f_code.co_filename and frame.f_code.co_name[0] != "<"
-                if is_ours and (events := events - 1) == 0:
+                if is_ours and not is_at_with(frame) and (events := events - 1) == 0:
                     raise KeyboardInterrupt
                 return interrupt
 
@@ -363,6 +369,7 @@ def test_ctrl_c_at_any_line_of_forward_or_backward_loses_nothing(tier, seed):
             whole_update(model, inputs(tier), optimizer, block)
             in_a_pass = -run(0)
             interrupted.append(in_a_pass > 0 and run(rng.randint(1, in_a_pass)) <= 0)
+            assert torch._C._is_torch_function_enabled()
         return saved(model, optimizer)
 
     interrupted = []

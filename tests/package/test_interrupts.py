@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import linecache
 import random
 import signal
 import subprocess
@@ -43,6 +44,7 @@ def hooks_in_pytorch():
             "data" in vars(torch.Tensor),
             len(_global_optimizer_pre_hooks),
             torch.is_grad_enabled(),
+            torch._C._is_torch_function_enabled(),
             torch.is_inference_mode_enabled(),
             signal.getsignal(signal.SIGINT),
         )
@@ -192,7 +194,8 @@ def interrupted_at(instruction, work):
             frame.f_trace_opcodes = False
             return None
         frame.f_trace_opcodes = True
-        if event == "opcode" and next(count) == 0:
+        is_at_guard = "without_modes()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if event == "opcode" and not is_at_guard and next(count) == 0:
             signal.raise_signal(signal.SIGINT)
         return trace
 
