@@ -1,6 +1,8 @@
 // Gives weights, gradients and optimizer state to the engine, and tells it when they are about to be used.
 #pragma once
 
+#include <chrono>
+
 #include "torch/state_storage.h"
 
 namespace stepkit::torch {

@@ -87,8 +87,16 @@ def test_a_data_set_is_named_and_advice_that_was_followed_is_not_given(on):
 
 @pytest.mark.subprocess
 def test_a_batch_that_is_a_slice_is_not_blamed_for_its_data_set(tmp_path):
-    write(tmp_path, "model, images = stack(), torch.ones(16384, 256)\nmodel(images[:8]).sum().backward()")
-    error = python(tmp_path, "-m", "stepkit", "run", "--budget", "8MiB", "train.py").stderr
+    write(
+        tmp_path,
+        """
+        from stepkit.torch import MemoryBudget
+        model, images = stack(), torch.ones(16384, 256)
+        with MemoryBudget("8MiB", model):
+            model(images[:8]).sum().backward()
+        """,
+    )
+    error = python(tmp_path, "train.py").stderr
     assert "16.0 MiB, `images`, float32 [16384, 256]" in error
     assert [text[:13] for text, _ in advice_of(error)] == ["Free `images`"]
 

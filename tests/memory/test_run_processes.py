@@ -198,7 +198,7 @@ def test_a_child_sees_its_own_environment_and_its_overrun_fails_the_job(tmp_path
         "for name in sys.argv[1:]: os.system(f'{sys.executable} {name}')"
     )
     (tmp_path / "job").mkdir()
-    write(tmp_path / "job", "stack()(torch.ones(256)).sum().backward()\ntorch.ones(4 << 20)")
+    write(tmp_path / "job", "stack()(torch.ones(256))\ntorch.ones(4 << 20)")
     plain = python(tmp_path, "start.py")
     ours = python(tmp_path, "-m", "stepkit", "run", "--budget", "8MiB", "start.py", "job/train.py")
     assert plain.stdout.count("True") >= 3
