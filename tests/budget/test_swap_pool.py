@@ -380,4 +380,8 @@ def test_a_use_of_a_generator_s_arrays_can_be_entered_again_but_not_nested(place
     assert list(map(value, arrays)) == [2, 1]
     with pytest.raises(RuntimeError, match="already running"), use, use:
         pass
-    assert list(map(value, arrays)) == [2, 1]
+    with use as (first, second):
+        with pytest.raises(RuntimeError, match="already running"), use:
+            pass
+        first += second  # the outer block goes on
+    assert list(map(value, arrays)) == [3, 1]

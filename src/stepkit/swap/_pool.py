@@ -2,6 +2,7 @@
 
 import math
 import operator
+import threading
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -168,12 +169,14 @@ class _Use:
         self._pool, self._read, self._write, self._is_lent = pool, read, write, is_lent
         self._memories: list[Memory] = []
         self._views: list[Any] = []
+        self._refused: set[int] = set()  # threads whose next `__exit__` must leave the running block alone
 
     @left_on_failure
     def __enter__(self) -> tuple[Any, ...]:
         pool, backend, loans = self._pool, self._pool._backend, self._pool._loans
         with loans.lock:
             if self in loans.open:
+                self._refused.add(threading.get_ident())
                 raise RuntimeError(
                     "Pool.use: this block is already running; call use() again to nest another"
                 )
@@ -193,6 +196,8 @@ class _Use:
 
     @left_on_failure
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._refused and (thread := threading.get_ident()) in self._refused:
+            return self._refused.remove(thread)
         for view in self._views:
             self._pool._backend.protect(view)
         self._memories.clear()
