@@ -171,6 +171,24 @@ def test_it_learns_that_the_card_gives_less_than_the_budget(tier, allocator, is_
 
 @pytest.mark.emulator
 @counted
+def test_it_uses_the_whole_budget_again_once_another_process_has_left(tier, allocator):
+    x, scheduler = torch.nn.Parameter(torch.ones(MIB // 4)), tier.whole_scheduler(24 * MIB)
+
+    def step(free_from_the_middle):
+        with scheduler:
+            allocator.capacity = free_from_the_middle * MIB
+            torch.autograd.grad(chain(x, 40).sum(), x)
+        return scheduler.report().peak_bytes / MIB
+
+    assert [step(30) for _ in range(3)][-1] >= 21
+    with pytest.raises(torch.OutOfMemoryError):
+        step(14)
+    assert max(step(14) for _ in range(4)) <= 14
+    assert [step(30) for _ in range(5)][-1] >= 21
+
+
+@pytest.mark.emulator
+@counted
 @pytest.mark.parametrize("layers_before", [0, 40])
 def test_impossible_requests_do_not_lower_what_it_uses(tier, allocator, layers_before):
     x, scheduler = torch.nn.Parameter(torch.ones(MIB // 4)), tier.whole_scheduler(24 * MIB)

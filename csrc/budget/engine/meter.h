@@ -38,6 +38,9 @@ class Meter {
     if (!now) return;
     const Bytes usable = now->capacity >= budget_ ? budget_ : now->capacity - drift_of(now->capacity);
     if (now->capacity < offered_ || usable == budget_ || usable > offered_ + offered_ / 16) offered_ = usable;
+    // The capacity rises when another process gives memory back, and that process may be why a step ran out.
+    least_capacity_ = std::min(least_capacity_, now->capacity);
+    if (now->capacity - least_capacity_ > budget_ / 16) learned_ = budget_;
   }
 
   // Call after a step's first moves. Forgets a peak over the budget, since that dates from before the step.
@@ -61,8 +64,9 @@ class Meter {
   void note_out_of_memory(Bytes request, bool had_plan) {
     if (!usage_ || (request > 0 && usage_->current + request > ceiling())) return;
     const bool is_near = reached_ >= ceiling() - ceiling() / 4;
-    if (reached_ <= ceiling() && (is_near || (had_plan && reached_ == most_reached_)))
-      learned_ = std::min(reached_, ceiling() - ceiling() / 32);
+    if (reached_ > ceiling() || !(is_near || (had_plan && reached_ == most_reached_))) return;
+    learned_ = std::min(reached_, ceiling() - ceiling() / 32);
+    least_capacity_ = usage_->capacity;
   }
 
  private:
@@ -76,6 +80,7 @@ class Meter {
   Bytes learned_;      // the ceiling learned from running out of memory
   Bytes reached_ = 0;  // in this step
   Bytes most_reached_ = 0;
+  Bytes least_capacity_ = kUnlimited;  // since the ceiling was last learned
 };
 
 }  // namespace stepkit::budget
