@@ -5,6 +5,7 @@
 #include <array>
 #include <climits>
 #include <cstdint>
+#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -92,6 +93,7 @@ struct Plan {
 enum Kind { kWeights, kGradients, kOptimizer, kSaved, kOther };
 // The bytes of each Kind except kOther, which is whatever remains of the total.
 using ByKind = std::array<Bytes, kOther>;
+inline Bytes sum_of(const ByKind& kinds) { return std::accumulate(kinds.begin(), kinds.end(), Bytes{0}); }
 
 // A step over time, simulated or measured. The gaps between ops and replays are stalls.
 struct Timeline {

@@ -274,9 +274,9 @@ py::tuple trace_of(Swapper& swapper, const EndedStep& step) {
 
 using TemporaryFields = std::tuple<Temporary::Role, std::string, Address, std::string, Bytes>;
 
-std::vector<TemporaryFields> fields_of(const Temporaries& temporaries) {
+std::vector<TemporaryFields> fields_of(const std::vector<Temporary>& temporaries) {
   std::vector<TemporaryFields> all;
-  for (const Temporary& each : temporaries ? *temporaries : std::vector<Temporary>()) {
+  for (const Temporary& each : temporaries) {
     const Maker maker = each.maker ? *each.maker : Maker{};
     if (each.bytes > 0) all.emplace_back(each.role, maker.name, maker.layer, maker.tensor, each.bytes);
   }
@@ -292,7 +292,8 @@ std::pair<std::vector<TemporaryFields>, bool> temporaries_at_peak(const EndedSte
   for (const Recording::Entry& op : step.recording->entries)
     highest = highest && peak(*highest) >= peak(op) ? highest : &op;
   if (!highest) return {};
-  return {fields_of(highest->temporaries), peak(*highest) > highest->resident + highest->other_bytes};
+  return {fields_of(step.recording->temporaries_of(*highest)),
+          peak(*highest) > highest->resident + highest->other_bytes};
 }
 
 py::dict summary(Swapper& swapper, const EndedStep& step) {

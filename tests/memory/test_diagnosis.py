@@ -85,6 +85,27 @@ def test_a_data_set_is_named_and_advice_that_was_followed_is_not_given(on):
     assert not re.search("model=|optimizer=|exact=|0.weight", str(refusal.value))
 
 
+@on_both
+@pytest.mark.parametrize("lengths_vary", [False, True])
+def test_results_that_pile_up_are_blamed_and_not_the_batch(on, lengths_vary):
+    model, batch, results = stack(on.name), torch.ones(1024, 64, device=on.name), []
+    budget = budget_above(on, 24 * MiB, model)
+
+    def predict(calls):
+        for _ in range(calls):
+            with budget, torch.no_grad():
+                result = model(batch)
+            results.append(result[: 1024 - lengths_vary * len(results)].repeat(2, 1))
+
+    predict(40)
+    report = str(budget.report())
+    with pytest.raises(BudgetError) as refusal:
+        predict(40)
+    advice = "Free the tensors that" if lengths_vary else r"Free the \d+ tensors, each float32 \[2048, 64\]"
+    for text in (report, refusal.value):
+        assert [bool(re.match(advice, change)) for change, _ in advice_of(text)] == [True], str(text)
+
+
 @pytest.mark.subprocess
 def test_a_batch_that_is_a_slice_is_not_blamed_for_its_data_set(tmp_path):
     write(

@@ -1,15 +1,8 @@
 #include "budget/engine/engine.h"
 
-#include <numeric>
-
 #include "core/errors.h"
 
 namespace stepkit::budget {
-namespace {
-
-Bytes sum_of(const ByKind& kinds) { return std::accumulate(kinds.begin(), kinds.end(), Bytes{0}); }
-
-}  // namespace
 
 void Engine::add(Id buffer, Bytes bytes, Origin origin) {
   if (origin == Origin::kBlank && bytes > limits_.budget) throw refusal(bytes, "for one array");
@@ -342,11 +335,11 @@ void Engine::name_temporaries(Recording::Entry& entry, Bytes known_at_start) {
   }
 }
 
-Temporaries Engine::latest_temporaries() const {
-  if (!recording_) return nullptr;
+std::vector<Temporary> Engine::latest_temporaries() const {
+  if (!recording_) return {};
   const std::vector<Recording::Entry>& entries = recording_->entries;
   const size_t ended = entries.size() - (recording_->op_is_open && !entries.empty());
-  return ended ? entries[ended - 1].temporaries : nullptr;
+  return ended ? recording_->temporaries_of(entries[ended - 1]) : std::vector<Temporary>();
 }
 
 void Engine::close_op() {

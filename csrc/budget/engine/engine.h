@@ -82,8 +82,8 @@ class Engine {
   bool is_following() const { return following_.has_value(); }
   Bytes resident_bytes() const { return store_.resident_bytes(); }
   Bytes state_bytes() const { return store_.state_bytes(); }
-  // The temporaries of the op that ended last in this step; null if no op has ended.
-  Temporaries latest_temporaries() const;
+  // The temporaries of the op that ended last in this step; none if no op has ended.
+  std::vector<Temporary> latest_temporaries() const;
   // Its recording is null until a step has ended.
   const EndedStep& last_step() const { return last_; }
   // Measures and plans the step, if that has not been done.

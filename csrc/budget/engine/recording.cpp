@@ -172,6 +172,20 @@ Peaks Recording::peaks() const {
   return most;
 }
 
+std::vector<Temporary> Recording::temporaries_of(const Entry& entry) const {
+  if (!entry.temporaries) return {};
+  std::vector<Temporary> all = *entry.temporaries;
+  Bytes unnamed = entry.other_bytes - sum_of(entry.other_by_kind);
+  Bytes kept_since = baseline - sum_of(entries.front().other_by_kind);
+  for (const Temporary& each : all) {
+    unnamed -= each.bytes;
+    if (each.role == Temporary::kEarlier) kept_since -= each.bytes;
+  }
+  if (const Bytes bytes = std::min(unnamed, kept_since); bytes > 0)
+    all.push_back({Temporary::kEarlier, nullptr, bytes});
+  return all;
+}
+
 MarkTimes Recording::read_marks() const {
   std::vector<const timing::Mark*> marks{&ended_};
   if (leaving_) marks.push_back(&*leaving_);

@@ -156,6 +156,8 @@ class Recording {
   void begin_leaving(cuda::Queue queue) { leaving_.emplace().set(queue); }
   void finish(cuda::Queue queue) { ended_.set(queue), entries.shrink_to_fit(), requests.shrink_to_fit(); }
   Peaks peaks() const;
+  // An op's temporaries, with the memory that the program has kept since the run that named them.
+  std::vector<Temporary> temporaries_of(const Entry& entry) const;
   bool has_moves() const;
   bool has_calls() const { return calls || earlier || (measured_ && measured_->calls); }
   // Waits for the step's work and copies.

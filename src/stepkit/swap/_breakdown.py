@@ -90,10 +90,9 @@ def by_budget(tradeoff: list[tuple[int, float]], link: Link, is_measured: bool) 
     title = f"Predicted time, by budget, with copies at {speeds if is_measured else f'an assumed {speeds}'}"
     if len(tradeoff) < 2 or not (least := tradeoff[-1][1]):
         return Section(title, [])
-    rows = [
-        Row(size_text(size), ms, f"{ms:.1f} ms", f"+{ms / least - 1:.0%}", "stall") for size, ms in tradeoff
-    ]
-    return Section(title, rows[::-1])
+    times = {size_text(size): ms for size, ms in tradeoff}  # budgets that look alike share a row
+    rows = [Row(size, ms, f"{ms:.1f} ms", f"+{ms / least - 1:.0%}", "stall") for size, ms in times.items()]
+    return Section(title, rows[::-1] if len(rows) > 1 else [])
 
 
 def as_text(section: Section) -> str:

@@ -12,24 +12,36 @@ from ..._core import size_text
 from ...swap._breakdown import Change
 from .modules import StepParts
 
+_MOST_LASTING = 4  # that are listed; more tensors of one type and shape are listed as one collection
+
 
 class LastingTensor(NamedTuple):
     """A tensor that the program keeps between steps, other than a weight, gradient or optimizer state."""
 
     nbytes: int
     label: str
+    is_collection: bool = False  # it stands for many tensors of one type and shape
 
 
 def largest_lasting(counts: Callable[[Tensor], int]) -> list[LastingTensor]:
-    """Finds the four largest lasting tensors, by a slow scan of every Python object. `counts` gives the bytes
-    of a tensor's storage, or 0 to leave the tensor out.
+    """Finds the largest lasting tensors, by a slow scan of every Python object. `counts` gives the bytes of a
+    tensor's storage, or 0 to leave the tensor out.
     """
     found: dict[int, tuple[int, Tensor]] = {}
     for each in gc.get_objects():
         if type(each) is Tensor and (size := counts(each)):
             known = found.get(key := id(each.untyped_storage()))
             found[key] = known if known and known[1].numel() >= each.numel() else (size, each)
-    return labelled(sorted(found.values(), key=lambda pair: -pair[0])[:4])
+    alike: dict[str, list[tuple[int, Tensor]]] = {}
+    for size, tensor in found.values():
+        alike.setdefault(StepParts.describe_tensor(tensor), []).append((size, tensor))
+    lasting = labelled([pair for pairs in alike.values() if len(pairs) <= _MOST_LASTING for pair in pairs])
+    lasting += [
+        LastingTensor(sum(size for size, _ in pairs), f"{len(pairs):,} tensors, each {description}", True)
+        for description, pairs in alike.items()
+        if len(pairs) > _MOST_LASTING
+    ]
+    return sorted(lasting, reverse=True)[:_MOST_LASTING]
 
 
 def labelled(sizes_and_tensors: list[tuple[int, Tensor]]) -> list[LastingTensor]:
@@ -71,8 +83,17 @@ def smaller_batch(activations: int, batch: int | None) -> Change:
 
 
 def free_lasting(tensor: LastingTensor, is_on_gpu: bool) -> Change:
+    if tensor.is_collection:
+        copy = "`x.cpu()`" if is_on_gpu else "`x.numpy().copy()`"
+        return Change(tensor.nbytes, f"Free the {tensor.label}, or keep copies such as {copy} instead")
     place = "on the CPU" if is_on_gpu else "in a NumPy array"
     return Change(tensor.nbytes, f"Free {tensor.label}, or keep it {place} and copy each batch from there")
+
+
+def free_unneeded(nbytes: int, hint: str = "") -> Change:
+    return Change(
+        nbytes, f"Free the tensors that the step does not need, since all on the device count{hint}"
+    )
 
 
 def narrower_state(optimizers: list[Any]) -> Change:

@@ -63,11 +63,15 @@ class Diagnosis:
         self._searched_for = 0  # the unexplained bytes at the last search for lasting tensors
 
     def _lasting_tensors(self, unexplained: int) -> list[advice.LastingTensor]:
-        """Lasting tensors that could explain the bytes. The slow search reruns if those change by 25%."""
-        if abs(unexplained - self._searched_for) > unexplained // 4:
+        """Lasting tensors that could explain the bytes. The slow search reruns if those change by 6%."""
+        if abs(unexplained - self._searched_for) > unexplained // 16:
             self._searched_for = unexplained
             self._lasting = advice.largest_lasting(self._accounting.lasting_bytes)
-        return [each for each in self._lasting if unexplained // 16 < each.nbytes <= 1.01 * unexplained]
+        return [
+            each._replace(nbytes=min(each.nbytes, unexplained))  # a collection may have this step's result
+            for each in self._lasting
+            if unexplained // 16 < each.nbytes and (each.is_collection or each.nbytes <= 1.01 * unexplained)
+        ]
 
     def _named(
         self, temporaries: Iterable[Temporary], names: dict[int, str], total: int
@@ -105,12 +109,14 @@ class Diagnosis:
             parts[label] = min(size, left)
             left -= parts[label]
         parts["temporaries of recomputation"] = left * is_replay
-        lasting_bytes = sum(each.nbytes for each in lasting)
+        earlier = parts.get(_EARLIER, 0)
+        lasting_bytes = earlier + sum(each.nbytes for each in lasting)
         state = max(figures.state_bytes, kinds["weights"] + kinds["gradients"] + kinds["optimizer"])
         activations = report.unswapped_peak_bytes - state
         changes = [
             *self._changes_to_state(kinds["weights"] + kinds["gradients"], kinds["optimizer"]),
             *self._free(lasting),
+            advice.free_unneeded(earlier),
             advice.narrower_state(self._optimizers()),
             advice.smaller_batch(activations - lasting_bytes, figures.batch),
         ]
@@ -167,19 +173,19 @@ class Diagnosis:
             sum(state) + new_state + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
         )
         earlier = named[_EARLIER] if self._state.memory.usage else 0
-        unneeded = "Free the tensors that the step does not need, since all on the device count"
+        hint = ""
         if not self._given.model:
-            unneeded += "; to swap weights and their state, pass model=" + " and optimizer=" * (
+            hint = "; to swap weights and their state, pass model=" + " and optimizer=" * (
                 not self._given.optimizer
             )
         elif may_list_more:
-            unneeded += "; to swap another model's weights too, pass model= a list"
+            hint = "; to swap another model's weights too, pass model= a list"
         changes = [
             *self._changes_to_state(*state),
             *advice.pass_other_state(other_models, other_optimizers),
             advice.reuse_state(new_state),
             *self._free(lasting),
-            Change(earlier, unneeded),
+            advice.free_unneeded(earlier, hint),
             advice.smaller_batch(needed - fixed - earlier, accounting.batch),
         ]
         if self._given.exact:
