@@ -106,4 +106,4 @@ def work_of(report):
 
 def budget_above(size, **options):
     """A budget of `size` bytes above all the tensors that are alive, other benchmarks' included."""
-    return MemoryBudget(stepkit._core.TensorWatch().count()[0] + size, **options)
+    return MemoryBudget(stepkit._core.TensorCounter().count()[0] + size, **options)

@@ -107,7 +107,7 @@ def test_a_first_step(show, name):
     """With the model and AdamW in the budget's care."""
     build, size = FIRST_STEPS[name]
     gc.collect()
-    others = stepkit._core.TensorWatch().count()[0]
+    others = stepkit._core.TensorCounter().count()[0]
     model, loss = build()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     with (budget := MemoryBudget(others + size * MiB, model.train(), optimizer)):

@@ -48,7 +48,7 @@ def test_a_whole_loop_against_checkpointing(show, device, seconds, name):
     gc.collect()
     stepkit.reset_peak_memory("cpu")
     theirs()
-    size = stepkit._core.TensorWatch().count()[0] + (
+    size = stepkit._core.TensorCounter().count()[0] + (
         growth := stepkit.memory_stats("cpu").peak_bytes - stepkit.memory_stats("cpu").allocated_bytes
     )
     with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ def test_a_whole_loop_against_checkpointing(show, device, seconds, name):
             f"{name}, whole loop: plain {turns.median('plain'):.0f} ms, {len(turns.ms['plain'])} turns; "
             f"checkpointing {cell(slowdown(turns, 'checkpointing', 'plain'))} at {growth / MiB:.0f} MiB",
             # Each budget counts the other's tensors, so what one moves out would give the other room.
-            {"all state stayed": stepkit._core.TensorWatch().count()[0] + growth >= size - MiB},
+            {"all state stayed": stepkit._core.TensorCounter().count()[0] + growth >= size - MiB},
         )
         for way, budget in budgets.items():
             share, report = cost_share(turns, way, "checkpointing"), budget.report()

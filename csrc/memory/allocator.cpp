@@ -59,13 +59,13 @@ void Allocator::count_tensors(int64_t change) {
     if (peak < now) peak.store(now, std::memory_order_relaxed);
   };
   raise(peak_tensor_bytes_);
-  for (TensorWatch* watch : watches_) raise(watch->peak_);
+  for (TensorCounter* counter : counters_) raise(counter->peak_);
 }
 
 std::optional<int64_t> Allocator::tightest_limit() const {
   std::optional<int64_t> least;
-  for (const TensorWatch* watch : watches_) {
-    if (watch->limit_) least = std::min(*watch->limit_, least.value_or(INT64_MAX));
+  for (const TensorCounter* counter : counters_) {
+    if (counter->limit_) least = std::min(*counter->limit_, least.value_or(INT64_MAX));
   }
   return least;
 }
@@ -195,28 +195,28 @@ int64_t Allocator::arena_bytes() {
   return arena_.held_bytes();
 }
 
-TensorWatch::TensorWatch() {
+TensorCounter::TensorCounter() {
   const std::lock_guard lock(allocator_.mutex_);
-  allocator_.watches_.push_back(this);
+  allocator_.counters_.push_back(this);
   peak_ = allocator_.tensor_bytes();
 }
 
-TensorWatch::~TensorWatch() {
+TensorCounter::~TensorCounter() {
   const std::lock_guard lock(allocator_.mutex_);
-  std::vector<TensorWatch*>& all = allocator_.watches_;
+  std::vector<TensorCounter*>& all = allocator_.counters_;
   all.erase(std::find(all.begin(), all.end(), this));
 }
 
-TensorWatch::Count TensorWatch::count() const {
+TensorCounter::Count TensorCounter::count() const {
   return {allocator_.tensor_bytes_, allocator_.ever_tensor_bytes_, allocator_.peak_tensor_bytes_};
 }
 
-int64_t TensorWatch::take_peak() {
+int64_t TensorCounter::take_peak() {
   const int64_t now = allocator_.tensor_bytes_;
   return peak_ == now ? now : std::max(peak_.exchange(now), now);
 }
 
-void TensorWatch::set_limit(std::optional<int64_t> bytes) {
+void TensorCounter::set_limit(std::optional<int64_t> bytes) {
   const std::lock_guard lock(allocator_.mutex_);
   if ((limit_ = bytes)) allocator_.arena_.release_unused(allocator_.wanted_in_arena(0));
 }

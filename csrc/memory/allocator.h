@@ -16,7 +16,7 @@ struct Stats {
   int64_t allocated, peak, reserved;
 };
 
-class TensorWatch;
+class TensorCounter;
 
 class Allocator {
  public:
@@ -52,7 +52,7 @@ class Allocator {
   int64_t arena_bytes();
 
  private:
-  friend class TensorWatch;
+  friend class TensorCounter;
   struct Block {
     int64_t bytes, begin, extent;
     Owner owner;
@@ -73,7 +73,7 @@ class Allocator {
   Arena arena_;
   std::unordered_map<Address, Block> blocks_;
   SizeTable malloced_;
-  std::vector<TensorWatch*> watches_;
+  std::vector<TensorCounter*> counters_;
   int64_t allocated_ = 0, peak_ = 0;
   int64_t most_since_emptied_ = 0;  // `peak_` without its resets, which must not make the arena shrink
   int64_t malloced_bytes_ = 0, array_bytes_ = 0, foreign_bytes_ = 0, freed_foreign_ = 0;
@@ -82,15 +82,15 @@ class Allocator {
 };
 
 // One budget's view of the tensors' memory.
-class TensorWatch {
+class TensorCounter {
  public:
   struct Count {
     int64_t current, ever, peak;
   };
 
-  TensorWatch();
-  TensorWatch(const TensorWatch&) = delete;
-  ~TensorWatch();
+  TensorCounter();
+  TensorCounter(const TensorCounter&) = delete;
+  ~TensorCounter();
 
   Count count() const;
   // The most that there was since the last call.

@@ -93,7 +93,7 @@ void Overflow::keep_pages(Address data) {
   if (owns(data)) MappedFile::keep_pages(reinterpret_cast<const char*>(data));
 }
 
-void Overflow::watch_mapping(Address data, int64_t bytes) {
+void Overflow::set_mapping(Address data, int64_t bytes) {
   const std::lock_guard lock(mutex_);
   if (bytes == 0 || !file_) return void(mappings_.erase(data));
   if (mappings_.empty()) most_mapped_ = resident_memory().of_files + 8 * tolerance_;

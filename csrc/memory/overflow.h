@@ -43,7 +43,7 @@ class Overflow {
 
   // Also drops the pages of another file's mapping, such as a checkpoint's, if far more than the tolerance
   // pile up. With 0 bytes, stops doing so.
-  void watch_mapping(Address data, int64_t bytes);
+  void set_mapping(Address data, int64_t bytes);
   // See PageDropper::catch_up. It must not run during `close`.
   void catch_up();
 

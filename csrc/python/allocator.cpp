@@ -9,7 +9,7 @@ namespace stepkit::python {
 
 void bind_allocator(py::module_& module) {
   using memory::Allocator;
-  using memory::TensorWatch;
+  using memory::TensorCounter;
   module.def("allocator_stats", [] {
     const auto [allocated, peak, reserved] = Allocator::instance().stats();
     return std::tuple(allocated, peak, reserved);
@@ -19,9 +19,9 @@ void bind_allocator(py::module_& module) {
              [] { Allocator::if_started() ? Allocator::instance().empty_cache() : void(); });
   module.def(
       "counts_tensor", [](Address data) { return Allocator::instance().counts_tensor(data); }, "data"_a);
-  py::class_<TensorWatch, std::shared_ptr<TensorWatch>>(module, "TensorWatch", py::module_local())
+  py::class_<TensorCounter, std::shared_ptr<TensorCounter>>(module, "TensorCounter", py::module_local())
       .def(py::init())
-      .def("count", [](const TensorWatch& self) {
+      .def("count", [](const TensorCounter& self) {
         const auto [current, ever, peak] = self.count();
         return std::tuple(current, ever, peak);
       });

@@ -30,7 +30,7 @@ Swapper::Swapper(const py::object& backend, Device index, Bytes budget, Bytes pr
       ask_usage_(backend.attr("usage")),
       host_room_(std::move(host_room)),
       explain_(std::move(explain)),
-      watch_(backend.attr("watch").cast<std::shared_ptr<memory::TensorWatch>>()),
+      counter_(backend.attr("counter").cast<std::shared_ptr<memory::TensorCounter>>()),
       spill_dir_(std::move(spill_dir)),
       engine_(std::make_unique<Engine>(*this, device, Limits{budget, prefetch}, host_budget,
                                        Policy{may_recompute, may_swap, device == kCpu})) {}
@@ -117,7 +117,7 @@ void Swapper::while_waiting(const std::function<void()>& wait) {
 
 std::unique_ptr<Tier> Swapper::open_tier() {
   std::unique_ptr<Tier> tier =
-      device == kCpu ? make_spill_tier(spill_dir_, watch_ != nullptr) : make_pinned_tier(device);
+      device == kCpu ? make_spill_tier(spill_dir_, counter_ != nullptr) : make_pinned_tier(device);
   tier_forks_ = timing::count_forks();
   return tier;
 }
@@ -147,8 +147,8 @@ Stream Swapper::stream() {
 }
 
 std::optional<Usage> Swapper::usage() {
-  if (watch_) {
-    const auto [current, ever, peak] = watch_->count();
+  if (counter_) {
+    const auto [current, ever, peak] = counter_->count();
     return Usage{current, ever, peak, kUnlimited};
   }
   if (!usage_ && !ask_usage_.is_none()) {
@@ -159,11 +159,11 @@ std::optional<Usage> Swapper::usage() {
 }
 
 std::optional<Bytes> Swapper::take_peak() {
-  return watch_ ? std::optional(watch_->take_peak()) : std::nullopt;
+  return counter_ ? std::optional(counter_->take_peak()) : std::nullopt;
 }
 
 void Swapper::limit_spare(std::optional<Bytes> bytes) {
-  if (watch_) watch_->set_limit(bytes);
+  if (counter_) counter_->set_limit(bytes);
 }
 
 ByKind Swapper::unmanaged_bytes() {

@@ -126,7 +126,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   budget::Bytes host_room() override;
 
   const py::object ask_stream_, ask_usage_, host_room_, explain_;
-  const std::shared_ptr<memory::TensorWatch> watch_;  // null unless stepkit's allocator counts for it
+  const std::shared_ptr<memory::TensorCounter> counter_;  // null unless stepkit's allocator counts for it
   const std::string spill_dir_;
   std::unordered_map<budget::Id, std::unique_ptr<Slot>> slots_;
   budget::Id next_id_ = 0;

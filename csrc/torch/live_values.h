@@ -45,7 +45,7 @@ class LiveValues {
     ValueRef& value = place_of(seen.storage);
     if (value && value->version != seen.version && !value->is_volatile) {
       // The version has changed unseen. Within a round (see `round`) the cause may be an alias with its own
-      // version counter, so the value stays spoilt. A last resort's product is replaced instead, since a
+      // version counter, so the value stays spoilt. A last resort's output is replaced instead, since a
       // custom Function gives a new version to what it has marked as dirty.
       const bool for_good = value->round == round && value->last_resort < 0;
       spoil(*value);
@@ -130,7 +130,7 @@ class LiveValues {
   }
 
   // The value is saved for a custom backward function, which may write to it. So only the replays of calls
-  // from `first_call` on may read it: the first backward pass has finished with their products before that
+  // from `first_call` on may read it: the first backward pass has finished with their outputs before that
   // function runs. A second pass may need them again, so those calls are last resorts.
   void expose(Value& value, int first_call) {
     if (value.first_reader < first_call) settle_();

@@ -8,7 +8,7 @@
 namespace stepkit::torch {
 
 // Smaller values are not worth a replay, and some kernels leave them unwritten, as attention does its seed.
-inline constexpr Bytes kSmallestProduct = 65;
+inline constexpr Bytes kSmallestOutput = 65;
 
 // A call index that is higher than any in a log.
 inline constexpr int kNoCall = INT_MAX;
@@ -32,7 +32,7 @@ struct Value {
 
   // These are set only if the plan recomputes the value.
   std::shared_ptr<Recipe> recipe;
-  int place = 0;  // among the recipe's products
+  int place = 0;  // among the recipe's outputs
   int discards_left = 0;
 };
 using ValueRef = std::shared_ptr<Value>;
@@ -49,7 +49,7 @@ struct Recipe {
     std::shared_ptr<KeptView> held;  // null if the value is recomputed
     py::tuple layout;                // dtype, requires_grad, storage offset, shape and strides
   };
-  struct Product {
+  struct Output {
     std::weak_ptr<Value> value;
     bool is_hidden;
     int position;  // among the tensors that the call saves, or those it returns; -1 for its first argument
@@ -74,7 +74,7 @@ struct Recipe {
   py::object function, args, kwargs;
   py::object settings = py::none(), generator_state = py::none();  // None if the call does not depend on it
   std::vector<Input> inputs;
-  std::vector<Product> products;
+  std::vector<Output> outputs;
   bool is_in_place = false, has_gradients = true;
   bool has_own_generator = false;  // its replay can draw without rewinding the program's generator
   Bytes mask_bytes = 0;            // of the call's dropout mask, if the last input is that mask packed

@@ -92,7 +92,7 @@ class Replayer::Burst {
       if (!value->recipe) owner.fail("an earlier replay that it depends on has failed");
       const auto [place, is_new] = replays_.try_emplace(value->recipe->order, Replay{value->recipe});
       Replay& replay = place->second;
-      replay.last_product = std::max(replay.last_product, static_cast<size_t>(value->place));
+      replay.last_output = std::max(replay.last_output, static_cast<size_t>(value->place));
       if (!is_new) continue;
       for (const Recipe::Input& input : replay.recipe->inputs) {
         const HandleRef handle = input.held ? input.held->handle() : saved_handle(*input.value);
@@ -108,7 +108,7 @@ class Replayer::Burst {
     Scope scope(owner_);
     for (auto& [order, replay] : replays_) {
       keys.push_back(replay.recipe->key);
-      for (auto& [value, storage] : make_products(scope, replay, later -= replay.bytes()))
+      for (auto& [value, storage] : make_outputs(scope, replay, later -= replay.bytes()))
         hand_over(*value, std::move(storage));
     }
   }
@@ -117,11 +117,11 @@ class Replayer::Burst {
   struct Replay {
     std::shared_ptr<Recipe> recipe;
     std::vector<HandleRef> sources{};  // by input; null for a temporary, and for what stays where it is
-    size_t last_product = 0;           // the index of the last product that the burst needs
+    size_t last_output = 0;            // the index of the last output that the burst needs
 
     Bytes bytes(double least_growth = 1) const {
       Bytes sum = 0;
-      for (const Recipe::Product& product : recipe->products) sum += product.bytes;
+      for (const Recipe::Output& output : recipe->outputs) sum += output.bytes;
       return static_cast<Bytes>(std::max(recipe->growth, least_growth) * static_cast<double>(sum));
     }
   };
@@ -129,7 +129,7 @@ class Replayer::Burst {
     int readers = 0;  // replays that have yet to read it
     py::object storage;
   };
-  using Products = std::vector<std::pair<ValueRef, py::object>>;
+  using Outputs = std::vector<std::pair<ValueRef, py::object>>;
 
   // Whether the call writes in place to a temporary that no later replay reads, and so needs no copy of it.
   bool writes_over_temporary(const Replay& replay) const {
@@ -176,16 +176,16 @@ class Replayer::Burst {
     return inputs;
   }
 
-  Products make_products(Scope& scope, const Replay& replay, Bytes later) {
+  Outputs make_outputs(Scope& scope, const Replay& replay, Bytes later) {
     const Recipe& recipe = *replay.recipe;
-    const Recipe::Product& last = recipe.products[replay.last_product];
-    std::vector<const Recipe::Product*> wanted;
-    Products made;
-    for (const Recipe::Product& product : recipe.products) {
-      ValueRef value = product.value.lock();
+    const Recipe::Output& last = recipe.outputs[replay.last_output];
+    std::vector<const Recipe::Output*> wanted;
+    Outputs made;
+    for (const Recipe::Output& output : recipe.outputs) {
+      ValueRef value = output.value.lock();
       if (value && (temporaries_.count(value.get()) || is_discarded(saved_handle(*value))))
-        wanted.push_back(&product), made.emplace_back(std::move(value), py::object());
-      if (&product == &last && last.is_hidden) break;
+        wanted.push_back(&output), made.emplace_back(std::move(value), py::object());
+      if (&output == &last && last.is_hidden) break;
     }
     const auto take = [&](bool is_hidden, int position, py::handle tensor) {
       for (size_t i = 0; i < wanted.size(); ++i) {
@@ -218,7 +218,7 @@ class Replayer::Burst {
     const HandleRef handle = saved_handle(value);
     if (!is_discarded(handle)) return void(temporaries_[&value].storage = std::move(storage));
     // The memory is taken from the new storage, so that must be PyTorch's own, and have no tensor left on it.
-    void* const made = storages_.layout.handle_of(storage);
+    void* const made = storages_.layout.storage_impl_of(storage);
     if (StorageLayout::tensors_on(made) > 0 || !storages_.layout.memory_at(made).is_allocator_s_own())
       storage = call_method(storage, attribute().clone);
     Storage& record = Storage::of(handle);

@@ -111,7 +111,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     const py::object viewed = py::getattr(in_graph, api().base_name);
     const py::handle base = viewed.is_none() ? in_graph : py::handle(viewed);
     if (PyObject_TypeCheck(base.ptr(), reinterpret_cast<PyTypeObject*>(api().parameter_type.ptr()))) return;
-    if (!view.is_watched && !is_activation(base)) origin = Origin::kBorrowed;
+    if (!view.is_unhooked && !is_activation(base)) origin = Origin::kBorrowed;
     // This may adopt the storage as state. The view is then attached to that record below.
     if (origin == Origin::kBorrowed && moves_casts_ && !handle && !is_true(base, attribute().is_leaf))
       weights_.attr("adopt_saved_cast")(base);
@@ -128,7 +128,7 @@ void Step::save(KeptView& view, py::handle tensor, py::handle in_graph) {
     record.note_saved_by(layers_[layer()].saved);
   }
   view.attach(handle);
-  if (!view.is_watched) engine->use({{record.id, true}}, budget::OpKind::kSave);
+  if (!view.is_unhooked) engine->use({{record.id, true}}, budget::OpKind::kSave);
 }
 
 py::object Step::adopt_views_in(py::handle tensor) {
@@ -148,12 +148,12 @@ void Step::note_new_data(py::handle tensor) {
 
 // With hooks, each tensor would have begun an op as it was saved, and all but the largest could have been
 // evicted by now. So their bytes are noted as avoidable.
-std::vector<std::shared_ptr<KeptView>> Step::watch(const py::list& tensors) {
+std::vector<std::shared_ptr<KeptView>> Step::save_unhooked(const py::list& tensors) {
   std::vector<std::shared_ptr<KeptView>> views;
   Bytes total = 0, largest = 0;
   for (const py::handle each : tensors) {
     const Bytes before = swapper_->engine().resident_bytes();
-    save(*views.emplace_back(std::make_shared<KeptView>(each, KeptView::Watched{})), each, each);
+    save(*views.emplace_back(std::make_shared<KeptView>(each, KeptView::Unhooked{})), each, each);
     total += swapper_->engine().resident_bytes() - before;
     largest = std::max(largest, swapper_->engine().resident_bytes() - before);
   }
@@ -371,7 +371,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     ++backward_passes;
     phase_ = "in backward";
     temporaries.enter("the backward pass", 0);
-    if (temporaries.is_on()) accounting_.attr("watch_custom_nodes")(arguments.first());
+    if (temporaries.is_on()) accounting_.attr("hook_custom_nodes")(arguments.first());
     if (recomputer_ && tape_->is_early()) recomputer_.attr("end_log")();
     if (recomputer_ && tape_->is_on() && passes_.size() == 1) {
       tape_->begin_backward();
@@ -432,7 +432,7 @@ py::dict Step::saved_by_layer() const {
 size_t Step::foreign_tensors_on(py::handle storage) const {
   const HandleRef handle = storages_->find(storage);
   return handle ? Storage::of(handle).foreign_tensors()
-                : StorageLayout::tensors_on(storages_->layout.handle_of(storage));
+                : StorageLayout::tensors_on(storages_->layout.storage_impl_of(storage));
 }
 
 }  // namespace stepkit::torch

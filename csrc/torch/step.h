@@ -40,7 +40,7 @@ class Step : public Subscriber {
   void note_new_data(py::handle tensor);
   py::object restore(const KeptView& view, Address layer);
   // Replaces `save` in a step without hooks, for tensors that were found by reading autograd's graph.
-  std::vector<std::shared_ptr<KeptView>> watch(const py::list& tensors);
+  std::vector<std::shared_ptr<KeptView>> save_unhooked(const py::list& tensors);
   Address layer() const { return calls_.empty() ? 0 : reinterpret_cast<Address>(calls_.back().module.ptr()); }
   // Called before a backward pass runs the program's code, which may save tensors. See hook_switch.h.
   void put_hooks_back() const { hook_switch_.is_off() && is_here() ? hook_switch_.put_back() : void(); }

@@ -15,7 +15,7 @@ void bind_step(py::module_& module) {
       .def("begin", &Step::begin, "accounting"_a, "weights"_a, "recomputer"_a)
       .def("finish", &Step::finish, "succeeded"_a)
       .def("end", &Step::end)
-      .def("watch", &Step::watch, "tensors"_a)
+      .def("save_unhooked", &Step::save_unhooked, "tensors"_a)
       .def("restore", &Step::restore, "view"_a, "layer"_a)
       // For a torch function mode: returns a function that calls `record(function, args, kwargs)`.
       .def(

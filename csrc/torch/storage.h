@@ -62,7 +62,7 @@ struct Storages : std::enable_shared_from_this<Storages> {
         without_transforms(names.attr("without_transforms")),
         lazy_clone(names.attr("lazy_clone")),
         layout(names),
-        counts_cpu(!memory.attr("watch").is_none()),
+        counts_cpu(!memory.attr("counter").is_none()),
         device_(layout.memory_of(swapper.allocate_memory(0)).device) {}
 
   // Takes a storage, or a weight, gradient or optimizer state on one. Null if the engine does not have it.
@@ -104,14 +104,16 @@ struct SavedBytes {
 class Storage : public Slot {
  public:
   Storage(Storages& all, py::object storage)
-      : object(std::move(storage)), storages(all.shared_from_this()), handle_(all.layout.handle_of(object)) {}
+      : object(std::move(storage)),
+        storages(all.shared_from_this()),
+        impl_(all.layout.storage_impl_of(object)) {}
   ~Storage() override {
     storages->unindex(object, *this);
     if (saved_by_) saved_by_->now -= saved_bytes_;
   }
 
   static Storage& of(const HandleRef& handle) { return static_cast<Storage&>(handle->slot); }
-  StorageMemory& memory() const { return storages->layout.memory_at(handle_); }
+  StorageMemory& memory() const { return storages->layout.memory_at(impl_); }
   virtual bool is_state() const { return false; }
   void note_saved_by(const std::shared_ptr<SavedBytes>& layer) {
     saved_by_ = layer;
@@ -144,12 +146,12 @@ class Storage : public Slot {
  protected:
   bool has_other_holder(size_t expected_tensors) {
     return foreign_tensors() > expected_tensors ||
-           storages->layout.python_references(object, StorageLayout::tensors_on(handle_)) > 1;
+           storages->layout.python_references(object, StorageLayout::tensors_on(impl_)) > 1;
   }
 
  private:
   friend class KeptView;
-  void* const handle_;
+  void* const impl_;
   size_t views_ = 0;
   std::set<const KeptView*> lent_;  // the views that may have other references than stepkit's
   std::shared_ptr<SavedBytes> saved_by_;
@@ -163,10 +165,11 @@ class KeptView {
       : tensor_(py::reinterpret_borrow<py::object>(given)), version_(version_of(given)) {
     if (detaches) detach();
   }
-  // For a step without hooks (Step::watch): wraps the tensor that autograd keeps, or its base, undetached.
-  struct Watched {};
-  KeptView(py::handle kept, Watched)
-      : is_watched(true), is_own_(true), tensor_(py::reinterpret_borrow<py::object>(kept)), version_(0) {}
+  // For a step without hooks (Step::save_unhooked): wraps the tensor that autograd keeps, or its base,
+  // undetached.
+  struct Unhooked {};
+  KeptView(py::handle kept, Unhooked)
+      : is_unhooked(true), is_own_(true), tensor_(py::reinterpret_borrow<py::object>(kept)), version_(0) {}
   KeptView(const KeptView&) = delete;
   ~KeptView() {
     if (!handle_ || !is_own_) return;
@@ -187,7 +190,7 @@ class KeptView {
   void attach(HandleRef handle) {
     if (!(handle_ = std::move(handle)) || !is_own_) return;
     ++Storage::of(handle_).views_;
-    if (!is_watched) PyObject_GC_UnTrack(tensor_.ptr());
+    if (!is_unhooked) PyObject_GC_UnTrack(tensor_.ptr());
     // A dispatch mode that saw the view being made may have kept it.
     if (is_lent(Storage::of(handle_).storages->layout)) lend();
   }
@@ -197,11 +200,11 @@ class KeptView {
     return tensor_;
   }
   bool is_lent(const StorageLayout& layout) const {
-    if (is_watched) return layout.python_references(tensor_, layout.cpp_references(tensor_)) > 1;
+    if (is_unhooked) return layout.python_references(tensor_, layout.cpp_references(tensor_)) > 1;
     return tensor_.ref_count() > 1 || layout.cpp_references(tensor_) > 0;
   }
 
-  // For a watched view: whether autograd has let go of the tensor, or the program has given it other data.
+  // For an unhooked view: whether autograd has let go of the tensor, or the program has given it other data.
   bool is_orphaned() const {
     if (!handle_) return false;
     const Storage& record = Storage::of(handle_);
@@ -215,7 +218,7 @@ class KeptView {
   int64_t version() const { return version_; }
   bool has_changed() const { return version_of(tensor_) != version_; }
 
-  const bool is_watched = false;
+  const bool is_unhooked = false;
 
  private:
   HandleRef handle_;
@@ -226,7 +229,7 @@ class KeptView {
 
 inline size_t Storage::foreign_tensors() {
   while (!lent_.empty() && !(*lent_.begin())->is_lent(storages->layout)) lent_.erase(lent_.begin());
-  return StorageLayout::tensors_on(handle_) - views_ + !lent_.empty();
+  return StorageLayout::tensors_on(impl_) - views_ + !lent_.empty();
 }
 
 inline HandleRef Storages::find(py::handle object) const {

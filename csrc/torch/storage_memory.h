@@ -74,7 +74,7 @@ class StorageLayout {
  public:
   // `names` is stepkit.torch._compat.private.
   explicit StorageLayout(const py::object& names)
-      : handle_name_(names.attr("storage_handle_name")), is_private_file_(names.attr("is_private_file")) {
+      : impl_name_(names.attr("storage_impl_name")), is_private_file_(names.attr("is_private_file")) {
     const py::object tensor = names.attr("storage_probe")();
     py::object storage = tensor.attr("untyped_storage")();
     references_of_tensors_ = storage.ref_count() - 1;
@@ -85,19 +85,19 @@ class StorageLayout {
              found.bytes == storage.attr("nbytes")().cast<int64_t>();
     };
     while (offset_ <= kLastOffset && !is_found()) offset_ += sizeof(void*);
-    const auto impl = py::getattr(tensor, names.attr("tensor_handle_name")).cast<Address>();
+    const auto impl = py::getattr(tensor, names.attr("tensor_impl_name")).cast<Address>();
     while (tensor_offset_ <= kLastOffset && reinterpret_cast<Address>(impl_of(tensor)) != impl)
       tensor_offset_ += sizeof(void*);
     while (tensor_offset_ <= kLastOffset && storage_offset_ <= kLastOffset &&
-           storage_under(tensor) != handle_of(storage))
+           storage_under(tensor) != storage_impl_of(storage))
       storage_offset_ += sizeof(void*);
     const py::object slice = storage[py::slice(0, 1, 1)];
-    const auto users = names.attr("storage_use_count")(py::getattr(storage, handle_name_)).cast<size_t>();
+    const auto users = names.attr("storage_use_count")(py::getattr(storage, impl_name_)).cast<size_t>();
     if (std::max({offset_, tensor_offset_, storage_offset_}) > kLastOffset ||
-        users_of(handle_of(storage)) != users)
+        users_of(storage_impl_of(storage)) != users)
       names.attr("refuse_storage_layout")();
 
-    if (memory_of(slice).context == handle_of(storage)) slice_deleter_ = memory_of(slice).deleter;
+    if (memory_of(slice).context == storage_impl_of(storage)) slice_deleter_ = memory_of(slice).deleter;
     storage = py::object();
     users_with_one_slice_ = users_of(memory_of(slice).context) - 1;
 
@@ -116,23 +116,23 @@ class StorageLayout {
   // The index in StorageChecks::flags that marks a materializer. Nothing if this PyTorch has none.
   std::optional<size_t> materializer_flag;
 
-  StorageMemory& memory_of(py::handle storage) const { return memory_at(handle_of(storage)); }
+  StorageMemory& memory_of(py::handle storage) const { return memory_at(storage_impl_of(storage)); }
 
   // The memory of a tensor's storage, found without making a Python object. Null if it has no storage.
   const StorageMemory* memory_under(py::handle tensor) const {
-    void* const handle = storage_under(tensor);
-    return handle ? &memory_at(handle) : nullptr;
+    void* const impl = storage_under(tensor);
+    return impl ? &memory_at(impl) : nullptr;
   }
 
   // The storage's c10::StorageImpl. Given that, `memory_at` and `tensors_on` need no Python.
-  void* handle_of(py::handle storage) const {
-    return PyLong_AsVoidPtr(py::getattr(storage, handle_name_).ptr());
+  void* storage_impl_of(py::handle storage) const {
+    return PyLong_AsVoidPtr(py::getattr(storage, impl_name_).ptr());
   }
-  StorageMemory& memory_at(void* handle) const {
-    return *reinterpret_cast<StorageMemory*>(static_cast<char*>(handle) + offset_);
+  StorageMemory& memory_at(void* impl) const {
+    return *reinterpret_cast<StorageMemory*>(static_cast<char*>(impl) + offset_);
   }
   // Slices of the storage count as tensors.
-  static size_t tensors_on(void* handle) { return users_of(handle) - 1; }
+  static size_t tensors_on(void* impl) { return users_of(impl) - 1; }
   // The addresses that a running method of the tensor has on its stack: that of the at::Tensor inside the
   // Python object, and that of its TensorImpl.
   std::array<Address, 2> addresses_of(py::handle tensor) const {
@@ -237,12 +237,12 @@ class StorageLayout {
   void* storage_under(py::handle tensor) const { return field_of(impl_of(tensor), storage_offset_); }
   // The strong reference count follows the pointer to the virtual table. It is polled too often to ask Python
   // for it.
-  static size_t users_of(void* handle) {
-    return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(handle) + sizeof(void*)),
+  static size_t users_of(void* impl) {
+    return __atomic_load_n(reinterpret_cast<uint32_t*>(static_cast<char*>(impl) + sizeof(void*)),
                            __ATOMIC_ACQUIRE);
   }
 
-  py::object handle_name_, is_private_file_;
+  py::object impl_name_, is_private_file_;
   size_t offset_ = 0, tensor_offset_ = sizeof(PyObject), storage_offset_ = 0;
   static inline std::pair<size_t, size_t> version_offsets_{};  // to the TensorImpl, then its counter
   void (*slice_deleter_)(void*) = nullptr;

@@ -195,7 +195,7 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     value->handle = handle, value->is_saved = true;
     std::optional<budget::Moment> now = swapper->engine().now();
     // Attention saves its queries, keys and values as views of one projection, all of which it has written.
-    if (!now || value->bytes < kSmallestProduct || !(call->is_attention || values_.covers(*seen, *value)))
+    if (!now || value->bytes < kSmallestOutput || !(call->is_attention || values_.covers(*seen, *value)))
       return;
     call->made.push_back({value, true, position, std::move(*now)});
     if (call->needs_verdict || position == call->verdict.mask_position)
@@ -328,9 +328,9 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
 
   if (call.recipe && !needs_recipe()) call.recipe.reset();
   check_inputs(call);
-  find_outputs(call, result);
+  find_results(call, result);
   entry.moments.push_back(std::move(*start));
-  enter_products(call, watches);
+  enter_outputs(call, watches);
   entry.moments.push_back(std::move(*end));
   if (call.needs_verdict) {
     const int first_op = entry.moments.front().op;
@@ -343,8 +343,8 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   if (!is_early_ && call.verdict.mask_position >= 0 && call.saves == call.verdict.saves) enter_mask(call);
   entry.can_replay &= !is_early_ || log->calls.empty();
   if (call.recipe && entry.can_replay) is_early_ ? keep_early_recipe(call) : keep_recipe(call);
-  log->key = mix_hash(entry.key, 2 * entry.products + (entry.mask >= 0)) | 1;
-  entry.can_replay &= entry.products > 0;
+  log->key = mix_hash(entry.key, 2 * entry.outputs + (entry.mask >= 0)) | 1;
+  entry.can_replay &= entry.outputs > 0;
   log->calls.push_back(std::move(entry));
   return result.release().ptr();
 }
@@ -360,7 +360,7 @@ void Tape::check_inputs(RunningCall& call) {
   }
 }
 
-void Tape::find_outputs(RunningCall& call, py::handle result) {
+void Tape::find_results(RunningCall& call, py::handle result) {
   if (call.is_in_place) {
     Sighting seen = call.inputs[0].seen;
     seen.version = version_of(seen.tensor);
@@ -390,18 +390,17 @@ void Tape::find_outputs(RunningCall& call, py::handle result) {
   std::stable_partition(call.made.begin(), call.made.end(), [](const Made& made) { return made.is_hidden; });
 }
 
-void Tape::enter_products(RunningCall& call, bool watches) {
+void Tape::enter_outputs(RunningCall& call, bool watches) {
   budget::CallLog::Entry& entry = call.entry;
-  entry.first_product = static_cast<int>(values_.log->values.size());
+  entry.first_output = static_cast<int>(values_.log->values.size());
   for (Made& made : call.made) {
     Value& value = *made.value;
-    budget::CallLog::LoggedValue& logged = values_.enter(value, entry.key, value.place = entry.products++);
-    logged.can_be_made = !value.is_volatile && value.bytes >= kSmallestProduct;
+    budget::CallLog::LoggedValue& logged = values_.enter(value, entry.key, value.place = entry.outputs++);
+    logged.can_be_made = !value.is_volatile && value.bytes >= kSmallestOutput;
     if (entry.is_last_resort) value.last_resort = static_cast<int>(values_.log->calls.size());
     if (made.is_hidden) entry.moments.push_back(std::move(made.saved_at));
     if (watches && !made.is_hidden) watch(made.value, *made.seen);
-    if (call.recipe)
-      call.recipe->products.push_back({made.value, made.is_hidden, made.position, value.bytes});
+    if (call.recipe) call.recipe->outputs.push_back({made.value, made.is_hidden, made.position, value.bytes});
   }
 }
 

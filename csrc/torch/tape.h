@@ -113,8 +113,8 @@ class Tape {
   PyObject* run_logged(RunningCall& call, size_t serial, PyObject* function, PyObject* args, PyObject* kwargs,
                        const CallArguments& arguments);
   void check_inputs(RunningCall& call);
-  void find_outputs(RunningCall& call, py::handle result);
-  void enter_products(RunningCall& call, bool watches);
+  void find_results(RunningCall& call, py::handle result);
+  void enter_outputs(RunningCall& call, bool watches);
   std::shared_ptr<Recipe> write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                        const CallArguments& arguments);
   std::shared_ptr<KeptView> hold(const Operand& input, bool stay);

@@ -28,9 +28,9 @@ void bind_tape(py::module_& module) {
              for (const Recipe::Input& input : self.inputs) all.append(input.layout);
              return all;
            })
-      .def("products", [](const Recipe& self) {
+      .def("outputs", [](const Recipe& self) {
         std::vector<std::tuple<std::optional<ValueRef>, int, Bytes>> all;
-        for (const Recipe::Product& p : self.products) all.emplace_back(p.value.lock(), p.position, p.bytes);
+        for (const Recipe::Output& p : self.outputs) all.emplace_back(p.value.lock(), p.position, p.bytes);
         return all;
       });
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape", py::module_local())

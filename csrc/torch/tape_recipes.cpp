@@ -19,7 +19,7 @@ bool is_flagged(const std::vector<char>& flags, const Value& value) {
 
 }  // namespace
 
-// Fills in all but the held inputs and the products. Null if an input cannot be described.
+// Fills in all but the held inputs and the outputs. Null if an input cannot be described.
 std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                            const CallArguments& arguments) try {
   const auto recipe = std::make_shared<Recipe>();
@@ -60,7 +60,7 @@ std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
   const auto held = std::make_shared<KeptView>(input.seen.tensor);
   value.held = held;
   const HandleRef known = storages_->find(input.seen.storage);
-  held->attach(known || stay || value.bytes < kSmallestProduct ? known : storages_->hold(input.seen.storage));
+  held->attach(known || stay || value.bytes < kSmallestOutput ? known : storages_->hold(input.seen.storage));
   values_.logged(value)->is_replay_input = true;
   if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
   return held;
@@ -77,7 +77,7 @@ void Tape::give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& rec
   offer_for_discard(value);
 }
 
-// Holds the inputs that have no recipe, and gives the call's recipe to its products.
+// Holds the inputs that have no recipe, and gives the call's recipe to its outputs.
 void Tape::keep_recipe(RunningCall& call) {
   const size_t number = values_.log->calls.size();
   const budget::CallPlan* plan = plan_for(number, call.entry.key);
@@ -112,8 +112,8 @@ void Tape::give_early_recipe() {
   };
   if (!std::all_of(recipe->inputs.begin(), recipe->inputs.end(), can_be_read)) return;
   for (const Recipe::Input& input : recipe->inputs) input.value->first_reader = 0;
-  for (const Recipe::Product& product : recipe->products) {
-    if (const ValueRef value = product.value.lock()) give_recipe(value, recipe, *plan);
+  for (const Recipe::Output& output : recipe->outputs) {
+    if (const ValueRef value = output.value.lock()) give_recipe(value, recipe, *plan);
   }
 }
 
@@ -126,7 +126,7 @@ void Tape::enter_mask(RunningCall& call) {
   if (mask == call.made.end() || !(call.packed_mask || call.needs_verdict)) return;
   const auto packed = std::make_shared<Value>();
   packed->bytes = cpu::MaskLayout{mask->value->bytes, mask->element_bytes}.packed_bytes();
-  values_.enter(*packed, call.entry.key, call.entry.products);
+  values_.enter(*packed, call.entry.key, call.entry.outputs);
   call.entry.mask = mask->value->number, call.entry.packed_mask = packed->number;
   if (call.packed_mask) keep_mask(call, mask->value, packed);
 }
@@ -142,8 +142,7 @@ void Tape::keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& pa
   if (call.recipe) {
     call.recipe->inputs.push_back(input);
     call.recipe->mask_bytes = mask->bytes;
-    call.recipe->products[static_cast<size_t>(mask->place)]
-        .value.reset();  // the mask has a recipe of its own
+    call.recipe->outputs[static_cast<size_t>(mask->place)].value.reset();  // the mask has a recipe of its own
   }
 
   const auto recipe = std::make_shared<Recipe>();
@@ -152,7 +151,7 @@ void Tape::keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& pa
                                 call.packed_mask->value);
   recipe->kwargs = py::dict();
   recipe->inputs.push_back(input);
-  recipe->products.push_back({mask, false, 0, mask->bytes});
+  recipe->outputs.push_back({mask, false, 0, mask->bytes});
   recipe->key = call.entry.key;
   recipe->order = ++recipes_;
   mask->place = 0;

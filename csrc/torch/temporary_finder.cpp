@@ -21,7 +21,7 @@ TemporaryFinder::TemporaryFinder(std::shared_ptr<Storages> storages, const py::o
       swapper_(storages_->swapper.shared_from_this()),
       describe_tensor_(parts.attr("describe_tensor")),
       describe_node_(parts.attr("describe_node")),
-      watch_(storages_->counts_cpu ? std::make_unique<memory::TensorWatch>() : nullptr) {
+      counter_(storages_->counts_cpu ? std::make_unique<memory::TensorCounter>() : nullptr) {
   swapper_->find_temporaries = [this](Bytes start, Bytes peak) { return close_op(start, peak); };
 }
 
@@ -30,7 +30,7 @@ void TemporaryFinder::begin_step() {
     at = results_.total(at->first) ? std::next(at) : makers_.erase(at);
   highest_ = -1, results_at_start_ = results_.total();
   earlier_bytes_.reset();
-  if (watch_) watch_->take_peak();
+  if (counter_) counter_->take_peak();
   phase_ = "the start of the step", layer_ = 0, node_ = py::object();
 }
 
@@ -78,7 +78,8 @@ TemporaryFinder::MakerRef TemporaryFinder::note_results(const std::string& name,
 
 // Reads the memory level since the last call. At a new peak of the op, notes the live results and the maker.
 void TemporaryFinder::measure(const MakerRef& finished) {
-  const Bytes level = watch_ ? watch_->take_peak() - swapper_->engine().resident_bytes() : results_.total();
+  const Bytes level =
+      counter_ ? counter_->take_peak() - swapper_->engine().resident_bytes() : results_.total();
   if (level <= highest_ + highest_ / 64 && highest_ >= 0) return;
   highest_ = std::max<Bytes>(level, 0);
   results_at_peak_.clear();

@@ -44,8 +44,8 @@ class TemporaryFinder {
   const std::shared_ptr<Storages> storages_;
   const std::shared_ptr<Swapper> swapper_;  // `storages_` does not keep it alive
   const py::object describe_tensor_, describe_node_;
-  const std::unique_ptr<memory::TensorWatch> watch_;  // null on a GPU, where only results can be seen
-  Ledger results_;                                    // by storage; the account is a key of `makers_`
+  const std::unique_ptr<memory::TensorCounter> counter_;  // null on a GPU, where only results can be seen
+  Ledger results_;                                        // by storage; the account is a key of `makers_`
   std::unordered_map<int64_t, MakerRef> makers_;
   int64_t accounts_ = 0;
 

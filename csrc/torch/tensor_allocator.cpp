@@ -71,7 +71,7 @@ void bind_tensor_allocator(py::module_& module) {
       .def("open", &Overflow::open, "directory"_a, "tolerance"_a)
       .def("set_limit", &Overflow::set_limit, "bytes"_a, "growth"_a = 0)
       .def("is_copy_on_write", &Overflow::is_copy_on_write, "data"_a)
-      .def("watch_mapping", &Overflow::watch_mapping, "data"_a, "bytes"_a)
+      .def("set_mapping", &Overflow::set_mapping, "data"_a, "bytes"_a)
       .def("live_bytes", &Overflow::live_bytes)
       .def("catch_up", &Overflow::catch_up)
       .def("close", &Overflow::close);

@@ -72,7 +72,7 @@ void check_and_free(const Block& block) {
 
 void run_thread(uint64_t seed) {
   std::mt19937_64 random(seed);
-  TensorWatch watch;
+  TensorCounter watch;
   for (int move = 0; move < kMoves; ++move) {
     const uint64_t dice = random() % 100;
     if (dice < 2) {

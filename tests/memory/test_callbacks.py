@@ -25,7 +25,7 @@ def ours(framework, room=3 << 20):
     """Tensors that other tests have left alive count too."""
     stepkit.use_virtual_memory()
     gc.collect()
-    budget = stepkit._core.TensorWatch().count()[0] + room
+    budget = stepkit._core.TensorCounter().count()[0] + room
     return callback_for(framework, budget=budget, max_norm=MAX_NORM, ema_decay=DECAY, profile=True)
 
 

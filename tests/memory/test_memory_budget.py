@@ -35,7 +35,7 @@ def memory(tier):
         return tier.allocator.max_memory_allocated(), tier.allocator.reset_peak_memory_stats()
 
     _, (start, _) = take_peak(), take_peak()
-    left = stepkit._core.TensorWatch().count()[0] if tier.name == "cpu" else start
+    left = stepkit._core.TensorCounter().count()[0] if tier.name == "cpu" else start
     return SimpleNamespace(
         left=left,
         take_peak=lambda: take_peak()[0] - start,

@@ -28,7 +28,7 @@ def notebook():
     """Gives a function that runs a cell, and returns the error that ended it."""
     use_virtual_memory()
     gc.collect()
-    console = code.InteractiveInterpreter({"size": _core.TensorWatch().count()[0] + (8 << 20)})
+    console = code.InteractiveInterpreter({"size": _core.TensorCounter().count()[0] + (8 << 20)})
 
     def run(cell):
         before = getattr(sys, "last_value", None)

@@ -136,7 +136,7 @@ def test_a_replay_takes_its_call_s_settings_and_gives_them_back(device):
 @on_both_tiers
 def test_a_gpu_s_convolutions_are_not_replayed_once_cudnn_has_timed_engines(on, monkeypatch):
     if on.tier.name == "cpu":
-        monkeypatch.setattr(recomputer, "tuning_watch", lambda is_gpu: settings.tuning_watch(True))
+        monkeypatch.setattr(recomputer, "tuning_check", lambda is_gpu: settings.tuning_check(True))
 
     def step(model, batch, block, number):
         with torch.autograd.profiler.profile() as seen, set_to("cudnn.benchmark", number in (3, 4)), block:

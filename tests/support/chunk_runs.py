@@ -39,7 +39,7 @@ class InFloat64(torch.overrides.TorchFunctionMode):
 def level():
     stepkit.use_virtual_memory()
     gc.collect()
-    return stepkit._core.TensorWatch().count()[0]
+    return stepkit._core.TensorCounter().count()[0]
 
 
 def outcome(model, program, block=None, autocast=None, scale=1.0):

@@ -28,7 +28,7 @@ class Device:
 
     def level(self):
         return (
-            stepkit._core.TensorWatch().count()[0]
+            stepkit._core.TensorCounter().count()[0]
             if self.tier.name == "cpu"
             else self.tier.allocator.memory_allocated()
         )

@@ -106,7 +106,7 @@ def prepare(name, monkeypatch):
 
     def adapted(self, *arguments, **options):
         construct(self, *arguments, **options)
-        if self.watch:
+        if self.counter:
             return
         if not tier.allocator:
             self.usage = None
@@ -149,7 +149,7 @@ class CpuCounts:
     """It answers as `torch.cuda` does."""
 
     def memory_allocated(self):
-        return stepkit._core.TensorWatch().count()[0]
+        return stepkit._core.TensorCounter().count()[0]
 
     def reset_peak_memory_stats(self):
         stepkit.reset_peak_memory("cpu")

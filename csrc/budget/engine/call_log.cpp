@@ -10,7 +10,7 @@ namespace {
 // The front end's time to log one call, with the views between calls. In real models, whose kernels push the
 // host's code out of the caches, that is 18 to 26 us.
 constexpr double kLoggingMs = 0.02;
-// The front end's time to set up one replay and to hand its products over.
+// The front end's time to set up one replay and to hand its outputs over.
 constexpr double kReplayOverheadMs = 0.02;
 // The time to run a replay under the dispatch mode that supplies a known mask in place of a random draw.
 constexpr double kKnownMaskOverheadMs = 0.1;
@@ -56,8 +56,8 @@ class CallWriter {
   CallIndex finish() { return std::move(index_); }
 
  private:
-  // A replay can stop once it has saved a hidden product. So the call becomes a chain of *stages*: one for
-  // each hidden product, and one for the rest. An empty buffer that cannot be held links them in order.
+  // A replay can stop once it has saved a hidden output. So the call becomes a chain of *stages*: one for
+  // each hidden output, and one for the rest. An empty buffer that cannot be held links them in order.
   void add_stages(const CallLog::Entry& call, const std::function<double(const Moment&)>& work_ms) {
     std::vector<int> inputs;
     for (const int v : call.reads) {
@@ -65,7 +65,7 @@ class CallWriter {
     }
     if (call.mask >= 0) inputs.push_back(buffer(call.packed_mask));
     Bytes bytes = 0;
-    for (int p = 0; p < call.products; ++p) bytes += value(call.first_product + p).bytes;
+    for (int p = 0; p < call.outputs; ++p) bytes += value(call.first_output + p).bytes;
     const int hidden = static_cast<int>(call.moments.size()) - 2;
     double done_ms = work_ms(call.moments.front()) - kReplayOverheadMs;
     for (int s = 0, tie = -1; s <= hidden; ++s) {
@@ -79,8 +79,7 @@ class CallWriter {
                  std::exchange(depth_, INT_MAX),
                  s > 0};
       done_ms = now_ms;
-      for (int v = call.first_product + s; v < call.first_product + (s < hidden ? s + 1 : call.products);
-           ++v) {
+      for (int v = call.first_output + s; v < call.first_output + (s < hidden ? s + 1 : call.outputs); ++v) {
         if (v == call.mask) {
           // The stage's measured time went on drawing the mask. A replay takes one pass to unpack it, and one
           // to scale it.

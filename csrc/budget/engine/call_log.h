@@ -1,10 +1,10 @@
 // The calls of one step, as logged by a front end that can replay them.
 //
-// A *value* is a piece of memory at one version. A call's *products* are the values that it makes: first the
-// *hidden* ones, which it saves for backward and does not return, and then the others. A hidden product may
+// A *value* is a piece of memory at one version. A call's *outputs* are the values that it makes: first the
+// *hidden* ones, which it saves for backward and does not return, and then the others. A hidden output may
 // be a dropout *mask*. A mask is rebuilt from a packed copy, which the call's replay reads too.
 //
-// A call is a *last resort* if a later step may write to its inputs or products unseen, although the step of
+// A call is a *last resort* if a later step may write to its inputs or outputs unseen, although the step of
 // its trial did not. Its replay would then fail its checksum, and backward would raise an error. So a plan
 // replays last resorts only where it would otherwise be refused for having to swap.
 #pragma once
@@ -33,12 +33,12 @@ struct CallLog {
   struct Entry {
     uint64_t key = 0;  // a hash of this call and all before it, without sizes
     std::vector<int> reads;
-    int first_product = 0, products = 0;
-    std::vector<Moment> moments;      // its start, the saving of each hidden product, and its end
+    int first_output = 0, outputs = 0;
+    std::vector<Moment> moments;      // its start, the saving of each hidden output, and its end
     int mask = -1, packed_mask = -1;  // values
     bool can_replay = false, is_last_resort = false;
     int depth = 0;      // as in Call
-    double growth = 1;  // the most that a replay allocates, for each byte of the products
+    double growth = 1;  // the most that a replay allocates, for each byte of the outputs
   };
 
   std::vector<LoggedValue> values;

@@ -22,7 +22,7 @@ _PER_THREAD_STREAM = 2
 
 
 class _NumPyBackend:
-    usage = watch = None
+    usage = counter = None
     out_of_memory = MemoryError
     locate = operator.itemgetter(1)  # a Python function's frame, kept by a traceback, would hold the memory
 

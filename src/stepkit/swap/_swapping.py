@@ -31,7 +31,7 @@ class Backend(Protocol):
         """
 
     @property
-    def watch(self) -> _core.TensorWatch | None:
+    def counter(self) -> _core.TensorCounter | None:
         """Set if the figures of `usage` come from stepkit's own allocator."""
 
     @property

@@ -23,7 +23,7 @@ from .stored import extras_of, is_wrapper
 
 _Kind = _core.Kind
 # These run layers or compiled code, which a torch function mode could change.
-_UNWATCHED_NODES = ("Compiled", "Checkpoint")
+_UNHOOKED_NODES = ("Compiled", "Checkpoint")
 
 
 def _run(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
@@ -224,18 +224,18 @@ class MemoryAccounting:
         """The size of the tensor's storage, if that counts towards the budget and has no known kind; or 0."""
         if tensor.grad_fn or (storage := self._storage_of(tensor)) is None or self.state.knows(tensor):
             return 0
-        is_counted = not self._memory.watch or _core.counts_storage(storage, storage.data_ptr())
+        is_counted = not self._memory.counter or _core.counts_storage(storage, storage.data_ptr())
         return storage.nbytes() * (is_counted and not self._unmanaged.has(storage))
 
     @uninterrupted
-    def watch_custom_nodes(self, outputs: object) -> None:
+    def hook_custom_nodes(self, outputs: object) -> None:
         """Runs each custom Function's backward under a `CallMode`, so that the step can name its results.
 
         Autograd takes the mode off again, when it restores the thread's state after the node.
         """
         for node in _core.nodes_below(outputs, BackwardCFunction) if self._memory.usage else ():
             is_ours = private.function_of(node).__module__.startswith("stepkit.")
-            if not (is_ours or type(node).__name__.startswith(_UNWATCHED_NODES)):
+            if not (is_ours or type(node).__name__.startswith(_UNHOOKED_NODES)):
                 self._node_hooks.add_handle(node.register_prehook(self._before_custom_node))
 
     def _before_custom_node(self, gradients: object) -> None:

@@ -93,7 +93,7 @@ class Budget(Swapping):
         self._weights: WeightHooks | None = None
         self._recomputer: Recomputer | None = None
         self._updates: list[weakref.ref[UpdateHooks]] = []  # each lives as long as its optimizer
-        self._stop_watching_addresses: Callable[[], object] | None = None
+        self._unsubscribe_addresses: Callable[[], object] | None = None
         self._lasting_hooks: Any = None  # saved-tensor hooks for all steps; if None, each makes its own
         self._events = Subscription()
         self._figures = StepFigures({}, {}, 0)
@@ -217,8 +217,8 @@ class Budget(Swapping):
         diagnosis = weakref.ref(self._diagnosis)
         self._weights = None if self._model is None else WeightHooks(state, self._model)
         if self._has_state and memory.index != CPU and not memory.only_measures:
-            (watching := Subscription()).add_movable_storages(state.all_storages)
-            self._stop_watching_addresses = weakref.finalize(self, uninterrupted(watching.cancel))
+            (addresses := Subscription()).add_movable_storages(state.all_storages)
+            self._unsubscribe_addresses = weakref.finalize(self, uninterrupted(addresses.cancel))
         return state
 
     def _adopt(self) -> None:
@@ -264,8 +264,8 @@ class Budget(Swapping):
             self._state.release()
         if self._recomputer:
             self._recomputer.chunker.close()
-        if self._stop_watching_addresses:
-            self._stop_watching_addresses()
+        if self._unsubscribe_addresses:
+            self._unsubscribe_addresses()
         self._weights, self._updates = None, []
 
     @entry

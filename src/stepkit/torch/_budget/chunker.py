@@ -47,7 +47,7 @@ class Chunker:
         self.is_running_call = False  # while `run` is making a postponed call
         self._changes, self._has_warned = 0, False
         self._groups, self._sources = weakref.WeakSet[Group](), weakref.WeakSet[Source]()
-        self._stop_watching_updates: Callable[[], object] | None = None
+        self._unsubscribe_updates: Callable[[], object] | None = None
 
     def begin_step(self) -> None:
         self._approximations = {}
@@ -60,8 +60,8 @@ class Chunker:
         return tuple(self._approximations)
 
     def close(self) -> None:
-        if self._stop_watching_updates:
-            self._stop_watching_updates()
+        if self._unsubscribe_updates:
+            self._unsubscribe_updates()
 
     def defer(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """Returns a product's deferred result, or None if the call is to run."""
@@ -81,8 +81,8 @@ class Chunker:
             postponed.take_cached_casts(layer.weight, layer.bias)
         self.has_deferred = True
         self._groups.add(call.group)
-        if not self._stop_watching_updates:
-            self._watch_updates()
+        if not self._unsubscribe_updates:
+            self._subscribe_updates()
         return result
 
     def _is_obstructed(self) -> bool:
@@ -126,11 +126,11 @@ class Chunker:
                     self.settle(group, is_cheap=False)
 
     @uninterrupted
-    def _watch_updates(self) -> None:
+    def _subscribe_updates(self) -> None:
         """Hooks all optimizers until the budget is closed, since an update may follow the step's block."""
         method, updates = weakref.WeakMethod(self._before_update), Subscription()
         updates.add_updates(None, lambda update: (alive := method()) and alive(update))
-        self._stop_watching_updates = weakref.finalize(self, uninterrupted(updates.cancel))
+        self._unsubscribe_updates = weakref.finalize(self, uninterrupted(updates.cancel))
 
     def _before_update(self, update: Update) -> None:
         self.make_ordinary()

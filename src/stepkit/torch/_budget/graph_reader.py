@@ -21,7 +21,7 @@ _LATEST_POLLED, _OLDER_POLLED = 16, 4
 
 
 @dataclass
-class _Watch:
+class _Kept:
     view: _core.KeptView | None  # None once orphaned, when it would keep memory that the plain run frees
 
 
@@ -31,7 +31,7 @@ class GraphReader:
     def __init__(self) -> None:
         self._step: _core.Step | None = None
         self._first_node, self._read = 0, set[int]()  # by autograd's numbers
-        self._views = weakref.WeakValueDictionary[int, _Watch]()  # by the id of the tensor
+        self._views = weakref.WeakValueDictionary[int, _Kept]()  # by the id of the tensor
         self._latest, self._older = deque[int](), deque[int]()
         self._hooks: list[Any] = []
 
@@ -77,14 +77,14 @@ class GraphReader:
             self._drop_orphans()
             saved = [(node, list(self._kept_by(node))) for node in self._new_nodes(values)]
             ids = [(node, list(map(id, tensors))) for node, tensors in saved if tensors]
-            watches = {key: watch for _, keys in ids for key in keys if (watch := self._views.get(key))}
-            if new := {id(each): each for _, tensors in saved for each in tensors if id(each) not in watches}:
-                made = dict(zip(new, map(_Watch, self._step.watch(list(new.values()))), strict=True))
+            known = {key: kept for _, keys in ids for key in keys if (kept := self._views.get(key))}
+            if new := {id(each): each for _, tensors in saved for each in tensors if id(each) not in known}:
+                made = dict(zip(new, map(_Kept, self._step.save_unhooked(list(new.values()))), strict=True))
                 self._views.update(made)
                 self._latest += made
-                watches |= made
+                known |= made
         for node, keys in ids:
-            own = [watches[key] for key in keys]
+            own = [known[key] for key in keys]
             hook = functools.partial(_before_node, self._step, self._step.layer(), own)
             self._hooks.append(node.register_prehook(_core.outside_compiler(hook)))
 
@@ -94,9 +94,9 @@ class GraphReader:
         """
 
         def stays(key: int) -> bool:
-            if (watch := self._views.get(key)) and watch.view and watch.view.is_orphaned():
+            if (kept := self._views.get(key)) and kept.view and kept.view.is_orphaned():
                 del self._views[key]
-                watch.view = None
+                kept.view = None
             return key in self._views
 
         turn = [self._older.popleft() for _ in range(min(len(self._older), _OLDER_POLLED))]
@@ -106,8 +106,8 @@ class GraphReader:
             self._older.append(self._latest.popleft())
 
 
-def _before_node(step: _core.Step, layer: int, watches: list[_Watch], gradients: object) -> None:
-    in_use = [step.restore(each.view, layer) for each in watches if each.view and step.is_here()]
+def _before_node(step: _core.Step, layer: int, own: list[_Kept], gradients: object) -> None:
+    in_use = [step.restore(each.view, layer) for each in own if each.view and step.is_here()]
     in_use.clear()
     if not private.keeps_graph():
-        watches.clear()
+        own.clear()

@@ -58,7 +58,7 @@ class CpuLoading:
         self._slices = weakref.WeakKeyDictionary[UntypedStorage, int]()  # of mapped files, with addresses
         self._checkpoints: list[weakref.finalize[Any, Any]] = []
         self._events = Subscription()
-        self._events.add_listener(loaders.MAPPED_FILE, self._watch)
+        self._events.add_listener(loaders.MAPPED_FILE, self._note_file)
         self._events.add_listener(loaders.STORAGE_SLICE, self._note_slice)
         self._events.add_listener(loaders.OVERWRITING, lambda _, module: self._prepare_for_writes(module))
         # A script may build a model before a step has ended, as after a trial call of another model.
@@ -68,11 +68,11 @@ class CpuLoading:
         private.when_cuda_starts(self._overflow.close)
         self.resume()
 
-    def _watch(self, file: UntypedStorage, name: object) -> None:
+    def _note_file(self, file: UntypedStorage, name: object) -> None:
         self._mapped.add(file)
         if not self._is_paused:
-            self._overflow.watch_mapping(file.data_ptr(), file.nbytes())
-            self._checkpoints.append(weakref.finalize(file, self._overflow.watch_mapping, file.data_ptr(), 0))
+            self._overflow.set_mapping(file.data_ptr(), file.nbytes())
+            self._checkpoints.append(weakref.finalize(file, self._overflow.set_mapping, file.data_ptr(), 0))
 
     def _note_slice(self, part: object, file: UntypedStorage) -> None:
         """Drops a slice's pages when it dies. A tensor converted on loading dies long before its file."""

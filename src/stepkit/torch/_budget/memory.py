@@ -49,7 +49,7 @@ class TorchMemory:
     ) -> None:
         """On a GPU all tensors are counted. On the CPU they are if `counts_cpu`, by stepkit's allocator."""
         self.index, self.caller = index, caller
-        self.watch = _core.TensorWatch() if index == CPU and counts_cpu else None
+        self.counter = _core.TensorCounter() if index == CPU and counts_cpu else None
         self.device = torch.device("cpu") if index == CPU else torch.device("cuda", index)
         self.usage: Callable[[], tuple[int, int, int, int]] | None = (
             self._usage if index != CPU or counts_cpu else None
@@ -76,7 +76,7 @@ class TorchMemory:
 
     def count(self, storage: UntypedStorage) -> None:
         """Adds a storage to the CPU's count, which misses those made before stepkit's allocator was on."""
-        if self.watch:
+        if self.counter:
             _core.count_storage(storage, storage.data_ptr(), storage.nbytes())
 
     def checksum(self, storage: UntypedStorage) -> Tensor:
@@ -106,17 +106,17 @@ class TorchMemory:
         """How many of the C++ references to a tensor are known never to keep its address."""
         if accumulator := private.existing_accumulator(tensor):
             self.note_accumulator(accumulator)
-        return self._references.total(private.tensor_handle_of(tensor)) + self.script_modules[id(tensor)]
+        return self._references.total(private.tensor_impl_of(tensor)) + self.script_modules[id(tensor)]
 
     def note_view(self, view: Tensor, base: Tensor) -> None:
-        self._references.enter(view, 1, private.tensor_handle_of(base))
+        self._references.enter(view, 1, private.tensor_impl_of(base))
 
     def note_cached(self, cast: Tensor) -> None:
         """Counts the reference from autocast's cache, for as long as the cast lives. Nothing else refers to a
         cast once the cache has dropped it.
         """
         self._cached.enter(cast, 1, 0)
-        self._references.enter(cast, 1, private.tensor_handle_of(cast))
+        self._references.enter(cast, 1, private.tensor_impl_of(cast))
 
     def note_accumulator(self, node: Any) -> None:
         """Counts an accumulator's reference to its leaf, which outlasts freezing or converting the leaf.
@@ -124,7 +124,7 @@ class TorchMemory:
         Nodes have no weak references, so a mark in the node's metadata shows for how long it lives.
         """
         mark = node.metadata.setdefault("stepkit", _Mark())
-        self._references.enter(mark, 1, private.tensor_handle_of(node.variable))
+        self._references.enter(mark, 1, private.tensor_impl_of(node.variable))
 
     @staticmethod
     @uninterrupted
@@ -184,8 +184,8 @@ class TorchMemory:
         )
 
     def _usage(self) -> tuple[int, int, int, int]:
-        if self.watch:
-            return *self.watch.count(), UNLIMITED
+        if self.counter:
+            return *self.counter.count(), UNLIMITED
         if not (statistics := torch.cuda.memory_stats_as_nested_dict(self.index)):
             return 0, 0, 0, self._capacity
         count = statistics["allocated_bytes"]["all"]

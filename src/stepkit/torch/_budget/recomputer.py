@@ -15,7 +15,7 @@ from ..._interrupts import uninterrupted
 from .._compat import compiler, patches, private, roles
 from .._compat.events import Subscription, Update
 from .._compat.modes import CallMode
-from .._compat.settings import tuning_watch
+from .._compat.settings import tuning_check
 from .._compat.unwritten import zeroing_unwritten
 from .._rewrites.tensor import Deferred
 from . import foresight, masks
@@ -63,7 +63,7 @@ class Recomputer:
         is_on_gpu = memory.index != CPU
         self.role_of = functools.partial(roles.role_of, is_on_gpu=is_on_gpu)
         self.zeroing_unwritten = functools.partial(zeroing_unwritten, is_on_gpu=is_on_gpu)
-        parts = TapeParts(self._replays, obstacles, tuning_watch(is_on_gpu))
+        parts = TapeParts(self._replays, obstacles, tuning_check(is_on_gpu))
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
         self._mode = CallMode(self.step.noting_results(recorder := self.tape.recorder()))

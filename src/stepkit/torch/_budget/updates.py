@@ -248,7 +248,7 @@ class UpdateHooks:
 
     def _cut(self, group: dict[str, Any]) -> Iterator[_Slice]:
         """Slicing bounds the temporaries, of which a fused update has none, and the mapped pages touched."""
-        maps_pages = self._state.memory.watch is not None
+        maps_pages = self._state.memory.counter is not None
         most = self._state.budget // (_SLICES_IN_BUDGET * (2 if maps_pages else 1))
         per_byte = _new_state_per_byte(self._optimizer, group)
         part = _Slice()

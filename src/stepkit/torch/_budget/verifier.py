@@ -23,11 +23,11 @@ from .memory import State
 Fingerprint = int | list[int]
 
 _MOST_KINDS, _MOST_RECENT, _OLDER_IN_A_POLL = 20_000, 48, 8
-_SMALLEST_PRODUCT = 65  # bytes; equal to kSmallestProduct in csrc/torch/recipes.h
+_SMALLEST_OUTPUT = 65  # bytes; equal to kSmallestOutput in csrc/torch/recipes.h
 
 
 class _Verdict(NamedTuple):
-    growth: float  # the most that a replay allocates for each byte of the products
+    growth: float  # the most that a replay allocates for each byte of the outputs
     mask_position: int = -1  # of its dropout mask, among the tensors that it saves
     has_own_generator: bool = False  # its bits repeat under the dispatch mode `OwnGenerator`
 
@@ -179,10 +179,10 @@ class ReplayVerifier:
     def end_call(self, recipe: _core.Recipe, first_op: int) -> _Verdict:
         if not self._candidate:
             return self._known
-        size = sum(sizes := [size for *_, size in recipe.products()])
+        size = sum(sizes := [size for *_, size in recipe.outputs()])
         self._swapper.pause(False)
         try:
-            # Cap the estimate: the ops' other bytes may be earlier calls', or products not yet saved.
+            # Cap the estimate: the ops' other bytes may be earlier calls', or outputs not yet saved.
             # A call without room is never replayed, so the lower cap decides.
             measured, largest = self._swapper.temporaries_since(first_op), max(sizes, default=0)
             has_room = any(
@@ -223,11 +223,11 @@ class ReplayVerifier:
 
         try:
             results = self._tape.try_out(recipe, real.storages, on_save, finder)
-            # A call that writes in place has that argument as its product at position -1.
+            # A call that writes in place has that argument as its output at position -1.
             return hidden == real.hidden and all(
                 self._checksum(results[position + recipe.is_in_place].untyped_storage()) == real.shown[value]
-                for value, position, size in recipe.products()
-                if value in real.shown and size >= _SMALLEST_PRODUCT
+                for value, position, size in recipe.outputs()
+                if value in real.shown and size >= _SMALLEST_OUTPUT
             )
         except Exception:  # such as for a quantised tensor, which cannot be rebuilt from its layout
             return False

@@ -164,7 +164,7 @@ class WeightHooks:
     def end_backward(self) -> None:
         self.unhook_gradients()
         self._state.lock((), 0, False, False)
-        if self._state.memory.watch:
+        if self._state.memory.counter:
             # Clipping may come next, and needs the same room for host copies as an update.
             self._state.swapper.before_update(0, 0)
 

@@ -59,8 +59,8 @@ _NAMES = {
     "base_name": "Tensor._base",
     "tensor_hooks_name": "Tensor._backward_hooks",
     "accumulation_hooks_name": "Tensor._post_accumulate_grad_hooks",
-    "tensor_handle_name": "Tensor._cdata",
-    "storage_handle_name": "UntypedStorage._cdata",
+    "tensor_impl_name": "Tensor._cdata",
+    "storage_impl_name": "UntypedStorage._cdata",
     "node_number_name": "_C._FunctionBase._sequence_nr",
     "take_hooks_name": "_C._FunctionBase._register_hook_dict",
     "call_name": "nn.Module._call_impl",
@@ -395,7 +395,7 @@ def quiet_gradients(outputs: Any, given: Any, inputs: Any, keeps_history: bool) 
 
 
 def tensors_on_storage_of(tensor: torch.Tensor) -> int:
-    return int(_this.storage_use_count(_this.storage_handle_of(tensor.untyped_storage()))) - 1
+    return int(_this.storage_use_count(_this.storage_impl_of(tensor.untyped_storage()))) - 1
 
 
 def writes_or_aliases(operator: Any) -> bool:

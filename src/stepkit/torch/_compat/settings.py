@@ -182,7 +182,7 @@ def changed(settings: Sequence[Setting], found: Sequence[object], wanted: Sequen
         yield
 
 
-def tuning_watch(is_gpu: bool) -> Callable[[], bool]:
+def tuning_check(is_gpu: bool) -> Callable[[], bool]:
     """Returns a function that says whether cuDNN may have chosen its convolution engines by timing them.
 
     Each thread keeps its own choices, and a GPU's replays run in autograd's thread. A replay could thus get

@@ -110,7 +110,7 @@ def _is_same(found: object, expected: Tensor) -> bool:
 def _is_shared(tensor: Tensor) -> bool:
     """Whether its memory has any user but the tensor itself, and the storage object that is asked."""
     storage = sharding.local(tensor).untyped_storage()
-    return bool(private.storage_use_count(private.storage_handle_of(storage)) > 2)
+    return bool(private.storage_use_count(private.storage_impl_of(storage)) > 2)
 
 
 def editable(own: Any) -> Any:
