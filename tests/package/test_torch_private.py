@@ -105,7 +105,7 @@ ALLOWED = {
     *("_fill", "_handle", "_engine", "_pool", "_backend", "_uses", "_native", "_file", "_guard"),  # stepkit's
     *("_loan", "_loans"),
     *("_residuals", "_block", "_starts", "_velocities", "_group", "_hook_state", "_loaded_weights"),
-    *("_checks", "_fused_update", "_step", "_last", "_state_bits", "_original"),
+    *("_checks", "_fused_update", "_step", "_last", "_state_bits"),
     *("_averaging", "_by_id", "_follow", "_is_new", "_prepare_update", "_shared_weights"),
     *("_restart", "_round", "_updates", "_hand_over", "_has_any_of", "_backups"),
     *("_state", "_make_way", "_stop", "_uncaught_at_start", "_only", "_children", "_run"),

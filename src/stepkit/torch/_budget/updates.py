@@ -3,11 +3,9 @@
 Tensors are updated in place, even on the host: an update does too little work on each byte to hide a copy.
 """
 
-import inspect
-import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,30 +22,11 @@ from .._gradients.guard import dropping_scale_on_error
 from .._gradients.parameters import address_range
 from .._optimizer.adamw import AdamW, is_fused, state_bits_of
 from .memory import State, is_plain
+from .sliced_groups import SlicedGroups, can_be_sliced, has_own_step, make_groups_whole
 
-# These optimizers update each parameter independently, and read `param_groups` once, in a loop.
-_SLICEABLE = "SGD Adam AdamW Adadelta Adafactor Adagrad Adamax ASGD Muon NAdam RAdam RMSprop Rprop"
 _SLICES_IN_BUDGET = 8
 _TEMPORARIES = 2  # that an update has at once, each as large as its parameters
 _RADAM_TEMPORARIES = 5  # RAdam has these from its sixth update on, so the first steps do not show them
-
-
-def _is_foreign(function: Any) -> bool:
-    """Goes by the globals, since `functools.wraps` copies the name and module."""
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return module.partition(".")[0] not in ("torch", "stepkit")
-
-
-def _is_sliceable(step: Any) -> bool:
-    """Whether a class's `step` is a known update, with no wrapper of the program's inside PyTorch's, which
-    runs the hooks. Such a wrapper would run on the stand-in, and what it wrote there would be lost.
-    """
-    layers = [step]
-    while inner := getattr(layers[-1], "__wrapped__", None):
-        layers.append(inner)
-    kinds = [kind for name in _SLICEABLE.split() if (kind := getattr(torch.optim, name, None))]
-    is_known = layers[-1] in [inspect.unwrap(kind.step) for kind in (*kinds, AdamW)]
-    return is_known and not any(map(_is_foreign, itertools.dropwhile(_is_foreign, layers)))
 
 
 def _new_state_per_byte(optimizer: Optimizer, group: dict[str, Any]) -> int:
@@ -112,14 +91,6 @@ class _Slice:
     new_state: int = 0  # an upper bound
 
 
-class _LazyGroups:
-    def __init__(self, items: Callable[[], Iterator[dict[str, Any]]]) -> None:
-        self._items = items
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self._items()
-
-
 class UpdateHooks:
     """An optimizer's hooks. They last until `owner` dies, since an update may come after the step's block.
 
@@ -129,7 +100,7 @@ class UpdateHooks:
     @uninterrupted
     def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
         self._state, self._weak_optimizer = state, weakref.ref(optimizer)
-        self._judged_step, self._sliceable = object(), False
+        self._has_sliced = False
         self._made = 0
         self._failure: Exception | None = None
         self._subscription = Subscription()
@@ -147,6 +118,8 @@ class UpdateHooks:
     def remove(self, _dead_owner: object = None) -> None:
         self._owner = None
         self._subscription.cancel()
+        if (optimizer := self._weak_optimizer()) is not None:
+            make_groups_whole(optimizer)
 
     def _tensors(self, parameters: Any) -> Iterator[Tensor]:
         for own in map(self._optimizer.state.get, parameters):
@@ -200,43 +173,33 @@ class UpdateHooks:
         memory = self._state.memory
         return self._state.swapper.is_inherited or (memory.only_measures and memory.is_capturing())
 
-    def _before_step(self, update: Update) -> object:
-        if update[0] is not self._weak_optimizer() or self._is_left_alone():
-            return None
-        with dropping_scale_on_error(self._optimizer):
-            return self._prepare_step(update)
+    def _before_step(self, update: Update) -> None:
+        make_groups_whole(update.optimizer)
+        if update.optimizer is self._weak_optimizer() and not self._is_left_alone():
+            with dropping_scale_on_error(self._optimizer):
+                self._prepare_step(self._optimizer, update.is_compiled)
 
-    def _prepare_step(self, update: Update) -> object:
-        optimizer, args, kwargs, compiled = update
+    def _prepare_step(self, optimizer: Optimizer, compiled: bool) -> None:
         self._state.memory.refuse_capture()
         self._failure, self._made = None, 0
         self.adopt()
         if not self._state.swapper.in_step:  # a passive step has not given its gradients to the engine
             weights = (p for group in optimizer.param_groups for p in group["params"])
             self._state.adopt_gradients(filter(self._state.knows, weights))
-        if self._judged_step is not (step := type(optimizer).step):
-            self._judged_step = step
-            self._sliceable = _is_sliceable(step) and not self._state.memory.only_measures
-        if compiled or not self._sliceable:
+        may_slice = not (compiled or self._state.memory.only_measures) and can_be_sliced(optimizer)
+        expects_slices, coming = may_slice and (self._has_sliced or not has_own_step(optimizer)), 0
+        if self._state.memory.usage and not expects_slices:
             # This update's needs are unknown, so assume Adam's state and one temporary.
             parameters = (p for group in optimizer.param_groups for p in group["params"])
             coming = sum(
                 _bytes(p) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
             )
-            self._state.swapper.before_update(0, coming if self._state.memory.usage else 0)
-            return None
-        self._state.swapper.before_update(0, 0)
-        # The step runs once, with its hooks and closure, on a stand-in whose groups come in slices.
-        stand_in = object.__new__(type(optimizer))
-        if isinstance(optimizer, AdamW):  # it needs the whole groups for the gradient norm
-            vars(stand_in).update(
-                vars(optimizer), _original=optimizer, _slices=lambda: ([part] for part in self._slices())
-            )
-        else:
-            vars(stand_in).update(vars(optimizer), param_groups=_LazyGroups(self._slices))
-        return (stand_in, *args[1:]), kwargs
+        self._state.swapper.before_update(0, coming)
+        if may_slice:
+            optimizer.param_groups = SlicedGroups(optimizer, self._slices)
 
     def _after_step(self, optimizer: Optimizer) -> None:
+        make_groups_whole(optimizer)
         if optimizer is not self._weak_optimizer() or self._is_left_alone():
             return
         with dropping_scale_on_error(optimizer):
@@ -284,7 +247,9 @@ class UpdateHooks:
         self._make_room(coming, min(least / coming, 1) if coming else 1)
 
     def _slices(self) -> Iterator[dict[str, Any]]:
-        for group in self._optimizer.param_groups:
+        groups, self._has_sliced = self._optimizer.param_groups[:], True
+        make_groups_whole(self._optimizer)
+        for group in groups:
             for part in self._cut(group):
                 self._make_room_for(part, group)
                 yield {**group, "params": part.parameters}

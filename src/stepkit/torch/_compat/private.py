@@ -189,6 +189,11 @@ def runs_step_hooks(optimizer: object) -> bool:
     return False
 
 
+def group_preparer(kind: type) -> Any:
+    """The method that PyTorch's optimizers call with each parameter group before they update it, or None."""
+    return getattr(kind, "_init_group", None)
+
+
 def when_cuda_starts(function: Callable[[], object]) -> None:
     find("cuda._lazy_call")(function)
 
@@ -340,7 +345,8 @@ def gradient_layouts(node: Any) -> list[Any]:
         return []
     layouts = list(getattr(node, "_input_metadata", ()))
     for below, place in edges:
-        layouts += getattr(below, "_input_metadata", ())[place : place + 1]
+        if place < 16:  # PyTorch lists all of a node's layouts at once, and an `unbind` may have thousands
+            layouts += getattr(below, "_input_metadata", ())[place : place + 1]
     return [each for each in layouts if not each.is_nested_tensor and hasattr(each, "dtype")]
 
 

@@ -51,8 +51,6 @@ class AdamW(FusedGuarding):
     waits, unless it has `amsgrad`. `foreach`, `capturable` and `fused` change nothing.
     """
 
-    _original: "AdamW | None" = None  # of a budget's shallow copy
-
     def __init__(
         self,
         params: ParamsT,
@@ -134,7 +132,7 @@ class AdamW(FusedGuarding):
         return loss
 
     def _step(self) -> None:
-        with dropping_scale_on_error(self._original or self):
+        with dropping_scale_on_error(self):
             self._check_and_update()
 
     def _check_and_update(self) -> None:
@@ -160,7 +158,7 @@ class AdamW(FusedGuarding):
             # Where asking costs no wait, a skipped step does not even make its state.
             if not factor.is_cpu or last.was_taken or all(map(self.state.get, parameters)):
                 self._update(caller, factor, last.was_taken, checked)
-            vars(self._last).update(vars(last))
+            self._last = last
 
     def _prepared(self, caller: str, p: Tensor, group: Group) -> dict[str, Any]:
         bits, amsgrad = state_bits_of(group, self._state_bits), bool(group.get("amsgrad"))
@@ -223,15 +221,16 @@ class AdamW(FusedGuarding):
         return _LastStep(norm.float(), is_finite), factor.where(is_finite, math.nan)
 
     def _slices(self) -> Iterable[list[Group]]:
-        """The groups, in the parts that are updated at once. A budget replaces this, to make room."""
-        return [self.param_groups]
+        """The groups, in the parts that are updated at once. A budget cuts them, to make room in between."""
+        in_slices = getattr(self.param_groups, "in_slices", None)
+        return ([part] for part in in_slices()) if in_slices else [self.param_groups]
 
     def _averaging(
         self, caller: str, goes_ahead: Tensor, steps: int = 1
     ) -> contextlib.AbstractContextManager[tuple[dict[int, Tensor], Tensor]]:
         if (ema := self.ema) is None:
             return contextlib.nullcontext(({}, torch.zeros_like(goes_ahead, dtype=torch.float64)))
-        sharing = [each for each in _living if each.ema is ema and each is not (self._original or self)]
+        sharing = [each for each in _living if each.ema is ema and each is not self]
         others = [p for each in sharing for p in parameters_of(each)]
         return ema._fused_update(caller, goes_ahead, parameters_of(self), others, steps)
 
