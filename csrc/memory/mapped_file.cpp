@@ -35,12 +35,18 @@ struct MappedFile::File {
     return reinterpret_cast<void*>(range + offset);
   }
 
-  // Takes a part of the file, and returns its offset. The part is left blank if `source` is null.
-  int64_t copy(const char* source, int64_t bytes) {
+  // Takes a part of the file, and returns its offset. The part is left blank if `source` is null. With
+  // `drops_pages`, `source` is a mapping to which nothing writes meanwhile.
+  int64_t copy(const char* source, int64_t bytes, bool drops_pages) {
     const int64_t offset = *unused.take(bytes);
     try {
       spill.reserve(offset, bytes);
-      if (source) spill.write(offset, reinterpret_cast<Address>(source), bytes);
+      // In pieces, since reading a mapping makes its pages resident.
+      for (int64_t done = 0, piece; source && done < bytes; done += piece) {
+        const auto from = reinterpret_cast<Address>(source + done);
+        spill.write(offset + done, from, piece = std::min(bytes - done, 2 * kLargePage));
+        if (drops_pages) drop_unwritten_pages(from, piece);
+      }
     } catch (...) {
       release(offset, bytes);
       throw;
@@ -68,6 +74,7 @@ struct MappedFile::Mapping {
   int64_t offset = 0;
   int64_t first_fork = 0;  // the children of this fork and of later ones inherit that part of the file
   bool is_private = false, keeps_pages = false;
+  bool is_freed = false;  // see Registry::free
   // During a fork, if it could not be made private: the child's copy, unless that failed too.
   std::shared_ptr<File> childs_file{};
   int64_t childs_offset = 0;
@@ -88,9 +95,17 @@ struct MappedFile::Mapping {
     prefer_huge_pages(reinterpret_cast<Address>(memory), bytes);
     return true;
   }
+
+  // A forked child may still read the part of the file behind a private mapping.
+  void drop_contents() const {
+    is_private ? void(madvise(memory, static_cast<size_t>(bytes), MADV_DONTNEED))
+               : file->spill.discard(offset, bytes);
+  }
 };
 
 struct MappedFile::Registry {
+  using Mappings = std::map<const char*, Mapping>;  // by address
+
   // A part of a file that only the children of some forks still use. They would crash or read zeros if it
   // were released.
   struct Inherited {
@@ -119,8 +134,38 @@ struct MappedFile::Registry {
     }
   }
 
+  void add(Mapping made) {
+    const char* const address = made.memory;
+    const auto at = mappings.emplace(address, std::move(made)).first;
+    runs += 1 - joins_previous(at) - joins_previous(std::next(at));
+  }
+
+  // A hole splits a run of neighbours into two of the system's mappings. So once there are many runs, a small
+  // hole stays mapped until a neighbour is freed too.
+  void free(const char* memory) {
+    constexpr int64_t kMostRuns = 2000, kLargeHole = 16 << 20;
+    auto first = mappings.find(memory), end = std::next(first);
+    Mapping& freed = first->second;
+    freed.is_freed = true;
+    while (joins_previous(first) && std::prev(first)->second.is_freed) --first;
+    while (joins_previous(end) && end->second.is_freed) ++end;
+    const int64_t bytes = std::prev(end)->first + std::prev(end)->second.bytes - first->first;
+    const int neighbours = joins_previous(first) + joins_previous(end);
+    if (neighbours == 2 && runs >= kMostRuns && bytes < kLargeHole) return freed.drop_contents();
+    runs += neighbours - 1;
+    munmap(first->second.memory, static_cast<size_t>(bytes));
+    for (; first != end; first = mappings.erase(first)) release(first->second);
+  }
+
+  bool joins_previous(Mappings::iterator at) const {
+    if (at == mappings.begin() || at == mappings.end()) return false;
+    const Mapping& previous = std::prev(at)->second;
+    return previous.memory + previous.bytes == at->first;
+  }
+
   std::mutex mutex;
-  std::map<const char*, Mapping> mappings;  // by address
+  Mappings mappings;
+  int64_t runs = 0;  // of mappings that are neighbours
   ForkedChildren children;
   std::vector<Inherited> inherited;
 };
@@ -151,7 +196,7 @@ void MappedFile::before_fork() {
     try {
       std::shared_ptr<File>& file = childs_files[mapping.owner.get()];
       if (!file) file = std::make_shared<File>(mapping.owner->directory_);
-      mapping.childs_offset = file->copy(mapping.memory, mapping.bytes);
+      mapping.childs_offset = file->copy(mapping.memory, mapping.bytes, false);
       mapping.childs_file = file;
     } catch (const std::exception&) {
       // Most children never touch the mapping, so the fork goes ahead.
@@ -181,7 +226,7 @@ void MappedFile::after_fork(bool is_child) {
 void MappedFile::place(Mapping& mapping) {
   std::shared_ptr<File> file = file_.lock();
   if (!file || file->writer != getpid()) file_ = file = std::make_shared<File>(directory_);
-  const int64_t offset = file->copy(mapping.memory, mapping.bytes);
+  const int64_t offset = file->copy(mapping.is_freed ? nullptr : mapping.memory, mapping.bytes, true);
   if (!mapping.map(*file, offset, MAP_SHARED)) {
     const int error = errno;
     file->release(offset, mapping.bytes);
@@ -191,6 +236,7 @@ void MappedFile::place(Mapping& mapping) {
   mapping.offset = offset;
   mapping.first_fork = next_fork();
   mapping.is_private = false;
+  if (mapping.is_freed) mapping.drop_contents();
 }
 
 std::shared_ptr<char> MappedFile::map(int64_t bytes) {
@@ -199,14 +245,11 @@ std::shared_ptr<char> MappedFile::map(int64_t bytes) {
   Mapping made{shared_from_this(), bytes};
   place(made);
   char* const address = made.memory;
-  registry().mappings.emplace(address, std::move(made));
+  registry().add(std::move(made));
   lock.unlock();
   return {address, [](char* memory) {
             const std::lock_guard guard(registry().mutex);
-            const auto gone = registry().mappings.extract(memory);
-            const Mapping& mapping = gone.mapped();
-            munmap(memory, static_cast<size_t>(mapping.bytes));
-            registry().release(mapping);
+            registry().free(memory);
           }};
 }
 

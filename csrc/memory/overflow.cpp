@@ -89,6 +89,18 @@ bool Overflow::is_copy_on_write(Address data) {
   return owns(data) && MappedFile::is_copy_on_write(reinterpret_cast<const char*>(data));
 }
 
+bool Overflow::must_move() {
+  const std::lock_guard lock(mutex_);
+  return file_ && file_->must_move();
+}
+
+void Overflow::move_after_fork() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<MappedFile> file = file_;
+  lock.unlock();
+  if (file) file->move_after_fork();
+}
+
 void Overflow::keep_pages(Address data) {
   if (owns(data)) MappedFile::keep_pages(reinterpret_cast<const char*>(data));
 }

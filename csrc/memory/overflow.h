@@ -38,6 +38,9 @@ class Overflow {
   int64_t live_bytes() const { return bytes_; }
   // True for a block that is older than a fork. Takes any address.
   bool is_copy_on_write(Address data);
+  // See MappedFile. While the blocks move, no other thread may write to one.
+  bool must_move();
+  void move_after_fork();
   // The pages of a block stay from now on, since its tensor counts towards the budget. Takes any address.
   void keep_pages(Address data);
 

@@ -9,6 +9,7 @@
 #include "memory/import_slots.h"
 #include "memory/overflow.h"
 #include "python/ledger.h"
+#include "python/other_threads.h"
 #include "torch/tensor_allocator.h"
 
 namespace stepkit::torch {
@@ -51,6 +52,16 @@ python::Ledger& foreign_storages() {
   return all;
 }
 
+// Keeps the GIL, so once the other threads have ended their native calls, none can write to a tensor.
+void move_unless_in_use(Overflow& overflow, const std::vector<std::pair<long, unsigned long>>& others) {
+  using python::OtherThread;
+  for (const auto& [id, handle] : others) OtherThread(id, handle, false).wait_for_call();
+  for (const auto& [id, handle] : others) {
+    if (OtherThread(id, handle, true).is_running() && !OtherThread(id, handle, false).stays_asleep()) return;
+  }
+  overflow.move_after_fork();
+}
+
 }  // namespace
 
 bool count_storage(py::handle storage, Address data, int64_t bytes) {
@@ -71,6 +82,8 @@ void bind_tensor_allocator(py::module_& module) {
       .def("open", &Overflow::open, "directory"_a, "tolerance"_a)
       .def("set_limit", &Overflow::set_limit, "bytes"_a, "growth"_a = 0)
       .def("is_copy_on_write", &Overflow::is_copy_on_write, "data"_a)
+      .def("must_move", &Overflow::must_move)
+      .def("move_unless_in_use", move_unless_in_use, "other_threads"_a)
       .def("set_mapping", &Overflow::set_mapping, "data"_a, "bytes"_a)
       .def("live_bytes", &Overflow::live_bytes)
       .def("catch_up", &Overflow::catch_up)

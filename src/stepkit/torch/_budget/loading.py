@@ -3,6 +3,9 @@
 New tensors past a limit get their memory from a spill file: see csrc/memory/overflow.h.
 """
 
+import contextlib
+import os
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +18,9 @@ from torch.nn.modules.module import (
 
 from ... import _core
 from ..._frameworks.torch import inference_mode
-from .._compat import loaders, private
+from .._compat import loaders, private, sharding
 from .._compat.events import Subscription
-from .memory import is_plain
+from .memory import TorchMemory, is_plain
 
 # Before the first step, ordinary memory may fill only the budget divided by this. What is loaded may never
 # become movable: a checkpoint that the script keeps is one example.
@@ -29,6 +32,8 @@ _PARTS_FOR_SMALL_TENSORS = 16
 _SHARE_OF_SPARE = 0.75
 # The spill file's resident pages may fill the budget divided by this before they are dropped.
 _PARTS_FOR_PAGES = 32
+# A move of the spill file is followed by this many times as long without one, for scripts that fork often.
+_PAUSE_AFTER_MOVE = 2
 
 
 def unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
@@ -52,6 +57,7 @@ class CpuLoading:
         self._budget, self._limit = budget, budget // PARTS_BEFORE_FIRST_STEP
         self._most_growth, self._steps_need = budget, 0
         self._is_paused, self._overflowed_at_resume = True, 0
+        self._process, self._next_move = os.getpid(), 0.0
         self._overflow = _core.Overflow.instance()
         self._overflow.open(spill_dir, budget // _PARTS_FOR_PAGES)
         self._mapped = weakref.WeakSet[UntypedStorage]()
@@ -110,6 +116,18 @@ class CpuLoading:
         self._steps_need = max(self._steps_need, min_budget - unmovable)
         self._most_growth = max(int((self._budget - self._steps_need) * _SHARE_OF_SPARE) - unmovable, 0)
         self.resume()
+
+    def move_after_fork(self) -> None:
+        """A fork makes the spill file copy-on-write, so that writes to it take ordinary memory. This copies
+        the tensors to a new file. Forked children go on sharing the old one.
+        """
+        if not self._overflow.must_move() or (start := time.monotonic()) < self._next_move:
+            return
+        # A collective's threads cannot be waited for, and their writes during the move would be lost.
+        if os.getpid() == self._process and not sharding.is_distributed():
+            with contextlib.suppress(OSError):  # with a full disk, the tensors stay as they are
+                self._overflow.move_unless_in_use(TorchMemory.other_threads())
+        self._next_move = (now := time.monotonic()) + _PAUSE_AFTER_MOVE * (now - start)
 
     def has_overflowed_much(self) -> bool:
         """Whether the script has made large tensors since the last pause, as by loading a checkpoint."""

@@ -220,8 +220,8 @@ class ScriptBudget(Budget):
             self._bring_back(self._state.swapper)
             self._move_to(self._state.memory.index)
         for optimizer in optimizers:
-            # Skip optimizers that wrap another, and the stand-in on which `UpdateHooks` slices an update.
-            if private.runs_step_hooks(optimizer) and type(vars(optimizer).get("param_groups")) is list:
+            # Skip optimizers that wrap another.
+            if private.runs_step_hooks(optimizer) and isinstance(vars(optimizer).get("param_groups"), list):
                 self._add_optimizer(optimizer)
 
     def _add_optimizer(self, optimizer: Any) -> None:
@@ -363,6 +363,7 @@ class ScriptBudget(Budget):
         self._note_overrun(swapper, has_trained)
         if self._cpu_loading and not (error or self.overrun or self._has_excused_overrun):
             self._cpu_loading.leave_room(record.peaks()[2], self._count_unknown())
+            self._cpu_loading.move_after_fork()
         if error:
             self.overrun = None
         step = EndedStep(swapper, record, self._figures, self._activity)
