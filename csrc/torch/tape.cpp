@@ -88,6 +88,16 @@ void Tape::end() {
   is_logging = is_trying = is_early_ = logs_last_resorts_ = replayer.is_in_backward = false;
 }
 
+// A deferred tensor may have yet to read what the call is about to write. Among keywords, that can be any.
+void Tape::announce_writes(const Role& role, PyObject* args, PyObject* kwargs) {
+  const auto given = [&](py::handle name) {
+    return or_none(kwargs ? PyDict_GetItem(kwargs, name.ptr()) : nullptr);
+  };
+  if (role.is_in_place || role.replaces_data || given(inplace_name_).ptr() == Py_True)
+    ask("before_write", or_none(PyTuple_GET_SIZE(args) > 0 ? PyTuple_GET_ITEM(args, 0) : kwargs));
+  if (const py::handle out = given(out_name_); !out.is_none()) ask("before_write", out);
+}
+
 void Tape::log_early(const CallArguments& arguments) {
   const auto needs_gradient = [](PyObject* tensor) { return is_true(tensor, attribute().requires_grad); };
   if (!holds(is_grad_enabled_) ||
@@ -106,8 +116,7 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   py::object completed;
   if (role.drops_arguments)
     kwargs = (completed = ask("complete", py::handle(function), py::handle(args), or_none(kwargs))).ptr();
-  if (role.is_in_place && has_deferred && PyTuple_GET_SIZE(args) > 0)
-    ask("before_write", py::handle(PyTuple_GET_ITEM(args, 0)));
+  if (has_deferred) announce_writes(role, args, kwargs);
   if (role.makes_alias && values_.log && has_type(PyTuple_GET_ITEM(args, 0), api().parameter_type)) {
     py::object alias = checked(PyObject_Call(function, args, kwargs));
     values_.note_alias(PyTuple_GET_ITEM(args, 0), alias);
@@ -228,7 +237,7 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // another library's function: caching would keep it alive
-  const auto flags = found.cast<std::array<bool, 15>>();
+  const auto flags = found.cast<std::array<bool, 16>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;

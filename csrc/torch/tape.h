@@ -60,7 +60,7 @@ class Tape {
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
-        is_last_resort{}, is_library_layer{}, makes_alias{}, is_indexed_write{};
+        is_last_resort{}, is_library_layer{}, makes_alias{}, is_indexed_write{}, replaces_data{};
   };
   struct Operand {
     Sighting seen;
@@ -99,6 +99,7 @@ class Tape {
     const OutsideCompiler untraced;
     return owner_.attr(method)(details...);
   }
+  void announce_writes(const Role& role, PyObject* args, PyObject* kwargs);
   void log_early(const CallArguments& arguments);
   void keep_early_recipe(RunningCall& call);
   void give_early_recipe();

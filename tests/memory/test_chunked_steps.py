@@ -180,6 +180,49 @@ def test_a_larger_budget_is_not_refused_for_what_follows_the_first_read(on, loss
     assert reports[0].overshoot_bytes == max(peaks[0] - size, 0) or on.tier.name != "cpu"
 
 
+@on_both
+@pytest.mark.parametrize("copies", [3, 4, 6.5, 7.5])
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+@pytest.mark.slow(but="6.5")
+def test_no_budget_is_refused_for_a_loss_that_compares_two_results(on, copies):
+    class Model(Language):
+        def forward(self, tokens):
+            pair = [self.head(self.table(each).tanh()) for each in (tokens, tokens.flip(0))]
+            loss = sum(F.cross_entropy(each, tokens.roll(1)) for each in pair)
+            for a, b in (pair, pair[::-1]):
+                loss = loss + F.kl_div(a.log_softmax(-1), b.softmax(-1), reduction="batchmean")
+            return (loss,)
+
+    expected, *_ = train(on, plainly, model=Model().to(on.name))
+    weights, peaks, _ = train(on, within(on, size := int(copies * LOGITS)), model=Model().to(on.name))
+    torch.testing.assert_close(weights, expected)
+    assert max(peaks[1:]) <= size
+
+
+WRITES = {
+    "a list": lambda weight: torch._foreach_mul_([weight], 2),
+    "out": lambda weight: torch.add(weight, 1, out=weight),
+    "a keyword": nn.init.normal_,
+    "inplace": lambda weight: F.relu(weight, inplace=True),
+    "new data": lambda weight: setattr(weight, "data", weight.data * 2),
+}
+
+
+@on_both
+@pytest.mark.parametrize("write", WRITES)
+def test_a_teacher_s_weights_may_change_before_its_logits_are_read(on, write):
+    def losses(block):
+        teacher = Language().to(on.name).requires_grad_(False)
+        with block(on.level()):
+            logits = teacher.head(teacher.table(torch.arange(ROWS, device=on.name)))
+            is_deferred = type(logits) is not torch.Tensor
+            WRITES[write](teacher.head.weight)
+            return is_deferred, logits.square().mean().item()
+
+    _, expected = losses(plainly)
+    assert losses(within(on, 5 * LOGITS)) == (True, expected)
+
+
 @on_cpu
 def test_a_resumed_run_keeps_its_bits(on):
     size, lengths = on.level() + LOGITS, (ROWS, 700, ROWS, 600)

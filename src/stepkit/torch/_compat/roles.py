@@ -41,6 +41,8 @@ class Role(NamedTuple):
     """
     is_indexed_write: bool = False
     """The call is `x[index] = value`, which is a last resort if `may_write_twice`."""
+    replaces_data: bool = False
+    """The call escapes, and gives new values to its first argument, which may be a list of tensors."""
 
 
 _IGNORED = re.compile(
@@ -57,6 +59,7 @@ _ESCAPING_ATTRIBUTES = ("data", "__cuda_array_interface__", None)  # a Python pr
 _IN_PLACE = re.compile(
     r"[a-z]\w*_|__(setitem|i(add|sub|mul|truediv|div|floordiv|mod|pow|and|or|xor|[lr]shift))__"
 )
+_LIST_WRITE = re.compile(r"_(foreach|fused)_\w+_")
 _RANDOM = re.compile(
     r"\w*(dropout|bernoulli|rand|normal_?$|uniform|exponential|geometric|cauchy|multinomial|poisson|binomial"
     r"|gumbel|fractional|attention)\w*"
@@ -87,14 +90,17 @@ def role_of(
             return Role(escapes=True, makes_alias=True)
         writes_unseen = name == "__set__" and attribute in ("real", "imag")
         is_exposing = attribute in _ESCAPING_ATTRIBUTES or writes_unseen
-        return Role(is_ignored=not is_exposing, escapes=is_exposing)
+        return Role(
+            is_ignored=not is_exposing, escapes=is_exposing, replaces_data=is_exposing and name == "__set__"
+        )
+    drops = bool(_dropped(function, args, kwargs))
     if (home, name) in _BACKWARD:
-        return Role(is_ignored=True)
+        return Role(is_ignored=True, drops_arguments=drops)
     if (home, name) in _LIBRARY_LAYERS:
         return Role(can_replay=True, is_library_layer=True)
-    drops = bool(_dropped(function, args, kwargs))
     if not is_pytorchs_own(function):
-        return Role(escapes=True, drops_arguments=drops) if home.partition(".")[0] == "torch" else None
+        unknown = Role(escapes=True, drops_arguments=drops, replaces_data=is_in_place(name))
+        return unknown if home.partition(".")[0] == "torch" else None
     if _LAST_RESORT.fullmatch(name):
         is_empty = "empty" in name
         return Role(
@@ -115,6 +121,7 @@ def role_of(
         is_attention=name in ("scaled_dot_product_attention", "multi_head_attention_forward"),
         leaves_unwritten=name == "_grouped_mm",
         is_indexed_write=name == "__setitem__",
+        replaces_data=bool(_LIST_WRITE.fullmatch(name)),
     )
 
 

@@ -66,7 +66,7 @@ def _running_in(frame: types.FrameType, reported: Any) -> Any:
     if not is_replaced or not code.co_filename.startswith(_PYTORCH_FOLDER):
         return reported
     if code not in _rebuilt:
-        # A frame does not show its function. This equal one has no defaults, but PyTorch passes them all.
+        # A frame does not show its function. This equal one has no defaults; see `roles.complete`.
         cells = tuple(types.CellType(frame.f_locals[name]) for name in code.co_freevars)
         _rebuilt[code] = types.FunctionType(code, frame.f_globals, closure=cells)
     return _rebuilt[code]

@@ -15,6 +15,7 @@ from .linear import Linear
 _SMALLEST_RESULT = 1 << 20
 # A result is deferred unless this many float32 copies of it would fit. A gated MLP's backward needs five.
 _MOST_COPIES = 6
+_COPIES_OF_LOSS = 3  # what a usual loss needs
 _CHUNKS_IN_BUDGET, _FEWEST_CHUNKS = 4, 8
 _FEWEST_ROWS, _ROWS_FOR_FULL_SPEED = 8, 512
 
@@ -54,11 +55,12 @@ class Policy:
         self._needs: dict[Kind, Need] = {}  # for one row
         self._too_many_rows: Layers = {}  # row counts that are expected to exceed the budget
         self._largest_whole: tuple[float, Layers] = 0, {}  # the greatest need run whole this step
+        self._two_largest: list[int] = []  # of this step's results that could be deferred, as float32 bytes
         self._known_kinds = 0  # how many kinds `_needs` had at this step's start
         self._has_new_needs = False  # whether the last step added a kind to `_needs`
 
     def begin_step(self) -> None:
-        self.answers, self._largest_whole = {}, (0, {})
+        self.answers, self._largest_whole, self._two_largest = {}, (0, {}), []
         self._has_new_needs, self._known_kinds = len(self._needs) > self._known_kinds, len(self._needs)
 
     def end_step(self) -> bool:
@@ -101,12 +103,22 @@ class Policy:
     def _runs_whole(self, layers: Layers, need: Need) -> bool:
         if self._has_too_many_rows(layers) or not self.has_room(need):
             return False
-        if max(need) > self._largest_whole[0]:
-            self._largest_whole = max(need), dict(layers)
-            # The need itself fits, so only copies beyond it can take the step over the budget.
-            most = _MOST_COPIES * 4 * sum(rows * kind.width for kind, rows in layers.items())
-            self._swapper.tolerate(self.budget + int(max(*need, most - max(need))))
+        self._note_whole(layers, max(need))
         return True
+
+    def _note_whole(self, layers: Layers, need: float) -> None:
+        if need > self._largest_whole[0]:
+            self._largest_whole = need, dict(layers)
+        self._tolerate_more_copies()
+
+    def _tolerate_more_copies(self) -> None:
+        """Lets the step pass the budget by as much as chunks could save. The known need fits, so that is only
+        the copies beyond it. A loss may compare two results, as in distillation, and so copy both.
+        """
+        need, layers = self._largest_whole
+        if layers:
+            size = max(4 * sum(rows * kind.width for kind, rows in layers.items()), sum(self._two_largest))
+            self._swapper.tolerate(self.budget + int(max(need, _MOST_COPIES * size - need)))
 
     def _is_known_to_fit(self, kind: Kind, rows: int) -> bool:
         is_known = self.exact is None and kind in self._needs
@@ -120,10 +132,14 @@ class Policy:
             return None
         has_autocast = torch.is_autocast_enabled(layer.x.device.type)
         kind = Kind(features, layer.width, layer.weight.dtype, torch.is_grad_enabled(), has_autocast)
+        self._two_largest = sorted([*self._two_largest, size])[-2:]
+        self._tolerate_more_copies()
 
         def may_be_too_large() -> bool:
             most = Need(_MOST_COPIES * size, _MOST_COPIES * size)
             is_safe = not self._has_too_many_rows({kind: rows}) and self.has_room(most)
+            if is_safe and not self.has_room(most.times(2)):  # an unusual loss may still need chunks
+                self._note_whole({kind: rows}, _COPIES_OF_LOSS * size)
             return not (is_safe or self._is_known_to_fit(kind, rows))
 
         if self._answer((kind, rows), may_be_too_large):
