@@ -22,6 +22,14 @@ struct Arguments {
     if (positional == 0) throw py::type_error("expected a positional argument");
     return values[0];
   }
+  // Null if there is no such keyword argument.
+  PyObject* keyword(const char* name) const {
+    for (size_t i = positional; i < size(); ++i) {
+      if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(names, i - positional), name) == 0)
+        return values[i];
+    }
+    return nullptr;
+  }
   // Null if the call raised, which costs far less than a C++ exception.
   PyObject* pass_to(py::handle function) const {
     return PyObject_Vectorcall(function.ptr(), values, positional, names);

@@ -14,8 +14,9 @@ struct Graph {
   std::vector<py::object> accumulators;  // the nodes that add to a leaf's gradient, once for each edge to one
   std::vector<std::pair<size_t, size_t>> edges;  // between `nodes`, in the direction that gradients flow
 
-  // An output is a tensor or a GradientEdge.
-  explicit Graph(py::handle outputs) {
+  // An output is a tensor or a GradientEdge. With `seen`, the walk stops at the nodes whose numbers are in
+  // that set, and adds the others' numbers to it.
+  explicit Graph(py::handle outputs, py::set* seen = nullptr) : seen_(seen) {
     for (const py::handle output : outputs)
       visit(py::getattr(output, py::isinstance(output, api().tensor_type) ? "grad_fn" : "node", py::none()));
     const py::str next_functions("next_functions");
@@ -37,6 +38,8 @@ struct Graph {
       const auto number =
           checked(PyObject_CallMethodNoArgs(node.ptr(), api().node_number_name.ptr())).cast<uint64_t>();
       if (number != kAccumulatorNumber) {
+        if (seen_ && seen_->contains(number)) return std::nullopt;
+        if (seen_) seen_->add(number);
         nodes.push_back({py::reinterpret_borrow<py::object>(node), number});
         return places_[node.ptr()] = nodes.size() - 1;
       }
@@ -46,6 +49,7 @@ struct Graph {
     return std::nullopt;
   }
 
+  py::set* const seen_;
   std::unordered_map<PyObject*, size_t> places_;
   PyTypeObject* accumulator_type_ = nullptr;
 };

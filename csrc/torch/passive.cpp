@@ -51,9 +51,11 @@ bool Step::sample_save(py::handle tensor) {
 
 // Samples the bytes of the leaves that will get gradients, since backward can make those with no restore, and
 // so no sample, in between. The walk of the graph is skipped if a gradient for every weight would fit.
-void Step::sample_backward(py::handle outputs) {
+void Step::sample_backward(py::handle outputs, bool accumulates) {
   if (!weights_ || !swapper_->engine().is_sampling()) return;
-  if (sample(Hook::kBackward)) {
+  const bool is_skipped = sample(Hook::kBackward, accumulates);
+  if (!accumulates) return;
+  if (is_skipped) {
     const Swapper::Exclusive engine(*swapper_, Swapper::Exclusive::kStayingPassive);
     if (engine->waive_sample(engine->state_bytes())) return;
   }

@@ -1,5 +1,7 @@
 #include "torch/state.h"
 
+#include <pybind11/typing.h>
+
 #include "memory/overflow.h"
 #include "torch/graph.h"
 
@@ -253,13 +255,13 @@ void bind_state(py::module_& module) {
       "outputs"_a);
   module.def(
       "nodes_below",
-      [](const py::object& outputs, const py::type& kind) {
+      [](const py::object& outputs, const py::type& kind, py::typing::Set<int> seen) {
         py::list found;
-        for (const Graph::Node& node : Graph(outputs).nodes)
+        for (const Graph::Node& node : Graph(outputs, &seen).nodes)
           py::isinstance(node.object, kind) ? found.append(node.object) : void();
         return found;
       },
-      "outputs"_a, "kind"_a);
+      "outputs"_a, "kind"_a, "seen"_a);
 }
 
 }  // namespace stepkit::torch

@@ -75,9 +75,11 @@ bool Step::is_activation(py::handle base) const {
 bool Step::is_tensors_memory(py::handle tensor, py::handle storage, const StorageMemory& memory) const {
   if (!storages_->is_on_device(memory) || !memory.data) return false;
   if (memory::Overflow::instance().owns(reinterpret_cast<Address>(memory.data)) &&
-      !is_true(tensor, attribute().requires_grad) &&
-      to_int(py::getattr(tensor, attribute().nbytes)) <= memory.bytes / 2)
-    return false;
+      to_int(py::getattr(tensor, attribute().nbytes)) <= memory.bytes / 2) {
+    // A batch may need a gradient, as for a penalty on it. A dataset does not, unlike a trainable weight.
+    const py::object base = py::getattr(tensor, api().base_name);
+    if (!is_true(base.is_none() ? tensor : py::handle(base), attribute().requires_grad)) return false;
+  }
   return memory.is_allocator_s_own() || call_method(storage, attribute().resizable).ptr() == Py_True;
 }
 
@@ -272,8 +274,10 @@ void Step::enter(py::handle module, const Arguments& inputs, size_t number) {
   if (sample(Hook::kModuleCall)) return calls_.push_back({number, module, false});
   const OutsideCompiler untraced;
   const OutsideModes unrecorded;
-  if (!PyDict_Contains(layer_names_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr()))
+  if (!PyDict_Contains(layer_names_.ptr(), checked(PyLong_FromVoidPtr(module.ptr())).ptr())) {
+    if (weights_) weights_.attr("adopt_if_added")(module);
     accounting_.attr("see_module")(module);
+  }
   const bool reads_own_weights = is_ordinary(module);
   calls_.push_back({number, module, reads_own_weights});
   if (tape_) tape_->note_depth(calls_.size());
@@ -365,7 +369,9 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     const OutsideCompiler untraced;
     const OutsideModes unrecorded;
     read_graph_below(py::reinterpret_borrow<py::object>(arguments.first()));
-    sample_backward(arguments.first());
+    // `autograd.grad` adds to no leaf's gradient, so the graph need not be searched for leaves.
+    const bool accumulates = arguments.keyword("accumulate_grad") != Py_False;
+    sample_backward(arguments.first(), accumulates);
     const bool creates_graph = arguments.positional < 4 || arguments.values[3] != Py_False;
     passes_.push_back({number, py::reinterpret_borrow<py::object>(arguments.first()), creates_graph});
     ++backward_passes;
@@ -379,7 +385,7 @@ py::object Step::backward(const Arguments& arguments, const Proceed& proceed) {
     }
     // Without `model=` the accounting hooks the gradients, except in a followed step, whose reference has
     // found them already.
-    if (weights_ ? !skips_gradients_ : !swapper_->engine().is_following())
+    if (accumulates && (weights_ ? !skips_gradients_ : !swapper_->engine().is_following()))
       (weights_ ? weights_ : accounting_).attr("hook_gradients")(arguments.first());
   };
   const auto run_pass = [&] {

@@ -112,7 +112,7 @@ class Step : public Subscriber {
   bool is_passive() const { return swapper_->engine().is_passive(); }
   void begin_sampling();
   bool sample(Hook hook, Bytes bytes = 0);
-  void sample_backward(py::handle outputs);
+  void sample_backward(py::handle outputs, bool accumulates);
   void require_active();
   void become_active();
   void register_sampled_saves();

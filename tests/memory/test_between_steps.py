@@ -65,10 +65,11 @@ def test_an_optimizer_s_state_may_be_loaded_after_an_evaluation(tmp_path):
     as_plain(tmp_path, "12MiB", "train.py")
 
 
-def test_batches_may_be_views_of_a_data_set_that_is_larger_than_the_budget(tmp_path):
-    epoch = """
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_batches_may_be_views_of_a_data_set_that_is_larger_than_the_budget(tmp_path, needs_gradient):
+    epoch = f"""
     for batch in torch.randn(16384, 512).split(32)[:6]:
-        step(batch)
+        step(batch.requires_grad_({needs_gradient}))
     show(model)
     """
     write(tmp_path, TRAINING + epoch)
@@ -86,6 +87,80 @@ def test_a_data_set_of_many_tensors_takes_few_mappings(tmp_path):
     """
     write(tmp_path, TRAINING + loading)
     assert int(re.search(r"mappings (\d+)", as_plain(tmp_path, "12MiB", "train.py").stdout)[1]) < 1500
+
+
+def test_dropping_every_other_tensor_of_a_data_set_takes_few_mappings_and_frees_the_disk(tmp_path):
+    loading = """
+    def mappings():
+        return len(open("/proc/self/maps").readlines())
+
+    data, before = [torch.empty(128, 128) for _ in range(8000)], mappings()
+    for number in range(0, 8000, 50):
+        data[number].fill_(number)
+    del data[1::2]
+    on_disk = sum(spill_files())
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    step()
+    assert all((data[number // 2] == number).all() for number in range(0, 8000, 50))
+    more = mappings() - before
+    del data
+    print("mappings", more, mappings() - before, "MiB", on_disk >> 20)
+    show(model)
+    """
+    write(tmp_path, TRAINING + loading)
+    shown = re.search(r"mappings (\S+) (\S+) MiB (\d+)", as_plain(tmp_path, "12MiB", "train.py").stdout)
+    with_holes, without_data, on_disk = map(int, shown.groups())
+    assert (with_holes < 2500, without_data < 500, on_disk < 300) == (True, True, True), shown[0]
+
+
+def test_writes_after_a_fork_take_no_ordinary_memory_and_the_child_keeps_its_own(tmp_path):
+    filling = """
+    def anonymous_mib():
+        return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+
+    step()
+    replay_buffer, (go, tell) = torch.ones(32 << 20), os.pipe()  # 128 MiB
+    if not (child := os.fork()):
+        os.read(go, 1)
+        os._exit(int(replay_buffer[:: 1 << 20].sum()))
+    step()
+    before = anonymous_mib()
+    replay_buffer += 1
+    print("grew by", anonymous_mib() - before)
+    os.write(tell, b"!")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 32
+    assert replay_buffer.min() == replay_buffer.max() == 2
+    show(model)
+    """
+    write(tmp_path, TRAINING + filling)
+    assert int(re.search(r"grew by (\S+)", as_plain(tmp_path, "12MiB", "train.py").stdout)[1]) < 32
+
+
+def test_another_thread_loses_no_write_to_a_tensor_that_moves_after_a_fork(tmp_path):
+    counting = """
+    import threading, time
+
+    step()
+    counts, calls, done = torch.zeros(4 << 20), [], threading.Event()
+
+    def count():
+        while not done.is_set():
+            calls.append(counts.add_(1) is counts)
+
+    (thread := threading.Thread(target=count)).start()
+    for _ in range(4):
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        step(), time.sleep(0.3)
+    done.set(), thread.join()
+    assert counts.min() == counts.max() == len(calls)
+    show(model)
+    """
+    write(tmp_path, TRAINING + counting)
+    as_plain(tmp_path, "12MiB", "train.py")
 
 
 def test_what_died_after_a_fork_leaves_the_disk_once_the_child_has_ended(tmp_path):

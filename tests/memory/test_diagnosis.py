@@ -3,6 +3,7 @@
 import gc
 import html
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from stepkit.swap import BudgetError
 from stepkit.torch import AdamW
+from stepkit.torch._compat import private
 
 MiB = 2**20
 on_both = pytest.mark.parametrize(
@@ -120,6 +122,21 @@ def test_a_batch_that_is_a_slice_is_not_blamed_for_its_data_set(tmp_path):
     error = python(tmp_path, "train.py").stderr
     assert "16.0 MiB, `images`, float32 [16384, 256]" in error
     assert [text[:13] for text, _ in advice_of(error)] == ["Free `images`"]
+
+
+def test_naming_the_nodes_above_an_unbind_does_not_list_all_its_parts_for_each():
+    class Unbind:
+        listings = 0
+
+        @property
+        def _input_metadata(self):
+            self.listings += 1
+            return ()
+
+    below = Unbind()
+    for place in range(1000):
+        private.gradient_layouts(SimpleNamespace(next_functions=[(below, place)]))
+    assert 0 < below.listings < 50
 
 
 @on_cpu

@@ -1,8 +1,10 @@
 """What programs do around a step, with no thought of a budget, works as it does without one."""
 
 import contextlib
+import copy
 import functools
 import gc
+import inspect
 import signal
 import weakref
 from types import SimpleNamespace
@@ -15,7 +17,7 @@ from script_runs import as_plain, python, weights, write
 from torch import nn
 from torch.nn import functional as F
 
-from stepkit.torch import LayerProfiler, MemoryBudget
+from stepkit.torch import AdamW, LayerProfiler, MemoryBudget
 from stepkit.torch._budget.memory import TorchMemory
 from stepkit.torch._budget.replays import ReplayParts
 from stepkit.torch._compat import private
@@ -228,6 +230,95 @@ def test_an_update_s_wrapper_writes_to_the_real_optimizer(on, is_hooked):
         return optimizer.updates, [*map(digest, model.parameters())]
 
     assert train(functools.partial(on.budget, "1GiB")) == train(lambda *_: contextlib.nullcontext())
+
+
+@on_cpu
+def test_layers_that_are_added_inside_a_step_move_at_once(on):
+    def blocks(count):
+        return [nn.Linear(512, 512) for _ in range(count)]  # 1 MiB each
+
+    gc.collect()
+    size, model = on.level() + (10 << 20), nn.Sequential(*blocks(1))
+    budget, overshoots = on.budget(size, model), []
+    for step in range(8):
+        with budget:
+            model.extend(blocks(6 * (step == 6)))
+            model(torch.ones(512)).sum().backward()
+        overshoots.append(budget.report().overshoot_bytes)
+    assert not any(overshoots)
+
+
+def counting(update):
+    def step(self, *args):
+        CALLS[self] = CALLS.get(self, 0) + len(self.param_groups[0]["params"])
+        for group in self.param_groups:
+            group["lr"] *= 0.9
+        return update(self, *args)
+
+    return step
+
+
+CALLS = weakref.WeakKeyDictionary()
+
+
+@on_cpu
+@pytest.mark.parametrize("base", [torch.optim.AdamW, AdamW])
+@pytest.mark.parametrize("copies_name", [False, True])
+def test_an_update_inside_the_program_s_own_step_is_sliced(on, base, copies_name):
+    step = counting(inspect.unwrap(base.step) if base is AdamW else base.step)
+    kind = type("Counting", (base,), {"step": functools.wraps(base.step)(step) if copies_name else step})
+    kind.step.hooked = False
+
+    def train(make_budget):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16)))  # 64 MiB with its update
+        budget = make_budget(model, optimizer := kind(model.parameters()))
+        groups, peaks = optimizer.param_groups, []
+        for _ in range(3):
+            with budget:
+                model(torch.ones(512)).sum().backward()
+                optimizer.step()
+            peaks += [budget.report().overshoot_bytes] if hasattr(budget, "report") else [0]
+        assert optimizer.param_groups is groups
+        return peaks, CALLS[optimizer], groups[0]["lr"], [*map(digest, model.parameters())]
+
+    expected = train(lambda *_: contextlib.nullcontext())
+    gc.collect()
+    assert train(functools.partial(on.budget, on.level() + (12 << 20))) == expected
+
+
+@on_cpu
+def test_an_override_of_the_update_s_helper_runs_once_for_each_group(on):
+    class Counting(torch.optim.AdamW):
+        calls = 0
+
+        def _init_group(self, *args):
+            self.calls += 1
+            return super()._init_group(*args)
+
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    with on.budget(on.level() + (24 << 20), model, optimizer := Counting(model.parameters())):
+        model(torch.ones(512)).sum().backward()
+        optimizer.step()
+    assert optimizer.calls == 1
+
+
+@on_cpu
+def test_an_optimizer_is_ordinary_after_its_closure_has_failed(on):
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    groups = (optimizer := torch.optim.SGD(first.parameters(), 1)).param_groups
+    budget = on.budget("1GiB", [first, second], optimizer)
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    assert type(copy.deepcopy(optimizer).param_groups) is list
+    optimizer.add_param_group({"params": second.parameters()})
+    expected = second.bias.detach() - 1
+    with budget:
+        second(first(torch.ones(4))).sum().backward()
+        optimizer.step()
+    assert torch.equal(second.bias, expected)
+    assert optimizer.param_groups is groups
+    assert len(groups) == 2
 
 
 @pytest.fixture

@@ -117,7 +117,22 @@ def pooled(layers):
     return step
 
 
+def unrolled_gradients(layers):
+    layer = stack(1)
+    scheduler = SwapScheduler("1GiB", layer)
+
+    def step():
+        with scheduler:
+            x = inputs().requires_grad_()
+            for _ in range(layers):
+                x = x + torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)[0]
+            x.sum().backward()
+
+    return step
+
+
 STEPS = {
+    "unrolled calls of autograd.grad": unrolled_gradients,
     "activations": activations,
     "weights": weights,
     "an optimizer in slices": optimizer_in_slices,

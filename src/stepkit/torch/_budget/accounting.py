@@ -70,6 +70,7 @@ class MemoryAccounting:
         self.batch: int | None = None
         self._unmanaged = state.swapper.unmanaged
         self._gradient_hooks, self._node_hooks = Subscription(), Subscription()
+        self._seen_nodes: set[int] = set()  # by number, so that no backward pass of a step walks them again
         self.largest = LargestTensors(least=state.budget // 64)
         self.names: dict[int, str] = {}  # by layer
         self._classes: Counter[str] = Counter()  # of the outermost modules
@@ -90,6 +91,7 @@ class MemoryAccounting:
     def end_step(self) -> None:
         self._gradient_hooks.cancel()
         self._node_hooks.cancel()
+        self._seen_nodes.clear()
 
     def figures(self) -> StepFigures:
         return StepFigures(
@@ -233,7 +235,9 @@ class MemoryAccounting:
 
         Autograd takes the mode off again, when it restores the thread's state after the node.
         """
-        for node in _core.nodes_below(outputs, BackwardCFunction) if self._memory.usage else ():
+        for node in (
+            _core.nodes_below(outputs, BackwardCFunction, self._seen_nodes) if self._memory.usage else ()
+        ):
             is_ours = private.function_of(node).__module__.startswith("stepkit.")
             if not (is_ours or type(node).__name__.startswith(_UNHOOKED_NODES)):
                 self._node_hooks.add_handle(node.register_prehook(self._before_custom_node))

@@ -108,6 +108,12 @@ class WeightHooks:
             id(p) for module in scripted for p in all_parameters(module, recurse=False)
         )
 
+    def adopt_if_added(self, module: nn.Module) -> None:
+        """Adopts the model again if this is a layer that the program has put into it during the step."""
+        is_new = not all(map(self._state.knows, all_parameters(module)))
+        if is_new and any(each is module for each in all_modules(self._model)):
+            self.adopt()
+
     def adopt_gradients(self) -> None:
         self._state.adopt_gradients(filter(self._state.knows, all_parameters(self._model)))
 
