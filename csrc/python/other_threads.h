@@ -58,21 +58,6 @@ class OtherThread {
     return busy_ns() == start && !is_running();
   }
 
-  // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. Its `syscall`
-  // file says "running", or gives the system call's number (-1 in a page fault), and ends with the caller's
-  // address.
-  bool is_running() const {
-    const std::string line = first_line_of("syscall");
-    if (line.empty()) return may_be_running();
-    if (line == "running") return true;
-    for (const long call : {-1, SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mprotect}) {
-      if (std::stol(line) == call) return true;
-    }
-    const auto caller = reinterpret_cast<void*>(std::stoul(line.substr(line.rfind(' ')), nullptr, 16));
-    Dl_info library;
-    return is_waiting_for_team_ = dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
-  }
-
  private:
   int64_t busy_ns() const {
     timespec time{};
@@ -94,6 +79,21 @@ class OtherThread {
     const size_t name_end = line.rfind(") ");
     if (name_end == line.npos) return false;
     return line[name_end + 2] == 'R' || line[name_end + 2] == 'D' || (is_waiting_for_team_ = may_have_team_);
+  }
+
+  // A thread is still at work while it waits for a page, for memory, or for its OpenMP team. Its `syscall`
+  // file says "running", or gives the system call's number (-1 in a page fault), and ends with the caller's
+  // address.
+  bool is_running() const {
+    const std::string line = first_line_of("syscall");
+    if (line.empty()) return may_be_running();
+    if (line == "running") return true;
+    for (const long call : {-1, SYS_mmap, SYS_munmap, SYS_mremap, SYS_madvise, SYS_mprotect}) {
+      if (std::stol(line) == call) return true;
+    }
+    const auto caller = reinterpret_cast<void*>(std::stoul(line.substr(line.rfind(' ')), nullptr, 16));
+    Dl_info library;
+    return is_waiting_for_team_ = dladdr(caller, &library) && std::strstr(library.dli_fname, "libgomp");
   }
 
   // The other thread may be writing to its stack meanwhile, which the sanitizers would report.

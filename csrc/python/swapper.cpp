@@ -375,8 +375,12 @@ void bind_swapper(py::module_& module) {
           "tolerate",
           [](Swapper& self, Bytes most) { Exclusive(self, Exclusive::kStayingPassive)->tolerate(most); },
           "most"_a)
-      .def("excuse_overrun",
-           [](Swapper& self) { return self.is_inherited() ? 0 : Exclusive(self)->excuse_overrun(); })
+      .def(
+          "excuse_overrun",
+          [](Swapper& self, Bytes most) {
+            return self.is_inherited() ? 0 : Exclusive(self)->excuse_overrun(most);
+          },
+          "most_needed"_a)
       .def("begin_step", begin_step, "with_empty_op"_a)
       .def("end_step", end_step, "error"_a, "request"_a)
       .def_property_readonly("in_step", [](const Swapper& self) { return self.engine().in_step(); })

@@ -163,6 +163,34 @@ def test_another_thread_loses_no_write_to_a_tensor_that_moves_after_a_fork(tmp_p
     as_plain(tmp_path, "12MiB", "train.py")
 
 
+def test_no_tensor_moves_after_a_fork_while_a_thread_sleeps_in_a_read_into_it(tmp_path):
+    reading = """
+    import threading, time
+
+    def is_private(tensor):
+        for line in open("/proc/self/maps"):
+            first, end = (int(address, 16) for address in line.split()[0].split("-"))
+            if first <= tensor.data_ptr() < end:
+                return line.split()[1].endswith("p")
+
+    step()
+    frames, (source, sink) = torch.zeros(16 << 20, dtype=torch.uint8), os.pipe()
+    (thread := threading.Thread(target=lambda: os.readv(source, [frames.numpy()[:1]]))).start()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    step()
+    was_private = is_private(frames)
+    os.write(sink, b"!"), thread.join(), time.sleep(0.1)
+    step()
+    print("private", was_private, is_private(frames), chr(frames[0]))
+    show(model)
+    """
+    write(tmp_path, TRAINING + reading)
+    assert "private True False !" in as_plain(tmp_path, "12MiB", "train.py").stdout
+
+
 def test_what_died_after_a_fork_leaves_the_disk_once_the_child_has_ended(tmp_path):
     epochs = """
     kept, sizes = [], []

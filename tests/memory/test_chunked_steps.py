@@ -140,6 +140,17 @@ def test_what_chunks_could_not_cure_is_refused(on):
         train(on, within(on, 4 * LOGITS), lengths=(ROWS,), model=Model().to(on.name))
 
 
+@on_both
+def test_a_layer_that_seemed_safe_is_not_blamed_for_another_tensor(on):
+    class Model(Language):
+        def forward(self, tokens):
+            loss, _ = super().forward(tokens)
+            return (loss + torch.ones(9 * LOGITS // 4, device=loss.device).mean(),)
+
+    with pytest.raises(BudgetError, match="result of ones"):
+        train(on, within(on, 8 * LOGITS), lengths=(ROWS, ROWS), model=Model().to(on.name))
+
+
 def checked(logits, targets):
     assert not logits.isnan().any()
     return F.cross_entropy(logits, targets)

@@ -288,6 +288,29 @@ def test_an_update_inside_the_program_s_own_step_is_sliced(on, base, copies_name
 
 
 @on_cpu
+def test_a_step_may_edit_the_list_of_groups_by_any_of_its_names(on):
+    class Skipping(torch.optim.SGD):
+        def step(self):
+            groups = self.param_groups
+            assert (isinstance(groups, list), type(groups[:]), type(copy.copy(groups))) == (True, list, list)
+            skipped = groups.pop(0)
+            shared.append(extra)  # as a wrapper does that shares the list
+            super().step()
+            groups[:] = [skipped, *groups[:-1]]
+
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    shared = (optimizer := Skipping([{"params": each.parameters()} for each in model], 1)).param_groups
+    extra, before = shared.pop(), [digest(each.bias) for each in model]
+    budget = on.budget("1GiB", model, optimizer)
+    for _ in range(2):
+        with budget:
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+    assert [digest(each.bias) == old for each, old in zip(model, before, strict=True)] == [True, False, False]
+    assert (optimizer.param_groups is shared, len(shared)) == (True, 2)
+
+
+@on_cpu
 def test_an_override_of_the_update_s_helper_runs_once_for_each_group(on):
     class Counting(torch.optim.AdamW):
         calls = 0

@@ -74,8 +74,9 @@ class Engine {
   // For a front end that can make later steps smaller: lets this step pass the budget, up to `most` bytes.
   // `excuse_overrun` drops the error of such a step and returns the bytes that it needed, or else 0.
   void tolerate(Bytes most) { tolerated_ = std::max(tolerated_, most); }
-  Bytes excuse_overrun() {
-    return overrun_ && overrun_->min_budget <= tolerated_ ? take_overrun()->min_budget : 0;
+  Bytes excuse_overrun(Bytes most_needed) {
+    return overrun_ && overrun_->min_budget <= std::min(tolerated_, most_needed) ? take_overrun()->min_budget
+                                                                                 : 0;
   }
   bool in_step() const { return recording_ != nullptr; }
   // Whether the step is repeating an earlier one; see following.cpp. If not, it is being recorded.

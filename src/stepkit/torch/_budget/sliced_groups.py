@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import UserList
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,33 +52,34 @@ def has_own_step(optimizer: Optimizer) -> bool:
     return _is_the_programs(inspect.unwrap(type(optimizer).step))
 
 
-class SlicedGroups(list[Group]):
+class SlicedGroups(UserList[Group]):
     """Takes the place of `optimizer.param_groups` from the start of `step` until the update's loop begins.
 
-    Hooks, closures, wrappers and subclasses find the usual groups in it. So it does no harm if an error
-    leaves it there until the next `step`.
+    To hooks, closures, wrappers and subclasses it is a view of the optimizer's own list. So it does no harm
+    if one of them keeps it, or if an error leaves it in place until the next `step`.
     """
 
-    def __init__(self, optimizer: Optimizer, slices: Callable[[], Iterator[Group]]) -> None:
-        super().__init__(optimizer.param_groups)
-        self.whole, self.first_ids = optimizer.param_groups, list(map(id, optimizer.param_groups))
-        self.in_slices = slices  # stepkit's AdamW calls this itself
+    def __init__(self, groups: list[Group], in_slices: Callable[[], Iterator[Group]]) -> None:
+        self.data, self.in_slices = groups, in_slices  # stepkit's AdamW calls `in_slices` itself
 
     def __iter__(self) -> Iterator[Group]:
         if not torch.compiler.is_compiling():
             caller = sys._getframe(1)
             if caller.f_code.co_name == "step" and caller.f_globals.get("__name__") in _MODULES:
                 return self.in_slices()
-        return super().__iter__()
+        return iter(self.data)
+
+    # It passes `isinstance` as a list, and its slices, sums, copies and pickles are ordinary lists.
+    __class__ = property(lambda self: list)
+
+    def __copy__(self) -> Any:
+        return self.data.copy()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """A copy or a pickle is an ordinary list."""
-        return list, (self[:],)
+        return list, (self.data,)
 
 
 def make_groups_whole(optimizer: Optimizer) -> None:
-    """Gives the optimizer its own list back, with any group that has been added or removed meanwhile."""
+    """Gives the optimizer its own list back."""
     if type(groups := vars(optimizer).get("param_groups")) is SlicedGroups:
-        if list(map(id, groups)) != groups.first_ids:
-            groups.whole[:] = groups[:]
-        optimizer.param_groups = groups.whole
+        optimizer.param_groups = groups.data

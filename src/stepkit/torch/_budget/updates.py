@@ -196,7 +196,7 @@ class UpdateHooks:
             )
         self._state.swapper.before_update(0, coming)
         if may_slice:
-            optimizer.param_groups = SlicedGroups(optimizer, self._slices)
+            vars(optimizer)["param_groups"] = SlicedGroups(optimizer.param_groups, self._slices)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         make_groups_whole(optimizer)
@@ -247,9 +247,9 @@ class UpdateHooks:
         self._make_room(coming, min(least / coming, 1) if coming else 1)
 
     def _slices(self) -> Iterator[dict[str, Any]]:
-        groups, self._has_sliced = self._optimizer.param_groups[:], True
+        self._has_sliced = True
         make_groups_whole(self._optimizer)
-        for group in groups:
+        for group in self._optimizer.param_groups:
             for part in self._cut(group):
                 self._make_room_for(part, group)
                 yield {**group, "params": part.parameters}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _core
+from ...swap._sizes import UNLIMITED
 from .linear import Linear
 
 _SMALLEST_RESULT = 1 << 20
@@ -70,12 +71,19 @@ class Policy:
         then proved too large, that layer runs in chunks from now on, in place of a refusal.
         """
         need, layers = self._largest_whole
-        if layers and (needed := self._swapper.excuse_overrun()):
+        if layers and (needed := self._swapper.excuse_overrun(self.budget + self._most_saving(layers))):
             # A batch that is only a little shorter would not fit either.
             share_that_fits = need / (need + needed - self.budget)
             self._too_many_rows |= {kind: math.ceil(rows * share_that_fits) for kind, rows in layers.items()}
             return True
         return any(self.answers.values())
+
+    def _most_saving(self, layers: Layers) -> int:
+        """A layer that seemed safe is blamed only for the temporaries of its width at the step's peak."""
+        if any(kind in self._needs for kind in layers) or not (step := self._swapper.last_step()):
+            return UNLIMITED
+        widths = tuple(f" {kind.width}]" for kind in layers)
+        return sum(size for *_, tensor, size in step.temporaries_at_peak()[0] if tensor.endswith(widths))
 
     @contextlib.contextmanager
     def repeating(self, answers: dict[object, bool]) -> Iterator[None]:
