@@ -3,6 +3,7 @@
 #include <pybind11/typing.h>
 
 #include "memory/overflow.h"
+#include "python/waiting_threads.h"
 #include "torch/graph.h"
 
 namespace stepkit::torch {
@@ -30,10 +31,15 @@ bool State::is_in_use_elsewhere() {
   const auto threads = storages_->memory.attr("other_threads")().cast<StateStorage::Threads>();
   if (threads.empty()) return false;
   py::list aliases;
+  bool has_numpy_view = false;  // for which PyTorch makes the storage's size final
   for (const HandleRef& handle : swapper_->handles()) {
-    if (!state_of(handle)) continue;
-    for (const py::handle each : state_of(handle)->tensors()) aliases.append(each);
+    StateStorage* const record = state_of(handle);
+    if (!record) continue;
+    for (const py::handle each : record->tensors()) aliases.append(each);
+    has_numpy_view |=
+        record->has_other_tensors() && call_method(record->object, attribute().resizable).ptr() == Py_False;
   }
+  if (has_numpy_view && !python::other_threads_only_wait()) return true;
   for (const auto& [id, handle] : threads) OtherThread(id, handle, false).wait_for_call();
   const bool is_in_use = std::any_of(threads.begin(), threads.end(), [&](const auto& thread) {
     return StateStorage::is_used_by(*storages_, {thread}, aliases) &&

@@ -1,7 +1,6 @@
 // Puts the allocator under PyTorch's CPU tensors. PyTorch has no hook for that, but its library libc10 gets
 // their memory from posix_memalign, and gives it to free.
 #include <pybind11/stl.h>
-#include <pybind11/typing.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -10,6 +9,7 @@
 #include "memory/import_slots.h"
 #include "memory/overflow.h"
 #include "python/ledger.h"
+#include "python/waiting_threads.h"
 #include "torch/tensor_allocator.h"
 
 namespace stepkit::torch {
@@ -52,19 +52,6 @@ python::Ledger& foreign_storages() {
   return all;
 }
 
-// A native call may write to a tensor without the GIL, even while it sleeps, as `readinto` does. So every
-// other thread has to be in one of the `waits`, which are pairs of a module's and a function's names. No
-// Python code runs here, so this thread keeps the GIL and no other can go on.
-void move_if_others_wait(Overflow& overflow,
-                         const py::typing::Set<py::typing::Tuple<py::str, py::str>>& waits) {
-  for (const auto& [thread, frame] : py::dict(py::module_::import("sys").attr("_current_frames")())) {
-    if (thread.cast<unsigned long>() == PyThread_get_thread_ident()) continue;
-    const py::object module = frame.attr("f_globals").attr("get")("__name__");
-    if (!waits.contains(py::make_tuple(module, frame.attr("f_code").attr("co_name")))) return;
-  }
-  overflow.move_after_fork();
-}
-
 }  // namespace
 
 bool count_storage(py::handle storage, Address data, int64_t bytes) {
@@ -86,7 +73,8 @@ void bind_tensor_allocator(py::module_& module) {
       .def("set_limit", &Overflow::set_limit, "bytes"_a, "growth"_a = 0)
       .def("is_copy_on_write", &Overflow::is_copy_on_write, "data"_a)
       .def("must_move", &Overflow::must_move)
-      .def("move_if_others_wait", move_if_others_wait, "waits"_a)
+      .def("move_if_others_wait",
+           [](Overflow& self) { python::other_threads_only_wait() ? self.move_after_fork() : void(); })
       .def("set_mapping", &Overflow::set_mapping, "data"_a, "bytes"_a)
       .def("live_bytes", &Overflow::live_bytes)
       .def("catch_up", &Overflow::catch_up)

@@ -499,6 +499,34 @@ def test_another_thread_s_writes_outlast_the_move_after_a_fork():
     """)
 
 
+@pytest.mark.subprocess
+def test_no_weight_moves_after_a_fork_while_a_thread_sleeps_in_a_read_into_it():
+    programs.run("""
+        import threading, torch
+        from stepkit.torch import MemoryBudget
+
+        def step_and_find_sharing():
+            with budget:
+                model(torch.ones(512))
+            for line in open("/proc/self/maps"):
+                first, end = (int(address, 16) for address in line.split()[0].split("-"))
+                if first <= model[12].weight.data_ptr() < end:
+                    return line.split()[1][-1]
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(24)))
+        budget, (source, sink) = MemoryBudget("12MiB", model.requires_grad_(False)), os.pipe()
+        received = model[12].weight.numpy()[0, :1]
+        assert step_and_find_sharing() == "s"
+        (thread := threading.Thread(target=lambda: os.readv(source, [received]))).start()
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert step_and_find_sharing() == "p"
+        os.write(sink, bytes(4)), thread.join()
+        assert (step_and_find_sharing(), model[12].weight[0, 0]) == ("s", 0)
+    """)
+
+
 @on_cpu
 def test_safetensors_saves_weights_that_another_thread_would_evict_meanwhile(on, monkeypatch):
     def serialize(*args, **kwargs):

@@ -34,16 +34,6 @@ _SHARE_OF_SPARE = 0.75
 _PARTS_FOR_PAGES = 32
 # A move of the spill file is followed by this many times as long without one, for scripts that fork often.
 _PAUSE_AFTER_MOVE = 2
-# A thread in one of these functions of Python's is waiting for work, and writes to no tensor.
-_WAITS = {
-    ("threading", "wait"),
-    ("threading", "join"),
-    ("threading", "_wait_for_tstate_lock"),
-    ("selectors", "select"),
-    ("concurrent.futures.thread", "_worker"),
-    ("multiprocessing.connection", "_recv"),
-    ("multiprocessing.pool", "_handle_tasks"),
-}
 
 
 def unless_compiling(hook: Callable[..., None]) -> Callable[..., None]:
@@ -136,7 +126,7 @@ class CpuLoading:
         # A collective's threads cannot be waited for, and their writes during the move would be lost.
         if os.getpid() == self._process and not sharding.is_distributed():
             with contextlib.suppress(OSError):  # with a full disk, the tensors stay as they are
-                self._overflow.move_if_others_wait(_WAITS)
+                self._overflow.move_if_others_wait()
         self._next_move = (now := time.monotonic()) + _PAUSE_AFTER_MOVE * (now - start)
 
     def has_overflowed_much(self) -> bool:
