@@ -70,7 +70,9 @@ def test_a_partial_method_runs_once(on, name):
 def test_a_wrapper_of_a_function_that_hides_an_argument_from_modes_runs_once(on):
     model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
     wrapping = mock.patch.object(torch.autograd, "backward", wraps=torch.autograd.backward)
-    with wrapping as wrapper, on.budget("1GiB", model):
+    with (budget := on.budget("1GiB", model)):
+        pass  # a process's first step checks its patch of autograd with an empty backward pass
+    with wrapping as wrapper, budget:
         torch.autograd.backward([model(torch.ones(64, 64)).sum()])
     assert wrapper.call_count == 1
     assert model[0].weight.grad is not None

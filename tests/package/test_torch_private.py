@@ -145,7 +145,7 @@ def test_no_other_file_uses_one():
     files = [path for path in package.rglob("*.py") if not exempt & set(path.parts)]
     assert {path.name: found for path in files if (found := trespasses(path.read_text()))} == {}
     native = "".join(path.read_text() for path in CSRC.rglob("*") if path.is_file())
-    assert re.findall(r'"_[a-zA-Z]\w*"', native) == ['"_signal"']  # Python's
+    assert sorted(re.findall(r'"(_[a-zA-Z]\w*)"', native)) == ["_current_frames", "_signal"]  # Python's
 
 
 @pytest.mark.parametrize(
