@@ -70,11 +70,10 @@ def test_a_partial_method_runs_once(on, name):
 def test_a_wrapper_of_a_function_that_hides_an_argument_from_modes_runs_once(on):
     model = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
     wrapping = mock.patch.object(torch.autograd, "backward", wraps=torch.autograd.backward)
-    with (budget := on.budget("1GiB", model)):
-        pass  # a process's first step checks its patch of autograd with an empty backward pass
-    with wrapping as wrapper, budget:
+    with wrapping as wrapper, on.budget("1GiB", model):
         torch.autograd.backward([model(torch.ones(64, 64)).sum()])
-    assert wrapper.call_count == 1
+    # A step may check its patch of autograd with a backward pass of no tensors.
+    assert [len(call.args[0]) for call in wrapper.call_args_list if call.args[0]] == [1], wrapper.mock_calls
     assert model[0].weight.grad is not None
 
 
