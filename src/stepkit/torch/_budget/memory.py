@@ -128,13 +128,13 @@ class TorchMemory:
 
     @staticmethod
     @uninterrupted
-    def other_threads() -> list[tuple[int, int]]:
+    def other_threads() -> list[tuple[int | None, int | None]]:
         """Uninterrupted, since Ctrl-C in `enumerate` could leave its lock held and block new threads."""
         own = threading.get_native_id()
         return [
             (each.native_id, each.ident)
             for each in threading.enumerate()
-            if each.native_id and each.ident and each.native_id != own
+            if each.native_id not in (None, own)
         ]
 
     def is_on_host(self, tensor: Tensor) -> bool:
