@@ -73,6 +73,7 @@ struct Limits {
   bool may_swap = true;
   double effort = 1;      // the share of its usual work that the search may do
   double logging_ms = 0;  // the time to log a step's calls, charged only to a plan that replays any
+  double runs = 8;        // how many steps the plan is expected to serve
 };
 
 // kHold keeps a buffer that the program is done with, and kDiscard frees one without a copy. kRecompute

@@ -201,6 +201,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const auto plan_with = [&](Bytes margin, bool may_swap) {
     // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
     if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
+    limits.runs = static_cast<double>(cached.runs);  // the next plan is made after as many runs again
     if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
     // A step's second run is logged whatever its plan, and a GPU works on while the host logs.
     if (policy_.is_on_cpu && cached.runs >= 2 && !whole.calls.empty())

@@ -29,6 +29,7 @@ class Expansion {
   bool expand(const Recomputed& choice);
   const Table<Step>& steps() const { return steps_; }
   double replay_ms() const { return replay_ms_; }
+  bool is_read_by_replay(int buffer) const { return first_read_[buffer] >= 0; }
   // Computes each Step's `idle` and idle_buffer_bytes(), which only a plan that may swap needs.
   void count_idle();
   // The size of the buffer that a typical idle byte is in.

@@ -4,12 +4,11 @@
 
 #include <cmath>
 #include <optional>
-#include <random>
 #include <set>
 #include <utility>
 
 #include "budget/planner/cuts.h"
-#include "budget/planner/expansion.h"
+#include "budget/planner/neighbours.h"
 #include "budget/simulator.h"
 #include "core/errors.h"
 
@@ -21,8 +20,13 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kLeastDrag = 0.01;
 // The effort of each part of the search, in calls and ops visited. A trace of up to kTiny calls and ops also
 // gets `polish`, which plans the swaps of the choices that it tries instead of estimating them.
-constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kFlipWork = 1'000'000, kTiny = 64;
-constexpr int kMostWindows = 24;
+constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kTiny = 64;
+// A visit takes about 10 ns. So within these limits annealing takes a hundredth of the time of the steps that
+// the plan will serve, which is about what it saves them.
+constexpr double kAnnealingWorkPerMs = 1000, kLeastAnnealingWork = 1e6, kMostAnnealingWork = 2e7;
+constexpr int kAttemptsPerBuffer = 100, kMostWindows = 24;
+// The least cost of a choice that cannot fit.
+constexpr double kUnfit = 1e120;
 // At this multiple of the highest price that `search` otherwise tries, a block holds as little as it can.
 constexpr double kCheckpointPrice = 1e6;
 
@@ -40,6 +44,12 @@ struct Candidate {
   double cost = kNever;
 };
 
+struct Estimate {
+  double ms = kNever;    // that the choice adds to the step
+  Bytes excess = 0;      // over the budget, whatever is swapped
+  double cost = kNever;  // `ms` if it fits, and otherwise kUnfit or more, rising with `excess`
+};
+
 class RecomputeSearch {
  public:
   RecomputeSearch(const Trace& trace, Limits limits, Link link)
@@ -47,18 +57,14 @@ class RecomputeSearch {
 
   Forecast run() {
     estimate(flow_.nothing());
-    if (!flow_.returns.empty()) search(0);
-    // Near the least budget, fitting depends on the segments' boundaries, so try others before refusing.
-    for (const double shift : {0.5, 0.25, 0.75}) {
-      if (is_stuck()) search(shift);
-    }
+    if (!flow_.returns.empty()) search();
     if (is_stuck() && least_peak_ - limits_.budget <= limits_.budget / 16) search_with_equal_times();
     if (limits_.may_swap) {
       plan(flow_.nothing());
       for (const Candidate& candidate : best_) plan(candidate.choice);
       // Stalls suggest that the estimate was wrong, so search again with the other kSlowdowns.
       while (++goal_ + 1 < kEstimates && stalls_much() && !flow_.returns.empty() && limits_.effort >= 1) {
-        search(0);
+        search();
         for (const Candidate& candidate : best_) plan(candidate.choice);
       }
       if (size_ <= kTiny * limits_.effort) polish();
@@ -74,7 +80,7 @@ class RecomputeSearch {
   }
 
  private:
-  int attempts_for(int work) const { return static_cast<int>(limits_.effort * work / size_); }
+  int attempts_for(double work) const { return static_cast<int>(limits_.effort * work / size_); }
   const Candidate& goal() const { return best_[goal_]; }
   bool is_stuck() const {
     return !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1 && !flow_.returns.empty();
@@ -105,10 +111,9 @@ class RecomputeSearch {
     return std::max(now, in_end) - work_ms;
   }
 
-  // Returns the choice's cost, and updates `best_`. A choice that cannot fit costs more than any that can,
-  // and its penalty grows with the bytes over the budget.
-  double estimate(const Recomputed& choice) {
-    if (!expansion_.expand(choice)) return kNever;
+  // Also updates `best_`.
+  Estimate estimate(const Recomputed& choice) {
+    if (!expansion_.expand(choice)) return {};
     if (limits_.may_swap) expansion_.count_idle();
     const double out_ms = link_.out_ms(1), in_ms = link_.in_ms(1);
     double sum = 0;
@@ -119,29 +124,26 @@ class RecomputeSearch {
       sum += static_cast<double>(std::max<Bytes>(step.level - limits_.budget, 0));
     }
     least_peak_ = std::min(least_peak_, peak);
-    const auto penalty = [&](Bytes level, double more) {
-      const auto over = static_cast<double>(level - limits_.budget);
-      return over <= 0 ? 0 : 1e120 * (1 + (over + more) / static_cast<double>(limits_.budget + 1));
-    };
-    const double copying_ms =
-        static_cast<double>(std::max<Bytes>(peak - limits_.budget, 0)) * (out_ms + in_ms);
-    double costs[kEstimates];
-    for (size_t i = 0; i < kEstimates; ++i) {
-      costs[i] = expansion_.replay_ms();
-      if (i + 1 == kEstimates) {
-        costs[i] += penalty(peak, sum / size_);
-      } else if (limits_.may_swap) {
-        const double stall = stall_ms(kSlowdowns[i] * out_ms, kSlowdowns[i] * in_ms);
-        costs[i] += std::max(stall, kSlowdowns[i] * std::max(link_.drag, kLeastDrag) * copying_ms);
-        costs[i] += penalty(unswappable, 0);
+    const Bytes over = std::max<Bytes>(peak - limits_.budget, 0);
+    const double copying_ms = static_cast<double>(over) * (out_ms + in_ms);
+    Estimate for_goal;
+    for (size_t i = limits_.may_swap ? 0 : kEstimates - 1; i < kEstimates; ++i) {
+      const double slowdown = kSlowdowns[i];
+      const bool swaps = slowdown < kNever;
+      Estimate each{expansion_.replay_ms(), swaps ? std::max<Bytes>(unswappable - limits_.budget, 0) : over};
+      if (swaps) {
+        each.ms += std::max(stall_ms(slowdown * out_ms, slowdown * in_ms),
+                            slowdown * std::max(link_.drag, kLeastDrag) * copying_ms);
       }
-      if (costs[i] < best_[i].cost) best_[i] = {choice, costs[i]};
+      const double bytes = static_cast<double>(each.excess) + (swaps ? 0 : sum / size_);
+      each.cost = each.excess ? kUnfit * (1 + bytes / static_cast<double>(limits_.budget + 1)) : each.ms;
+      if (each.cost < best_[i].cost) best_[i] = {choice, each.cost};
+      if (i == goal_) for_goal = each;
     }
-    return costs[goal_];
+    return for_goal;
   }
 
-  // `shift`, from 0 to 1, gives numbers of segments that lie between the usual ones.
-  void search(double shift) {
+  void search() {
     // The lowest and highest prices of a held byte at which some call becomes worth replaying.
     double lowest = kNever, highest = 0;
     for (const Call& call : flow_.trace.calls) {
@@ -157,14 +159,14 @@ class RecomputeSearch {
     const int prices = is_large ? 6 : 12;
     const double most_parts = std::min(8 * std::sqrt(flow_.calls()), 1.0 * flow_.calls());
     const int tries = std::clamp(attempts_for(kCutWork) / prices, 2, 8);
-    std::vector<Table<int>> divisions = shift == 0 ? blocks_of(flow_) : std::vector<Table<int>>{};
+    std::vector<Table<int>> divisions = blocks_of(flow_);
     for (const Table<int>& blocks : divisions)
       estimate(cheapest_at(flow_, blocks, kCheckpointPrice * highest));
     if (const auto finest = static_cast<size_t>(tries); divisions.size() > finest)
       divisions.erase(divisions.begin(), divisions.end() - tries);
     divisions.push_back(segments_of(flow_, 1));
     for (int i = 1; i <= tries; ++i)
-      divisions.push_back(segments_of(flow_, std::pow(most_parts, (i + 1 - shift) / (tries + 2))));
+      divisions.push_back(segments_of(flow_, std::pow(most_parts, (i + 1.0) / (tries + 2))));
 
     std::set<Table<int>> tried;
     windows_ = segments_of(flow_, kMostWindows / 2.0);
@@ -178,26 +180,26 @@ class RecomputeSearch {
       }
       mix(ladder, segments.count() > 2 ? segments : windows_, attempts_for(kMixWork) / (tries + 1));
     }
-    flip();
+    anneal();
   }
 
   // Noise in the measured times can lead a search away from the only choices that fit. With equal times for
-  // all calls, the search takes the same path in every run. `flip` then refines the result with true times.
+  // all calls, the search takes the same path in every run. `anneal` then refines it with the true times.
   void search_with_equal_times() {
     Trace untimed = flow_.trace;
     for (Call& call : untimed.calls) call.ms = 1;
     RecomputeSearch other(untimed, limits_, link_);
     other.estimate(other.flow_.nothing());
-    other.search(0);
+    other.search();
     estimate(other.goal().choice);
-    flip();
+    anneal();
   }
 
   // `ladder` has the cuts' choices, its *rungs*, by rising price. One price treats equal layers alike, yet
   // discarding a late layer gains least, since backward needs it first. So, starting from the best rung, each
   // *window* of consecutive segments may take its part of the choice from a different rung.
   void mix(std::vector<Candidate>& ladder, const Table<int>& segments, int attempts) {
-    for (Candidate& rung : ladder) rung.cost = estimate(rung.choice);
+    for (Candidate& rung : ladder) rung.cost = estimate(rung.choice).cost;
     const auto start = std::min_element(
         ladder.begin(), ladder.end(), [](const Candidate& a, const Candidate& b) { return a.cost < b.cost; });
     const int width = 1 + (segments.count() - 2) / std::min(kMostWindows, std::max(attempts / 3, 1));
@@ -222,7 +224,7 @@ class RecomputeSearch {
         if (rung < 0 || rung == static_cast<ptrdiff_t>(ladder.size())) return false;
       }
       if (--attempts < 0) return false;
-      const double cost = estimate(choice);
+      const double cost = estimate(choice).cost;
       if (!(cost < current.cost)) return false;
       current = {std::move(choice), cost};
       rungs[window] = rung;
@@ -238,33 +240,31 @@ class RecomputeSearch {
     }
   }
 
-  std::vector<int> open_values() const {
-    std::vector<int> open;
-    for (int v = 0; v < flow_.values.count(); ++v) {
-      if (flow_.values[v].can_recompute && !flow_.values[v].overwritten) open.push_back(v);
-    }
-    return open;
-  }
-
-  // Toggles a few neighbouring buffers at random, and keeps the change unless it costs more. Some attempts
-  // change two places at once, so that one place can use the memory that the other frees.
-  void flip() {
-    const std::vector<int> open = open_values();
-    std::mt19937 random;
-    Candidate current = goal();
-    for (int attempts = std::min(attempts_for(kFlipWork), 3000); attempts > 0; --attempts) {
-      Recomputed choice = current.choice;
-      for (auto places = 1 + random() % 2; places > 0; --places) {
-        const size_t near = random() % open.size();
-        for (auto changes = 1 + random() % 3; changes > 0; --changes)
-          choice[open[(near + random() % 8) % open.size()]] ^= 1;
-      }
-      if (const double cost = estimate(choice); cost <= current.cost) current = {std::move(choice), cost};
+  // Simulated annealing from the best choice so far. Where memory is tight, every path to a better choice
+  // leads through some that do not fit. So bytes over the budget only have a price, which rises as it cools.
+  void anneal() {
+    Neighbours neighbours(flow_);
+    Estimate current = estimate(goal().choice);
+    neighbours.move_to(goal().choice, expansion_);
+    const Bytes to_free = *std::max_element(flow_.level.begin(), flow_.level.end()) - limits_.budget;
+    const double start_ms = current.ms,
+                 mean_price = start_ms / static_cast<double>(std::max<Bytes>(to_free, 1));
+    const double work = std::clamp(kAnnealingWorkPerMs * flow_.total_ms * limits_.runs, kLeastAnnealingWork,
+                                   kMostAnnealingWork);
+    const int attempts = std::min(attempts_for(work), kAttemptsPerBuffer * neighbours.open().count());
+    for (int attempt = 0; attempt < attempts && goal().cost > 0; ++attempt) {
+      const double done = 1.0 * attempt / attempts;
+      const double temperature = 0.004 * start_ms * std::pow(0.02, done), price = 3 * mean_price * (1 + done);
+      Recomputed choice = neighbours.propose();
+      const Estimate next = estimate(choice);
+      const double rise = next.ms - current.ms + price * static_cast<double>(next.excess - current.excess);
+      if (goal().cost < kUnfit ? rise <= temperature * neighbours.exponential() : next.cost <= current.cost)
+        current = next, neighbours.move_to(std::move(choice), expansion_);
     }
   }
 
   void polish() {
-    const std::vector<int> open = open_values();
+    const std::vector<int> open = Neighbours(flow_).open();
     for (Recomputed start; start != planned_choice_;) {
       start = planned_choice_;
       for (size_t i = 0; i < open.size(); ++i) {
