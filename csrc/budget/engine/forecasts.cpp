@@ -43,6 +43,20 @@ double work_ms_of(const Trace& trace) {
   return total_ms;
 }
 
+double calls_ms_of(const Trace& trace) {
+  double total_ms = 0;
+  for (const Call& call : trace.calls) total_ms += call.ms;
+  return total_ms;
+}
+
+// A call's time comes from its first run, which recording slows, and from assumed costs of a replay. So a run
+// that replayed `share` of the calls' time in `replay_ms` corrects them all.
+void scale_to_real_replays(Trace& trace, double share, double replay_ms) {
+  const double expected_ms = share * calls_ms_of(trace);
+  if (!(expected_ms > 0)) return;
+  for (Call& call : trace.calls) call.ms *= std::clamp(replay_ms / expected_ms, 0.5, 1.5);
+}
+
 // The share of the ops' time that is left without `drag_ms`, the delay caused by the step's own copies.
 double undragged_share(const Trace& trace, double drag_ms) {
   const double total_ms = work_ms_of(trace);
@@ -182,6 +196,9 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   const Link link = cached.link = update_link(measured.traffic);
   const double share = own_work_share(measured);
   for (Op& op : trace.ops) op.ms *= share;
+  // A GPU's replays wait for the host in a recorded step, and so say little about a followed one's.
+  if (policy_.is_on_cpu)
+    scale_to_real_replays(trace, cached.recorded_replayed_share, measured.timeline.recompute_ms);
   // The steps of a scaled plan are all recorded, so they keep their waits for the host.
   if (measured.waits_ms.empty() || cached.is_scaled()) {
     scale_to_usual_speed(trace, cached.earlier_work_ms);
@@ -247,6 +264,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   cached.calls.reset();
   if (!forecast->timeline.replays.empty())
     cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
+  cached.replayed_share = cached.calls ? forecast->timeline.recompute_ms / calls_ms_of(whole) : 0;
   if (policy_.is_on_cpu && measured.calls && (cached.calls || cached.runs < 2)) {
     const double most_ms = work_ms_of(whole) * kMostLoggingShare / (1 - kMostLoggingShare);
     forecast->logging_ms = std::min(measured.calls->logging_ms, most_ms);

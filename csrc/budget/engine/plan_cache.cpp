@@ -189,6 +189,8 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   if (is_power_of_two(runs) || (recording->calls && !planned->has_calls())) {
     plans_.front() = entry_for(recording, limits_.budget);
     plans_.front()->runs = runs, plans_.front()->followed = repeated->followed;
+    if (repeated->forecast && repeated->forecast->timeline.recomputed_bytes == recording->recomputed_bytes)
+      plans_.front()->recorded_replayed_share = repeated->replayed_share;
     if (runs > 2) plans_.front()->earlier_work_ms = latest_work_ms(*repeated);
     if (!policy_.may_swap && repeated->forecast && !repeated->refusal) plans_.front()->replaced = repeated;
   }

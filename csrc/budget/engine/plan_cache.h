@@ -35,8 +35,10 @@ struct CachedPlan {
   bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // the ops' total time in each of the latest few timed runs
-  std::vector<Bytes> growth{};            // the most that each op allocated, in any run after the first
-  std::vector<Bytes> growth_ahead{};      // the largest from each op on, without the last op and the updates
+  // The share of all calls' time that the plan replays, and the share that its recording did.
+  double replayed_share = 0, recorded_replayed_share = 0;
+  std::vector<Bytes> growth{};        // the most that each op allocated, in any run after the first
+  std::vector<Bytes> growth_ahead{};  // the largest from each op on, without the last op and the updates
   // A *scaled* plan is for sizes that have not been seen, and its recording is of a step with other sizes.
   // Only a scaled plan has this: the bytes that it expects to have been saved by each op.
   std::vector<Bytes> expected_saved{};
