@@ -1,9 +1,10 @@
-"""Serves one way of running a model's forward and backward, as a Worker."""
+"""Serves one way of running a model's step, as a Worker."""
 
 import json
 import sys
 import warnings
 
+import torch
 from other_families import OTHER_FAMILIES
 from recompute_models import MODELS, bert, checkpointing, convnext, smollm2, t5
 from steps import Steps, budget_above, work_of
@@ -15,11 +16,13 @@ from stepkit.swap import BudgetError
 TABLE_MODELS = {"SmolLM2": smollm2} | MODELS | {"T5": t5, "BERT": bert, "ConvNeXt": convnext}
 
 
-def make_step(name, stride, size, options):
+def make_step(name, stride=None, size=None, updates=False, **options):
     """With a `stride`, each block at that distance is checkpointed. With a `size`, there is a budget."""
     steps = Steps((TABLE_MODELS | OTHER_FAMILIES)[name])
+    if updates:
+        optimizer = torch.optim.AdamW(steps.model.parameters(), lr=1e-5)
+        options |= {"model": steps.model, "optimizer": optimizer}
     budget = size and budget_above(size, **options)
-    way = steps.way(lambda: budget or checkpointing(steps.blocks[::stride] if stride else []))
 
     def figures():
         found = {"peak": steps.peak()}
@@ -33,7 +36,11 @@ def make_step(name, stride, size, options):
 
     def step():
         try:
-            way()
+            with budget or checkpointing(steps.blocks[::stride] if stride else []):
+                steps.model(steps.batch).backward()
+                if updates:
+                    optimizer.step()
+                    optimizer.zero_grad()
         except BudgetError:
             return lambda: {"refused": True}
         return figures
@@ -44,4 +51,5 @@ def make_step(name, stride, size, options):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*ran in chunks")
-    serve(stepkit.use_virtual_memory, lambda: make_step(*json.loads(sys.argv[1])))
+    name, way = json.loads(sys.argv[1])
+    serve(stepkit.use_virtual_memory, lambda: make_step(name, **way))

@@ -1,4 +1,4 @@
-"""A MemoryBudget beside checkpointing, on the CPU.
+"""Recomputation on the CPU: a host-bound step, changing lengths, and peers other than plain checkpointing.
 
 All ways are on stepkit's allocator, and take turns. A way's *cost* is the time that it adds to the plain
 step. Brackets hold 95% intervals. Peaks are of tensors, above the weights and the
@@ -8,23 +8,17 @@ gradients, which stay allocated.
 import contextlib
 import functools
 import random
-import statistics
 
 import pytest
-import recompute_ways
 import torch
-from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, cost_share, narrow, slowdown
-from other_families import OTHER_FAMILIES
-from plots import save_plot
+from costs import LEAST_TURNS, added_cell, added_us, at_most, cell, slowdown
 from recompute_models import MODELS, checkpointing, host_bound_llama
 from recompute_ways import TABLE_MODELS
-from slices import SlicedTurns
 from steps import WARM_UP, MiB, Steps, budget_above
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
-from workers import Worker
 
 import stepkit
-from stepkit._bench.turns import Turns, estimate
+from stepkit._bench.turns import Turns
 from stepkit.torch import LayerProfiler, MemoryBudget
 
 OTHER, EVERY = "checkpointing every other block", "checkpointing every block"
@@ -37,7 +31,6 @@ COSTLY_OPS = [
     aten.convolution.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
-panels = {}
 
 
 @pytest.fixture(autouse=True)
@@ -45,97 +38,6 @@ def on_stepkit_s_allocator(device):
     if device != "cpu":
         pytest.skip("for the CPU")
     stepkit.use_virtual_memory()
-
-
-@pytest.fixture
-def start_way():
-    """Starts a process of recompute_ways.py, and runs its first two steps. None if the budget is refused."""
-    with contextlib.ExitStack() as stack:
-
-        def start(name, stride=None, size=None, options=None):
-            worker = stack.enter_context(Worker(recompute_ways.__file__, name, stride, size, options))
-            return None if any("refused" in worker.step() for _ in range(2)) else worker
-
-        yield start
-
-
-@pytest.mark.parametrize("name", [*TABLE_MODELS, *OTHER_FAMILIES])
-def test_against_checkpointing(start_way, show, seconds, name):
-    workers = {"plain": start_way(name), OTHER: start_way(name, 2), EVERY: start_way(name, 1)}
-    peaks = {way: worker.steps[-1]["peak"] for way, worker in workers.items()}
-    # Each has the peer whose peak is its budget, its options, and the largest share of that peer's cost.
-    ours = {
-        "swap=False, at every other block's peak": (OTHER, {"swap": False}, 0.6),
-        "swap=False, at every block's peak": (EVERY, {"swap": False}, 1),
-        "at every block's peak": (EVERY, {}, 0.5),
-    }
-    budgets = {way: (peaks[peer], options) for way, (peer, options, _) in ours.items()}
-    if name == "SmolLM2":  # Its logits set checkpointing's peak, and only a budget can go below that.
-        budgets = {
-            "at every block's peak": (peaks[EVERY], {}),
-            "at half of that peak": (peaks[EVERY] // 2, {}),
-        }
-    for way, (size, options) in budgets.items():
-        if worker := start_way(name, None, size, options):
-            workers[way] = worker
-        else:
-            show(f"{name}, {way}: refused", {"fits": False})
-    turns = narrow(SlicedTurns(workers), seconds, 0.005)
-
-    ratios = {way: slowdown(turns, way, "plain", *[OTHER] * (way == EVERY)) for way in workers}
-    for way, steps in turns.figures.items():
-        assert not any("refused" in step for step in steps), f"{way}: a later step was refused"
-        peaks[way] = max(step["peak"] for step in steps)
-        faults = statistics.median(step["faults"] for step in steps)
-        time = (
-            f"{estimate(turns.ms[way]):.1f} ms in {len(steps)} turns" if way == "plain" else cell(ratios[way])
-        )
-        line, targets = f"{name}, {way}: {time} at {peaks[way] / MiB:.0f} MiB, {faults:.0f} faults", {}
-        if way in ours:
-            peer, _, most = ours[way]
-            share = ratios[peer] and cost_share(turns, way, peer)
-            error = estimate(
-                [step["predicted_ms"] / ms - 1 for step, ms in zip(steps, turns.ms[way], strict=True)]
-            )
-            line += f"; {steps[-1]['work']}; predicted {error:+.1%}"
-            line += f"; share of checkpointing's cost {cell(share, '.2f')}"
-            targets = {
-                f"{most} of it": at_most(share, most),
-                "fits": peaks[way] <= peaks[peer],
-                "2,000 faults": faults < 2000,
-                "predicted within 10%": abs(error.value) <= 0.1,
-            }
-        show(line, targets)
-    if name in OTHER_FAMILIES:
-        return
-    lines = {
-        "MemoryBudget": [way for way in budgets if "swap=False" not in way],
-        "MemoryBudget(swap=False)": [way for way in budgets if "swap=False" in way],
-        "checkpointing": [OTHER, EVERY],
-    }
-    panels[name] = {
-        label: sorted((peaks[way] / MiB, *ratios[way]) for way in [*ways, "plain"] if ratios.get(way))
-        for label, ways in lines.items()
-    }
-    if len(panels) == len(TABLE_MODELS):
-        show(f"plot: {plot()}", {})
-
-
-def plot():
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    for axes, (name, lines) in zip(figure.subplots(2, 4, sharey=True).flat, panels.items(), strict=True):
-        for (label, points), marker in zip(lines.items(), "os^", strict=True):
-            peaks, ratios, lows, highs = zip(*points, strict=True)
-            (line,) = axes.plot(peaks, ratios, marker=marker, label=label)
-            axes.vlines(peaks, lows, highs, color=line.get_color(), alpha=0.5)
-        axes.set(title=name, xlim=(0, None))
-        axes.grid(alpha=0.3)
-    figure.supxlabel("peak above weights and gradients (MiB)")
-    figure.supylabel("time, over the plain step's, with 95% intervals")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    return save_plot(figure, "time_and_memory")
 
 
 def test_host_bound(one_thread, show, seconds):
