@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import random
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,26 @@ def test_no_plan_beats_exhaustive_search_and_most_match_it():
             gaps.append(plan(trace, budget, link, swap=False).predicted_ms / best_ms(trace, budget) - 1)
     assert min(gaps) > -1e-9
     assert sum(gap < 1e-9 for gap in gaps) > 0.8 * len(gaps) > 10
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_layers_that_differ_get_nearly_the_best_plan(seed):
+    """Each layer saves one buffer, and a large op comes after them all. What to keep is then a knapsack."""
+    rng = random.Random(seed)
+    sizes = [rng.randint(1, 40) for _ in range(60)]
+    times = [size * rng.uniform(0.5, 2) for size in sizes]
+    room, turn = sum(sizes) // 8, Op(1, [], [], 100 * MB)
+    forward = [Op(ms, [], [layer]) for layer, ms in enumerate(times)]
+    backward = [Op(2 * ms, [layer], []) for layer, ms in enumerate(times)][::-1]
+    calls = [Call(ms, [], [layer], layer) for layer, ms in enumerate(times)]
+    ops = [*forward, turn, *backward]
+    trace = Trace([size * MB for size in sizes], ops, calls=calls, other_at_start=[0] * len(ops))
+    most_saved = [0] * (room + 1)  # by the room that is used
+    for size, ms in zip(sizes, times, strict=True):
+        for used in range(room, size - 1, -1):
+            most_saved[used] = max(most_saved[used], most_saved[used - size] + ms)
+    made = plan(trace, (room + 100) * MB, SLOW, swap=False)
+    assert 0.98 * most_saved[room] <= sum(times) - made.recompute_ms <= most_saved[room] + 1e-6
 
 
 def test_a_value_that_was_never_saved_is_the_one_to_hold():
