@@ -30,6 +30,14 @@ def test_a_schedule_may_end_below_zero():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_an_empty_first_group_under_a_loss_scaler():
+    weight, scaler = nn.Parameter(torch.ones(4)), torch.GradScaler("cpu")
+    optimizer = AdamW([{"params": []}, {"params": [weight]}], 0.25, weight_decay=0)
+    scaler.scale(weight.sum()).backward()
+    assert guarded_step(optimizer, 9.0, scaler=scaler) == 2
+    torch.testing.assert_close(weight.detach(), torch.full((4,), 0.75))
+
+
 @pytest.mark.parametrize("setting", [{"max_norm": 1.0}, {"ema": 0.9}])
 def test_a_group_cannot_have_a_setting_of_the_whole_optimizer(setting):
     with pytest.raises(ValueError, match="one setting for all parameters"):

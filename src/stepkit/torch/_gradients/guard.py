@@ -122,7 +122,7 @@ def _fused_step(
     is_scaled = bool(scaler) and record["stage"] is OptState.READY
     if scaler and is_scaled:
         scalers.note(scaler, optimizer)
-        device = sharding.local(optimizer.param_groups[0]["params"][0]).device
+        device = sharding.local(parameters_of(optimizer)[0]).device
         checks = checks._replace(scale=scaler.scale(torch.ones((), dtype=torch.float32, device=device)))
     elif scaler:
         checks = checks._replace(overflows=_unscale_once(scaler, optimizer))
