@@ -1,6 +1,7 @@
 """A linear model that is trained for a few steps, in Trainer or Lightning, behind one interface."""
 
 import atexit
+import importlib
 import sys
 from pathlib import Path
 
@@ -201,4 +202,8 @@ class Reporting(Learner):
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         Path(sys.argv[1], name).mkdir()
-        _with_children(Path(sys.argv[1], name), name)
+        package, _, strategy = name.rpartition(".")
+        if package:  # Lightning's other package has its own copy of every class.
+            lightning = importlib.import_module(package)
+            Learner.__bases__ = (lightning.LightningModule,)
+        _with_children(Path(sys.argv[1], name), strategy)

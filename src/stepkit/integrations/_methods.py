@@ -31,11 +31,11 @@ def inside(block: Callable[[], Any], method: Callable[..., Any], /, *args: Any, 
         return method(*args, **kwargs)
 
 
-def calling_method(kind: type, *needed: str) -> dict[str, Any]:
+def calling_method(kind: type | tuple[type, ...], *needed: str) -> dict[str, Any]:
     """The local variables of the innermost running method of a `kind` that has all the `needed` ones."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         names = frame.f_locals
         if isinstance(names.get("self"), kind) and all(name in names for name in needed):
             return dict(names)
-    raise RuntimeError(f"StepkitCallback: this hook was not called by a {kind.__name__}")
+    raise RuntimeError("StepkitCallback: this hook was not called by a Trainer")

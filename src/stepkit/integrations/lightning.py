@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -247,7 +248,8 @@ def _open_parcel(path: str) -> None:
         state = torch.load(path, weights_only=True)
     finally:
         os.remove(path)
-    trainer = calling_method(Trainer)["self"]
+    twin = getattr(sys.modules.get("pytorch_lightning"), "Trainer", Trainer)  # Lightning's other package
+    trainer = calling_method((Trainer, twin))["self"]
     ours = (each for each in trainer.callbacks if isinstance(each, StepkitCallback))
     callback = next(ours, None) or StepkitCallback(ema_decay=state["decay"])
 
