@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils import parametrizations, parametrize, prune
 
-from stepkit.torch import EMA, gather_params, scatter_params
+from stepkit.torch import EMA, AdamW, gather_params, scatter_params
 
 
 def layers(*values, frozen=()):
@@ -51,9 +51,56 @@ def test_layers_that_are_unfrozen_frozen_renamed_or_resized():
     ema.update()
     assert averaged(ema) == [7, 5, 6]
     model[2] = nn.Linear(1, 2, bias=False)
-    with pytest.warns(UserWarning, match=r"2\.weight has been replaced"):
+    with pytest.warns(UserWarning, match=r"2\.weight has another shape"):
         ema.update()
     assert torch.equal(ema.model_state_dict()["2.weight"], model[2].weight)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_weight_that_is_resized_in_place_starts_again(fused):
+    """transformers resizes its embeddings in this way."""
+    ema = EMA(model := layers(0), 0.5)
+    model[0].weight.data, model[0].weight.grad = torch.full((2, 1), 3.0), torch.ones(2, 1)
+    with pytest.warns(UserWarning, match="another shape"):
+        AdamW(model.parameters(), 1, weight_decay=0, ema=ema).step() if fused else ema.update()
+    torch.testing.assert_close(ema.model_state_dict()["0.weight"], torch.full((2, 1), 3 - fused / 2))
+
+
+def test_a_weight_that_is_emptied_for_a_while_keeps_its_average():
+    ema = EMA(model := layers(0), 0.5)
+    model[0].weight.data = torch.empty(0)
+    with pytest.raises(ValueError, match="shape"):
+        ema.update()
+    model[0].weight.data = torch.full((1, 1), 4.0)
+    ema.update()
+    assert averaged(ema) == [2]
+
+
+def test_an_ema_whose_parameters_have_all_been_removed():
+    """As after an adapter is merged into a frozen model."""
+    ema = EMA(model := layers(1, 2, frozen=[0]))
+    del model[1]
+    ema.update()
+    ema.load_state_dict(through_a_file(ema.state_dict()))
+    with ema.applied():
+        assert averaged(ema) == [1]
+
+
+def test_a_state_dict_method_that_takes_no_arguments():
+    ema = EMA(model := layers(1, 2))
+    model.state_dict = lambda: {"head": nn.Module.state_dict(model)["1.weight"]}
+    scatter_params(model, torch.zeros(2))
+    assert (averaged(ema), gather_params(model).tolist()) == ([2], [0, 0])
+
+
+def test_pruning_after_an_evaluation_goes_by_the_trained_weights():
+    layer = prune.identity(nn.Linear(2, 1, bias=False), "weight")
+    scatter_params(layer, torch.tensor([1.0, 2.0]))
+    ema = EMA(layer)
+    scatter_params(layer, torch.tensor([4.0, 3.0]))
+    with ema.applied(), torch.no_grad():
+        layer(torch.ones(2))
+    assert prune.l1_unstructured(layer, "weight", 1).weight.tolist() == [[4, 0]]
 
 
 def test_a_model_that_is_built_on_the_meta_device_and_then_widened():

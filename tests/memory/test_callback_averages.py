@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from framework_runs import DECAY, Killed, callback_for
+from torch.nn.utils import parametrize
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
@@ -130,6 +131,58 @@ def test_weights_that_are_loaded_after_the_training_are_scored(framework, way, m
     else:
         run.line.load_state_dict({"layer.weight": new[None].clone()}, assign=way == "assign")
     assert_close((run.score(), run.line.weight(), average(run)), (new,) * 3, rtol=0, atol=0)
+
+
+@both
+@pytest.mark.parametrize("change", ["added", "renamed"])
+def test_a_load_into_a_layer_that_has_changed_since_the_training(framework, change, make):
+    run = make().fit()
+    if change == "added":
+        run.line.layer.bias = torch.nn.Parameter(torch.zeros(1))
+        run.score()
+        run.line.load_state_dict({"layer.bias": OTHER[:1]}, strict=False)
+        assert run.score()[3] == OTHER[0]
+    else:
+        parametrize.register_parametrization(run.line.layer, "weight", torch.nn.Identity())
+        run.line.load_state_dict({"layer.parametrizations.weight.original": OTHER[None]})
+        assert_close(run.score(), OTHER)
+
+
+@both
+def test_a_load_into_a_model_that_has_been_on_the_meta_device(framework, make):
+    run = make().fit()
+    run.line.to("meta")
+    assert run.callback.ema
+    run.line.load_state_dict({"layer.weight": OTHER[None].clone()}, assign=True)
+    assert_close(run.score(), OTHER)
+
+
+@pytest.mark.parametrize("framework", ["lightning"])
+def test_a_pruned_model_and_its_checkpoint_are_scored_pruned(framework, make, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
+
+    others = ModelPruning("l1_unstructured", amount=0.3), ModelCheckpoint(tmp_path, "pruned")
+    run = make(others, enable_checkpointing=True).fit()
+    for checkpoint in (None, "best"):
+        assert_close(run.score(ckpt_path=checkpoint), run.line.weight())
+        assert run.line.scored.count_nonzero() < 3
+
+
+@both
+def test_a_renamed_weight_keeps_its_average(framework, make, plain):
+    run = make().fit()
+    parametrize.register_parametrization(run.line.layer, "weight", torch.nn.Identity())
+    assert_close(run.score(), plain[1])
+    assert_close(run.score(), plain[1])
+
+
+@both
+def test_scoring_and_saving_once_no_weight_has_an_average(framework, make):
+    """As after an adapter is merged into a frozen model."""
+    run = make().fit()
+    run.line.base, run.line.layer = torch.nn.Linear(3, 1).requires_grad_(False), torch.nn.Identity()
+    run.save()
+    assert_close(run.score(), run.line.weight())
 
 
 @both
@@ -413,7 +466,7 @@ def test_the_model_can_be_copied_and_pickled_in_a_run(fits, framework, make):
     assert set(sizes) == {False}
 
 
-STRATEGIES = "ddp_fork", "ddp_spawn"
+STRATEGIES = "ddp_fork", "ddp_spawn", "pytorch_lightning.ddp_fork"
 
 
 @pytest.fixture(scope="module")

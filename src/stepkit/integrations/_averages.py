@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._interrupts import uninterrupted
 from ..torch import EMA
-from ..torch._compat import patches, sharding
+from ..torch._compat import patches, private, sharding
 from ..torch._compat.events import Subscription
 from ..torch._compat.members import all_modules
 from ..torch._gradients import weights
@@ -53,6 +53,15 @@ def _note_of(weight: Tensor, average: Tensor) -> _Note:
     return _Note({_checksum(weight, dtype) for dtype in _CASTS}, _checksum(average))
 
 
+def _without_unmasked(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
+    """A checkpoint whose pruning was made permanent still has the averages of the weights before masking."""
+    saved, named = read_state(NAME, state)[0], weights.named_weights(model)
+    pairs = zip(saved.names or (), saved.averages, strict=False)
+    gone = {name + private.unmasked_suffix for name in named}.intersection(saved.names or ())
+    kept = {name: average for name, average in pairs if name not in gone}
+    return saved._replace(names=list(kept), averages=list(kept.values())).as_dict() if gone else state
+
+
 class Averages:
     """Until `start` there is no EMA, and the other methods do nothing.
 
@@ -87,7 +96,7 @@ class Averages:
                 undo.callback(first.requires_grad_().requires_grad_, False)
             ema = self.ema if state and self.ema and model is self.model else EMA(model, decay)
             if state:
-                ema.load_state_dict(state)
+                ema.load_state_dict(_without_unmasked(state, model))
             self.ema, self.model, ema.decay, self.is_due, self._notes = ema, model, decay, False, {}
             if not self._steps:
                 self._note()
@@ -116,9 +125,18 @@ class Averages:
         if self.is_due:
             self.ema.update()
             self.is_due = False
-        for name, (weight, average) in self.pairs(self._notes).items() if self._notes else ():
-            # An average that has changed is the program's own work, as with `ema.load_state_dict`.
-            if _checksum(average) == (note := self._notes[name]).average:
+        if self._steps and not self._notes:
+            return
+        pairs = self.pairs()
+        # The note of a weight that has been renamed is found by its average.
+        renamed = {note.average: note for name, note in self._notes.items() if name not in pairs}
+        for name, (weight, average) in pairs.items():
+            if self._steps and name not in self._notes and not renamed:
+                continue
+            checksum, own = _checksum(average), self._notes.get(name)
+            # Any other average is new, or the program's own work, as with `ema.load_state_dict`.
+            if note := own if own and own.average == checksum else renamed.get(checksum):
+                self._notes[name] = note
                 # After `ema.copy_to()` or inside `ema.applied()`, the noted weight may yet come back.
                 if _checksum(weight) in note.weight or weights.holds(weight, average):
                     continue

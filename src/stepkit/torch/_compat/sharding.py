@@ -81,6 +81,11 @@ def laid_out_like(source: Any, target: Any) -> Tensor:
     return distribute(source.detach(), target.device_mesh, target.placements, **options)  # type: ignore[no-any-return]
 
 
+def is_put_away(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed has given the parameter a flat or empty stand-in, until its next use."""
+    return getattr(parameter, "_fsdp_flattened", False) or not parameter.numel()
+
+
 def has_fsdp1_shards(parameters: Sequence[Tensor]) -> bool:
     """Whether any parameter is an FSDP1 shard: a plain 1-D tensor that, unlike with NO_SHARD, is partial."""
     if "torch.distributed.fsdp" not in sys.modules:

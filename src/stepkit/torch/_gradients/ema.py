@@ -88,15 +88,13 @@ class EMA:
         is_plain = parameter is old and type(parameter) is nn.Parameter and type(average) is Tensor
         if (
             is_plain
+            and average.shape == parameter.shape
             and average.dtype is WIDER.get(parameter.dtype, parameter.dtype)
             and average.device == parameter.device
         ):
             return average
-        if parameter is not old and parameter.shape != average.shape:
-            warnings.warn(
-                f"EMA: {name} has been replaced by a parameter of another shape, so its average starts again",
-                stacklevel=2,
-            )
+        if parameter.shape != average.shape and (parameter is not old or not sharding.is_put_away(parameter)):
+            warnings.warn(f"EMA: {name} has another shape now, so its average starts again", stacklevel=2)
             return self._new_average(parameter)
         if parameter.is_meta or average.is_meta:
             return average if parameter.is_meta else self._new_average(parameter)
@@ -280,16 +278,23 @@ class EMA:
         if self._model is None:
             raise TypeError("EMA.model_state_dict: this EMA was given tensors; expected one given a module")
         self._follow()
-        state = self._model.state_dict(keep_vars=True)
+        try:
+            state = self._model.state_dict(keep_vars=True)
+        except TypeError:  # an override may take no arguments
+            return self._state_dict_while_applied()
         if not set(map(id, state.values())).issuperset(map(id, self._parameters)):
-            with self.applied(discard_writes=True):  # a hook has changed the weights on their way
-                return self._model.state_dict()
+            return self._state_dict_while_applied()  # a hook has changed the weights on their way
         pairs = zip(self._parameters, self._averages, strict=True)
         copies = {id(p): average.to(p.dtype, copy=True) for p, average in pairs}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = copies.get(id(value), value.detach())
         return state
+
+    def _state_dict_while_applied(self) -> dict[str, Any]:
+        assert self._model is not None
+        with self.applied(discard_writes=True):
+            return self._model.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the averages. As in PyTorch, the tensors are the live ones, not copies."""

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from .._compat import private, sharding
 from .._compat.members import all_modules, all_parameters
@@ -42,7 +44,20 @@ def put_back(caller: str, model: nn.Module | None, shown: list[Shown], loaded: s
                 written.append(name)
     finally:
         weights.write_weights(caller, [w for w, _ in restored.values()], [b for _, b in restored.values()])
+    _mask_again(model)
     return written
+
+
+def _mask_again(model: nn.Module) -> None:
+    """A pruned layer keeps the masked weight of its last call, and its next mask is chosen from that."""
+    for module in all_modules(model):
+        for hook in private.forward_pre_hooks(module).values():
+            if (
+                isinstance(hook, prune.BasePruningMethod)
+                and not private.pruned_by(hook, module).requires_grad
+            ):
+                with torch.no_grad():
+                    hook(module, ())
 
 
 def replace_views(state: dict[str, Any], parameters: Sequence[Tensor]) -> None:

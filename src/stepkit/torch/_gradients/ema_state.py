@@ -70,7 +70,7 @@ def read_state(caller: str, given: Any) -> tuple[EMAState, list[str]]:
     if not isinstance(averages, list | tuple) or not all(isinstance(a, Tensor) for a in averages):
         raise TypeError(f"{caller}: the state's averages are not a list of tensors")
     names = list(positions) if isinstance(positions, Mapping) else None
-    if positions is not None and not (names and positions == _positions(names)):
+    if positions is not None and (names is None or positions != _positions(names)):
         raise ValueError(f"{caller}: the state's positions do not number its names in order")
     if not isinstance(warmup, bool):
         raise TypeError(f"{caller}: the state's warmup is {warmup!r}; expected True or False")
