@@ -95,6 +95,23 @@ def test_a_step_that_fits_by_other_means_keeps_its_bits(on):
     assert not any(report.approximations for report in reports)
 
 
+@on_cpu
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+@pytest.mark.parametrize("is_activation", [False, True])
+def test_a_write_under_autocast_allows_for_a_loss_in_float32(on, is_activation):
+    class Writing(Language):
+        @torch.autocast("cpu")
+        def forward(self, tokens):
+            wide = self.head(self.table(tokens))
+            if is_activation:
+                return (F.linear(F.relu(wide, inplace=True), self.table.weight.t()).float().mean(),)
+            return (F.cross_entropy(wide.div_(2), tokens),)
+
+    _, peaks, reports = train(on, within(on, size := 5 * LOGITS // 2), model=Writing())
+    assert max(peaks) <= size
+    assert [bool(report.approximations) for report in reports] == [not is_activation] * 3
+
+
 @on_both
 def test_exact_refuses_and_says_what_would_help(on):
     with pytest.raises(BudgetError, match="With exact=False"):

@@ -117,10 +117,12 @@ class Group:
     def note_need(self, forward_bytes: float, backward_bytes: float) -> None:
         self.need = self.need.at_least(Need(forward_bytes, backward_bytes))
 
-    def expect_typical_use(self) -> None:
+    def expect_typical_use(self, may_be_logits: bool = True) -> None:
         """Raises the need to a typical loss's, for a choice that is made before the next calls are known."""
         for kind, rows in self.layers.items():
-            size = rows * kind.width * (2 if kind.has_autocast else kind.dtype.itemsize)
+            # Autocast computes a loss in float32, and an activation in 16 bits.
+            itemsize = kind.dtype.itemsize if not kind.has_autocast else 4 if may_be_logits else 2
+            size = rows * kind.width * itemsize
             self.note_need(2 * size, 3 * size * kind.has_grad_mode)
 
     def expect_a_loss(self) -> None:

@@ -187,7 +187,8 @@ def _by_rule(call: Call) -> Any:
             return rule(call)
         raise Undeferrable
     deferral, tensor, function = call.first_deferral(), call.args[0], call.function
-    (group := deferral.group.leader()).expect_typical_use()  # a write cannot be postponed
+    is_activation = call.kwargs.get("inplace") or call.name.endswith("elu_")
+    (group := deferral.group.leader()).expect_typical_use(not is_activation)  # a write cannot be postponed
     if call.owner.settle(group, is_cheap=False):
         raise Undeferrable
     deferral.require_readable(call.name)
