@@ -165,6 +165,34 @@ def test_lengths_that_fit_take_turns_with_lengths_that_do_not(on, gives_model):
     assert [report.moved_bytes for report in run.reports[4:]] == [0] * 8
 
 
+class Timed(nn.Module):
+    """As in a diffusion model, what it saves first is the same for every length."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.time = inner, nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 1))
+
+    def forward(self, x):
+        return self.inner(x + self.time(x.new_ones(8, 8)).mean())
+
+
+def test_long_batches_after_short_ones_that_begin_alike(on):
+    def build():
+        model, batch = encoder()()
+        return Timed(model), batch
+
+    def step(model, batch, block, number):
+        return plain_step(model, batch[:, : 32 if number in (0, 1) else 128], block, number)
+
+    roomy = on.run(build, step, lambda model: contextlib.nullcontext(), 14)
+    size = (roomy.peaks[-1] - roomy.before) // 2
+    gc.collect()
+    run = on.run(build, step, lambda model: on.budget(on.level() + size, swap=False), 14)
+    assert run.results == roomy.results
+    # What is made before the lengths differ may still be swapped.
+    assert all(report.recomputed_bytes > 2 * report.moved_bytes for report in run.reports[5:])
+
+
 class SquaredError(torch.autograd.Function):
     @staticmethod
     def forward(ctx, output, target):

@@ -214,7 +214,8 @@ void Engine::run_op(const std::vector<Use>& uses, OpKind kind, Bytes coming) {
                 mapped);
     if (!in_step()) limit_spare(std::nullopt);
     const CachedPlan* const plan = mover_.follower.plan().get();
-    if (strict_ && mover_.pressured && plan && plan->refusal && plan->runs >= 2) refuse(*plan->refusal);
+    if (strict_ && mover_.pressured && plan && plan->refusal && plans_.is_final(*plan))
+      refuse(*plan->refusal);
   }
   await(uses);
 

@@ -255,8 +255,8 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
         uses_last_resorts = true, kept = margin;
       } else {
-        cached.refusal = with_cause(error, whole, *cached.recording), has_refused_ = true,
-        uses_last_resorts = false;
+        cached.refusal = with_cause(error, whole, *cached.recording), uses_last_resorts = false;
+        has_refused_ |= !lacks_calls(cached);
         forecast = plan_with(margin, true);
       }
     }

@@ -147,14 +147,13 @@ bool PlanCache::wants_calls(const CachedPlan* current, const Recording& step) co
   const size_t op = step.entries.size() - 1;
   if (current->is_scaled())
     return !current->fits || of_same_pattern(op, step.entries[op], step).size() < kEnoughToScaleFrom;
-  return current->runs < 2 ||
-         std::any_of(
-             plans_.begin(), plans_.end(),
-             [&](const auto& cached) {
-               return !cached->fits && cached->runs >= 2 && begins_with(*cached, op, step.entries[op]) &&
-                      starts_near(*cached, step.baseline) &&
-                      (cached->calls || !cached->recording->has_calls() || is_power_of_two(cached->runs + 1));
-             });
+  const auto needs_calls = [&](const std::shared_ptr<CachedPlan>& cached) {
+    const bool replays = cached->calls || (!cached->forecast && cached->replayed_share > 0);
+    return !cached->fits && cached->runs >= 2 && begins_with(*cached, op, step.entries[op]) &&
+           starts_near(*cached, step.baseline) &&
+           (replays || lacks_calls(*cached) || is_power_of_two(cached->runs + 1));
+  };
+  return current->runs < 2 || std::any_of(plans_.begin(), plans_.end(), needs_calls);
 }
 
 bool PlanCache::has_other_kind_beginning_as(const Recording& step, const CachedPlan& current) const {
@@ -189,6 +188,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
   if (is_power_of_two(runs) || (recording->calls && !planned->has_calls())) {
     plans_.front() = entry_for(recording, limits_.budget);
     plans_.front()->runs = runs, plans_.front()->followed = repeated->followed;
+    plans_.front()->replayed_share = repeated->replayed_share;
     if (repeated->forecast && repeated->forecast->timeline.recomputed_bytes == recording->recomputed_bytes)
       plans_.front()->recorded_replayed_share = repeated->replayed_share;
     if (runs > 2) plans_.front()->earlier_work_ms = latest_work_ms(*repeated);

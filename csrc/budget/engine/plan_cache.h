@@ -35,7 +35,7 @@ struct CachedPlan {
   bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // the ops' total time in each of the latest few timed runs
-  // The share of all calls' time that the plan replays, and the share that its recording did.
+  // The share of all calls' time that the latest forecast replays, and the share that the recording did.
   double replayed_share = 0, recorded_replayed_share = 0;
   std::vector<Bytes> growth{};        // the most that each op allocated, in any run after the first
   std::vector<Bytes> growth_ahead{};  // the largest from each op on, without the last op and the updates
@@ -89,6 +89,8 @@ class PlanCache {
   }
   // Whether some kind of step has had no plan without swapping, in a budget that may not swap.
   bool has_refused() const { return has_refused_; }
+  // Whether a refusal stands. A step that began like one that fits logs its calls only from its third run.
+  bool is_final(const CachedPlan& refused) const { return refused.runs >= (lacks_calls(refused) ? 4 : 2); }
   // For tests: takes the place of the measured speeds.
   void assume_link(double gb_per_s) { assumed_gb_per_s_ = gb_per_s; }
   void begin_step() { scaled_in_step_ = 0; }
@@ -100,6 +102,9 @@ class PlanCache {
 
  private:
   void add(std::shared_ptr<CachedPlan> cached);
+  bool lacks_calls(const CachedPlan& cached) const {
+    return policy_.may_recompute && !cached.recording->has_calls();
+  }
   bool starts_near(const CachedPlan& cached, Bytes baseline) const;
   std::vector<const CachedPlan*> of_same_pattern(size_t op, const Recording::Entry& next,
                                                  const Recording& step) const;
