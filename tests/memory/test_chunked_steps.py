@@ -266,6 +266,17 @@ def test_a_resumed_run_keeps_its_bits(on):
 
 
 @on_both
+@pytest.mark.parametrize("exact", [None, False])
+@pytest.mark.parametrize("gives_state", [False, True])
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+def test_steps_in_chunks_take_turns_with_steps_that_need_none(on, gives_state, exact):
+    lengths = (*[ROWS] * 4, 8) * 4
+    _, peaks, reports = train(on, within(on, LOGITS * 3 // 4, gives_state, exact=exact), lengths)
+    assert max(peaks) <= LOGITS * 3 // 4
+    assert [bool(report.approximations) for report in reports] == [length == ROWS for length in lengths]
+
+
+@on_both
 def test_evaluation(on):
     model, tokens = Language().to(on.name), torch.arange(ROWS, device=on.name)
     with torch.no_grad():

@@ -59,13 +59,14 @@ class Policy:
         self._two_largest: list[int] = []  # of this step's results that could be deferred, as float32 bytes
         self._known_kinds = 0  # how many kinds `_needs` had at this step's start
         self._has_new_needs = False  # whether the last step added a kind to `_needs`
+        self._has_needed_chunks = False  # in any step
 
     def begin_step(self) -> None:
         self.answers, self._largest_whole, self._two_largest = {}, (0, {}), []
         self._has_new_needs, self._known_kinds = len(self._needs) > self._known_kinds, len(self._needs)
 
     def end_step(self) -> bool:
-        """Returns whether the next step is likely to defer a layer.
+        """Returns whether the next step may have to defer a layer. Any earlier kind of step may come again.
 
         What a program will keep or go on to compute cannot be foreseen. So if a layer ran whole and the step
         then proved too large, that layer runs in chunks from now on, in place of a refusal.
@@ -75,8 +76,8 @@ class Policy:
             # A batch that is only a little shorter would not fit either.
             share_that_fits = need / (need + needed - self.budget)
             self._too_many_rows |= {kind: math.ceil(rows * share_that_fits) for kind, rows in layers.items()}
-            return True
-        return any(self.answers.values())
+            self._has_needed_chunks = True
+        return self._has_needed_chunks or any(self.answers.values())
 
     def _most_saving(self, layers: Layers) -> int:
         """A layer that seemed safe is blamed only for the temporaries of its width at the step's peak."""
@@ -161,10 +162,12 @@ class Policy:
         """Whether these deferred layers are to run in chunks. `is_cheap` if chunks would need no replay."""
         for kind, rows in layers.items():
             self._needs[kind] = need.times(1 / rows).at_least(self._needs.get(kind, Need()))
-        return self._answer(
+        answer = self._answer(
             (*layers.items(), need, is_cheap),
             lambda: (self.exact is False and is_cheap) or not self._runs_whole(layers, need),
         )
+        self._has_needed_chunks |= answer
+        return answer
 
     def rows_in_chunk(self, row_bytes: int, operands: Iterable[Tensor], layers: Layers) -> int:
         """Depends only on the shapes and the budget, so a resumed run gets the same bits.
