@@ -38,6 +38,20 @@ def test_a_copy_of_the_best_weights_leaves_room_for_the_next_step(tmp_path):
     as_plain(tmp_path, "12MiB", "train.py")
 
 
+def test_parametrizations_may_be_removed_after_the_training(tmp_path):
+    export = """
+    for layer in model[::2]:
+        nn.utils.parametrizations.weight_norm(layer)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step(), step()
+    for layer in model[::2]:
+        nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    show(model)
+    """
+    write(tmp_path, TRAINING + export)
+    as_plain(tmp_path, "12MiB", "train.py")
+
+
 def test_an_epoch_may_end_after_a_backward_pass_with_no_update(tmp_path):
     epochs = """
     for _ in range(2):

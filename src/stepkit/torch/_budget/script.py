@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ... import _core
 from ..._core import size_text
@@ -244,6 +245,10 @@ class ScriptBudget(Budget):
         """Returns whether this is the call of a model."""
         if private.graph_task_id() >= 0 or self._is_ignored():
             return False
+        if isinstance(module, ParametrizationList):
+            # The script reads a computed weight, as in `remove_parametrizations`. That begins no step, and
+            # nor do the calls inside it.
+            return self._sees_script()
         is_new = False
         if not self._is_member(module):
             # A loss function or a transform has no weights, and a slice of a Sequential has known ones.
