@@ -139,6 +139,8 @@ class Recomputer:
 
     def before_product(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         """Returns the deferred result, or None if the call is to run."""
+        if private.tracing_state() is not None:  # reading a shape would make TorchScript's tracer warn
+            return None
         with private.without_modes():
             result = self.chunker.defer(function, args, kwargs or {})
             self.tape.has_deferred = self.chunker.has_deferred
