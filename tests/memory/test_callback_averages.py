@@ -576,6 +576,19 @@ def level():
 
 
 @both
+def test_a_budget_moves_a_model_that_another_callback_keeps(fits, framework, make, plain):
+    size = level() + 3 * 2**20
+    hook = "on_train_batch_end" if framework == "lightning" else "on_step_end"
+    other = fits.at(framework, hook, lambda: [p.detach().add_(1) for p in other.teacher.parameters()])
+    other.teacher = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))  # 4 MiB
+    torch.nn.init.zeros_(other.teacher[0].weight)
+    run = make([other], ours={"budget": size}).fit()
+    assert run.callback.report.peak_bytes <= size
+    assert_close((run.line.weight(), average(run)), plain)
+    assert other.teacher[0].weight.unique().tolist() == [fits.STEPS]
+
+
+@both
 def test_a_budget_below_the_weights_moves_every_average(fits, framework, make):
     class Wide(fits.Line):
         def __init__(self):
