@@ -278,3 +278,20 @@ def test_optimizer_state_from_outside_an_update_is_not_blamed_on_the_batch(on):
     with pytest.raises(BudgetError, match="optimizer state that was made outside") as refusal:
         step()
     assert [text[:25] for text, _ in advice_of(refusal.value)] == ["Make that optimizer state"]
+
+
+@on_cpu
+def test_a_model_that_is_called_twice_is_not_told_to_halve_its_batch(on):
+    model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(512, 512), nn.Tanh())))
+    budget = budget_above(on, -8 * MiB, model)
+
+    def steps():
+        for _ in range(2):
+            with budget:
+                (model(torch.ones(2, 512)) - model(torch.zeros(2, 512))).sum().backward()
+
+    with pytest.raises(BudgetError) as raised:
+        steps()
+    assert advice_of(raised.value)[0][0].startswith("Weights that are used twice")
+    assert advice_of(budget.report())[0][0].startswith("Weights that are used twice")
+    assert "Halve the batch" not in str(raised.value)

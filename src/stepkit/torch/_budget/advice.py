@@ -75,6 +75,14 @@ def reuse_state(nbytes: int) -> Change:
     return Change(nbytes, "Make that optimizer state once, before the step, and then `copy_` into it")
 
 
+def use_weights_once(waiting: int) -> Change:
+    return Change(
+        waiting,
+        "Weights that are used twice before backward keep their gradients in memory. Join the inputs into "
+        "one call of the model, or run backward after each use",
+    )
+
+
 def smaller_batch(activations: int, batch: int | None) -> Change:
     """`batch` is the length of the first axis of the model's input."""
     if batch == 1:

@@ -212,10 +212,12 @@ class Budget(Swapping):
         self._accounting = MemoryAccounting(state, self._step, self._model)
         has_optimizer = self._finds_all_state or bool(self._given_optimizers)
         given = Given(self._model is not None, has_optimizer, self._exact, self._finds_all_state)
-        optimizers = weakref.WeakMethod(self._optimizers)
-        self._diagnosis = Diagnosis(self._accounting, self._recomputer, given, lambda: optimizers()())  # type: ignore[misc]
-        diagnosis = weakref.ref(self._diagnosis)
+        optimizers: Any = weakref.WeakMethod(self._optimizers)
         self._weights = None if self._model is None else WeightHooks(state, self._model)
+        self._diagnosis = Diagnosis(
+            self._accounting, self._recomputer, self._weights, given, lambda: optimizers()()
+        )
+        diagnosis = weakref.ref(self._diagnosis)
         if self._has_state and memory.index != CPU and not memory.only_measures:
             (addresses := Subscription()).add_movable_storages(state.all_storages)
             self._unsubscribe_addresses = weakref.finalize(self, uninterrupted(addresses.cancel))

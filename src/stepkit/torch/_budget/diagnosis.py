@@ -14,9 +14,11 @@ from ...swap._report import Report
 from . import advice
 from .accounting import MemoryAccounting, StepFigures
 from .recomputer import Recomputer
+from .weights import WeightHooks
 
 _Kind, _Role = _core.Kind, _core.TemporaryRole
 _MOST_LISTED = 4
+_MOST_TIED = 2  # weights that a single call of a model may well use twice, such as its embeddings
 _EARLIER = "tensors from before the step"
 _OTHER_MODELS = "weights and gradients of models that are not in model="
 _OTHER_OPTIMIZERS = "state of optimizers that are not in optimizer="
@@ -53,10 +55,11 @@ class Diagnosis:
         self,
         accounting: MemoryAccounting,
         recomputer: Recomputer | None,
+        weights: WeightHooks | None,
         given: Given,
         optimizers: Callable[[], list[Any]],
     ) -> None:
-        self._accounting, self._recomputer = accounting, recomputer
+        self._accounting, self._recomputer, self._weights = accounting, recomputer, weights
         self._given, self._optimizers = given, optimizers
         self._state = accounting.state
         self._lasting: list[advice.LastingTensor] = []
@@ -92,6 +95,17 @@ class Diagnosis:
             weights_and_gradients * (not self._given.model), optimizer * (not self._given.optimizer)
         )
 
+    def _changes_to_calls(
+        self, activations: int, at_peak: list[Temporary], batch: int | None
+    ) -> list[Change]:
+        """Autograd holds a reused weight's gradient until its last part has come, whatever the batch is."""
+        reused = self._weights.reused if self._weights else {}
+        waiting = min(sum(each[-1] for each in at_peak if each[0] == _Role.GRADIENT), sum(reused.values()))
+        return [
+            advice.use_weights_once(waiting * (len(reused) > _MOST_TIED)),
+            advice.smaller_batch(activations - waiting, batch),
+        ]
+
     def _remark(self, needed: int) -> str:
         return advice.about_own_loss(needed, *self._recomputer.largest_product) if self._recomputer else ""
 
@@ -112,13 +126,15 @@ class Diagnosis:
         earlier = parts.get(_EARLIER, 0)
         lasting_bytes = earlier + sum(each.nbytes for each in lasting)
         state = max(figures.state_bytes, kinds["weights"] + kinds["gradients"] + kinds["optimizer"])
-        activations = report.unswapped_peak_bytes - state
+        # The second bound holds where the state was freed before the step ended.
+        most = sum(figures.saved_by_layer.values()) + max(kinds["other"], report.min_budget - state)
+        activations = min(report.unswapped_peak_bytes - state, most)
         changes = [
             *self._changes_to_state(kinds["weights"] + kinds["gradients"], kinds["optimizer"]),
             *self._free(lasting),
             advice.free_unneeded(earlier),
             advice.narrower_state(self._optimizers()),
-            advice.smaller_batch(activations - lasting_bytes, figures.batch),
+            *self._changes_to_calls(activations - lasting_bytes, temporaries, figures.batch),
         ]
         return dataclasses.replace(
             report,
@@ -186,7 +202,7 @@ class Diagnosis:
             advice.reuse_state(new_state),
             *self._free(lasting),
             advice.free_unneeded(earlier, hint),
-            advice.smaller_batch(needed - fixed - earlier, accounting.batch),
+            *self._changes_to_calls(needed - fixed - earlier, temporaries, accounting.batch),
         ]
         if self._given.exact:
             changes.append(advice.chunk_logits(sum(each.size for each in notes if each.is_logits)))

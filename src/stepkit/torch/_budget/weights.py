@@ -73,6 +73,7 @@ class WeightHooks:
         self._outer_ddp = weakref.WeakSet[nn.Module]()  # DDP wrappers that were seen around the model
         # By the id of each parameter that has our gradient hooks: whether the program has its own on it.
         self._hooked: dict[int, bool] = {}
+        self.reused: dict[int, int] = {}  # by id, the bytes of each weight that gets several gradients to sum
         self._gradients_get_held = False  # as by a collective that a hook starts
         self._last_accumulated: Tensor | None = None  # a parameter
         # By a parameter's id: its incoming gradient's address, and how many tensors autograd has there.
@@ -176,10 +177,12 @@ class WeightHooks:
 
     @uninterrupted
     def hook_gradients(self, outputs: object) -> None:
-        accumulated = _core.outside_compiler(self._after_accumulation)
+        accumulated, self.reused = _core.outside_compiler(self._after_accumulation), {}
         for node in _core.accumulators_below(outputs):
             p: Any = getattr(node, "variable", None)
-            if self._state.knows(p) and p.requires_grad and id(p) not in self._hooked:
+            if id(p) in self._hooked:
+                self.reused[id(p)] = p.numel() * p.element_size()
+            elif self._state.knows(p) and p.requires_grad:
                 self._state.memory.note_accumulator(node)
                 self._gradient_hooks.add_handle(handle := p.register_post_accumulate_grad_hook(accumulated))
                 self._hooked[id(p)] = private.run_first_after_accumulation(p, handle)
