@@ -93,12 +93,13 @@ def test_a_state_dict_method_that_takes_no_arguments():
     assert (averaged(ema), gather_params(model).tolist()) == ([2], [0, 0])
 
 
-def test_pruning_after_an_evaluation_goes_by_the_trained_weights():
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_pruning_after_an_evaluation_goes_by_the_trained_weights(has_gradients):
     layer = prune.identity(nn.Linear(2, 1, bias=False), "weight")
     scatter_params(layer, torch.tensor([1.0, 2.0]))
     ema = EMA(layer)
     scatter_params(layer, torch.tensor([4.0, 3.0]))
-    with ema.applied(), torch.no_grad():
+    with ema.applied(), torch.set_grad_enabled(has_gradients):
         layer(torch.ones(2))
     assert prune.l1_unstructured(layer, "weight", 1).weight.tolist() == [[4, 0]]
 

@@ -169,6 +169,16 @@ def test_a_pruned_model_and_its_checkpoint_are_scored_pruned(framework, make, tm
 
 
 @both
+def test_a_load_after_a_layer_has_taken_another_s_name(framework, make):
+    line = make().line
+    line.layer = torch.nn.Sequential(line.layer)
+    run = make(line=line).fit()
+    line.layer.insert(0, torch.nn.Linear(3, 3, bias=False))
+    line.load_state_dict({"layer.1.weight": OTHER[None]}, strict=False)
+    assert_close(run.score()[-3:], OTHER)
+
+
+@both
 def test_a_renamed_weight_keeps_its_average(framework, make, plain):
     run = make().fit()
     parametrize.register_parametrization(run.line.layer, "weight", torch.nn.Identity())
@@ -576,16 +586,13 @@ def level():
 
 
 @both
-def test_a_budget_moves_a_model_that_another_callback_keeps(fits, framework, make, plain):
+def test_the_advice_for_another_model_can_be_followed(framework, make):
     size = level() + 3 * 2**20
-    hook = "on_train_batch_end" if framework == "lightning" else "on_step_end"
-    other = fits.at(framework, hook, lambda: [p.detach().add_(1) for p in other.teacher.parameters()])
-    other.teacher = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))  # 4 MiB
-    torch.nn.init.zeros_(other.teacher[0].weight)
-    run = make([other], ours={"budget": size}).fit()
-    assert run.callback.report.peak_bytes <= size
-    assert_close((run.line.weight(), average(run)), plain)
-    assert other.teacher[0].weight.unique().tolist() == [fits.STEPS]
+    teacher = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))  # 4 MiB
+    with pytest.raises(MemoryError, match="stepkit run --budget") as raised:
+        make(ours={"budget": size}).fit()
+    assert "model= a list" not in str(raised.value)
+    del teacher
 
 
 @both

@@ -89,7 +89,8 @@ class PlanCache {
   }
   // Whether some kind of step has had no plan without swapping, in a budget that may not swap.
   bool has_refused() const { return has_refused_; }
-  // Whether a refusal stands. A step that began like one that fits logs its calls only from its third run.
+  // Whether a refusal stands. A kind that begins like one that fits logs its calls only in its third run, so
+  // a plan that lacks them is refused only if the fourth run still has none.
   bool is_final(const CachedPlan& refused) const { return refused.runs >= (lacks_calls(refused) ? 4 : 2); }
   // For tests: takes the place of the measured speeds.
   void assume_link(double gb_per_s) { assumed_gb_per_s_ = gb_per_s; }

@@ -21,8 +21,8 @@ constexpr double kLeastDrag = 0.01;
 // The effort of each part of the search, in calls and ops visited. A trace of up to kTiny calls and ops also
 // gets `polish`, which plans the swaps of the choices that it tries instead of estimating them.
 constexpr int kCutWork = 120'000, kMixWork = 1'500'000, kTiny = 64;
-// A visit takes about 10 ns. So within these limits annealing takes a hundredth of the time of the steps that
-// the plan will serve, which is about what it saves them.
+// A visit takes about 10 ns. So within these limits one annealing takes a hundredth of the time of the steps
+// that the plan will serve, which is about what it saves them.
 constexpr double kAnnealingWorkPerMs = 1000, kLeastAnnealingWork = 1e6, kMostAnnealingWork = 2e7;
 constexpr int kAttemptsPerBuffer = 100, kMostWindows = 24;
 // The least cost of a choice that cannot fit.

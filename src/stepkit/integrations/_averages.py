@@ -57,7 +57,7 @@ def _without_unmasked(state: Mapping[str, Any], model: nn.Module) -> Mapping[str
     """A checkpoint whose pruning was made permanent still has the averages of the weights before masking."""
     saved, named = read_state(NAME, state)[0], weights.named_weights(model)
     pairs = zip(saved.names or (), saved.averages, strict=False)
-    gone = {name + private.unmasked_suffix for name in named}.intersection(saved.names or ())
+    gone = {name + private.unmasked_suffix for name in named}.intersection(saved.names or ()) - named.keys()
     kept = {name: average for name, average in pairs if name not in gone}
     return saved._replace(names=list(kept), averages=list(kept.values())).as_dict() if gone else state
 
@@ -127,15 +127,12 @@ class Averages:
             self.is_due = False
         if self._steps and not self._notes:
             return
-        pairs = self.pairs()
-        # The note of a weight that has been renamed is found by its average.
-        renamed = {note.average: note for name, note in self._notes.items() if name not in pairs}
-        for name, (weight, average) in pairs.items():
-            if self._steps and name not in self._notes and not renamed:
-                continue
+        # Between runs every weight is checked, and one that has been renamed is recognised by its average.
+        by_average = {} if self._steps else {note.average: note for note in self._notes.values()}
+        for name, (weight, average) in self.pairs(self._notes if self._steps else None).items():
             checksum, own = _checksum(average), self._notes.get(name)
             # Any other average is new, or the program's own work, as with `ema.load_state_dict`.
-            if note := own if own and own.average == checksum else renamed.get(checksum):
+            if note := own if own and own.average == checksum else by_average.get(checksum):
                 self._notes[name] = note
                 # After `ema.copy_to()` or inside `ema.applied()`, the noted weight may yet come back.
                 if _checksum(weight) in note.weight or weights.holds(weight, average):

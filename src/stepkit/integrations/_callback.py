@@ -13,7 +13,6 @@ from ..swap._sizes import Size, parse_size
 from ..torch import EMA, LayerProfiler
 from ..torch._budget import memory_budget
 from ..torch._budget.modules import has_wrapper
-from ..torch._compat.members import all_parameters
 from ..torch._gradients.ema import tensors_kept_for
 from ..torch._gradients.ema_state import checked_decay
 from ..torch._gradients.parameters import unwrapped
@@ -28,22 +27,12 @@ class MemoryBudget(memory_budget.MemoryBudget):
     It has its base's name, because errors begin with that.
     """
 
+    _by_callback = True
+
     def _adopt(self) -> None:
         super()._adopt()
         assert self._state
         self._state.adopt(tensors_kept_for(self._parameters()), _core.Kind.OPTIMIZER)
-
-
-def _models_of(owners: list[Any], model: nn.Module) -> list[nn.Module]:
-    """The model, and any other that an owner keeps on its device, such as a teacher or an averaged copy."""
-    models, taken = [model], set(map(id, all_parameters(model)))
-    devices = {p.device for p in all_parameters(model)}
-    for each in (value for owner in owners for value in vars(owner).values() if isinstance(value, nn.Module)):
-        own = list(all_parameters(each))
-        if own and all(p.device in devices and id(p) not in taken for p in own) and not has_wrapper(each):
-            models.append(each)
-            taken.update(map(id, own))
-    return models
 
 
 class CallbackBase:
@@ -91,12 +80,8 @@ class CallbackBase:
             self._report, self._report_is_old = self._memory_budget.report(), False
         return self._report
 
-    def _begin_run(
-        self, model: nn.Module, wrapped: nn.Module, optimizers: list[Any], owners: list[Any]
-    ) -> None:
-        """`wrapped` is what the framework calls, such as DDP or FSDP around the model. `owners` are the
-        trainer and its callbacks.
-        """
+    def _begin_run(self, model: nn.Module, wrapped: nn.Module, optimizers: list[Any]) -> None:
+        """`wrapped` is what the framework calls, such as DDP or FSDP around the model."""
         self._report = None
         if self.ema_decay is not None:
             self._run.enter_context(self._averages.training())
@@ -104,10 +89,7 @@ class CallbackBase:
             self._swaps_weights = not has_wrapper(wrapped)
             with_hooks = [each for each in optimizers if unwrapped(each)]
             self._memory_budget = MemoryBudget(
-                self.budget,
-                _models_of(owners, model) if self._swaps_weights else None,
-                with_hooks,
-                exact=self.exact,
+                self.budget, model if self._swaps_weights else None, with_hooks, exact=self.exact
             )
             self._run.callback(self._close_budget, self._memory_budget)
         if self.profile:

@@ -132,7 +132,7 @@ class StepkitCallback(CallbackBase, Callback):
             self._averages.drop()
         elif self._averages.model is not module:
             self._averages.start(module, self.ema_decay)
-        self._begin_run(module, trainer.model or module, trainer.optimizers, [trainer, *trainer.callbacks])
+        self._begin_run(module, trainer.model or module, trainer.optimizers)
         self._guard_modes(trainer)
         self._updates, self._norm = trainer.global_step, None
         if self.max_norm is not None:

@@ -109,8 +109,7 @@ class StepkitCallback(CallbackBase, TrainerCallback):
         def wrap(owner: Any, name: str, around: Callable[..., Any] = _call, *first: Any) -> None:
             surround(owner, name, self._guarded, trainer, functools.partial(around, *first), undo=self._run)
 
-        owners = [trainer, *trainer.callback_handler.callbacks]
-        self._begin_run(trainer.model, trainer.model_wrapped, [trainer.optimizer], owners)
+        self._begin_run(trainer.model, trainer.model_wrapped, [trainer.optimizer])
         wrap(trainer, "training_step", inside, self._training_step)
         wrap(trainer, "prediction_step", inside, self._validation_step)
         wrap(trainer, "log", self._log)

@@ -12,6 +12,7 @@ from ..._core import size_text
 from ...swap._breakdown import Change
 from .modules import StepParts
 
+RUN_INSTEAD = "use `stepkit run --budget` in place of the callback's budget"
 _MOST_LASTING = 4  # that are listed; more tensors of one type and shape are listed as one collection
 
 
@@ -60,7 +61,9 @@ def pass_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]
     ]
 
 
-def pass_other_state(weights_and_gradients: int, optimizer_state: int) -> list[Change]:
+def pass_other_state(weights_and_gradients: int, optimizer_state: int, by_callback: bool) -> list[Change]:
+    if by_callback:
+        return [Change(weights_and_gradients + optimizer_state, f"To swap every model, {RUN_INSTEAD}")]
     return [
         Change(
             weights_and_gradients, "Pass model= a list of all the models, so that all weights can be swapped"

@@ -75,6 +75,7 @@ class Budget(Swapping):
 
     _counts_cpu_tensors = True
     _finds_all_state = False  # True if it finds every model and optimizer without being given them
+    _by_callback = False  # True if a framework's callback has made it
     _exact: bool | None = True
     _only_measures = False  # nothing is moved or refused
 
@@ -211,7 +212,9 @@ class Budget(Swapping):
         self._step = self._recomputer.step if self._recomputer else make_step(None)
         self._accounting = MemoryAccounting(state, self._step, self._model)
         has_optimizer = self._finds_all_state or bool(self._given_optimizers)
-        given = Given(self._model is not None, has_optimizer, self._exact, self._finds_all_state)
+        given = Given(
+            self._model is not None, has_optimizer, self._exact, self._finds_all_state, self._by_callback
+        )
         optimizers: Any = weakref.WeakMethod(self._optimizers)
         self._weights = None if self._model is None else WeightHooks(state, self._model)
         self._diagnosis = Diagnosis(

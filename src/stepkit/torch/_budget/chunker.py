@@ -41,7 +41,8 @@ class Chunker:
         self._step, self._record, self._obstacles = step, record, obstacles
         self.policy = Policy(self._swapper, buffers.budget, exact if self._memory.usage else True)
         self.device = self._memory.device
-        self.has_deferred = False  # in this step or the last, or into chunks in any step
+        # In this step or the last. Once chunks have been needed it stays true, so no product goes unseen.
+        self.has_deferred = False
         self._serials = itertools.count()
         self._approximations: dict[str, None] = {}  # of this step
         self.is_running_call = False  # while `run` is making a postponed call

@@ -35,6 +35,7 @@ class Given(NamedTuple):
     optimizer: bool
     exact: bool | None
     all_state: bool  # the budget finds every model and optimizer by itself
+    by_callback: bool  # a framework's callback made the budget, so the program cannot pass it more
 
 
 def _label(temporary: Temporary, names: dict[int, str]) -> str:
@@ -189,16 +190,16 @@ class Diagnosis:
             sum(state) + new_state + sum(each.nbytes for each in lasting) + (2 * weight.size if weight else 0)
         )
         earlier = named[_EARLIER] if self._state.memory.usage else 0
-        hint = ""
+        hint, how = "", advice.RUN_INSTEAD if self._given.by_callback else "pass model= a list"
         if not self._given.model:
             hint = "; to swap weights and their state, pass model=" + " and optimizer=" * (
                 not self._given.optimizer
             )
         elif may_list_more:
-            hint = "; to swap another model's weights too, pass model= a list"
+            hint = f"; to swap another model's weights too, {how}"
         changes = [
             *self._changes_to_state(*state),
-            *advice.pass_other_state(other_models, other_optimizers),
+            *advice.pass_other_state(other_models, other_optimizers, self._given.by_callback),
             advice.reuse_state(new_state),
             *self._free(lasting),
             advice.free_unneeded(earlier, hint),

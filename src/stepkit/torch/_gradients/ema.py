@@ -16,7 +16,7 @@ from ..._interrupts import block
 from .._compat import patches, private, sharding
 from .._compat.events import Subscription
 from . import weights
-from .ema_applied import Shown, put_back, replace_views
+from .ema_applied import Shown, put_back, replace_views, watch_pruning
 from .ema_state import EMAState, checked_decay, read_state, require_loadable, require_matching
 from .parameters import WIDER, Parameters, distinct, parameters_of
 
@@ -252,6 +252,7 @@ class EMA:
         weights.copy(caller, backup, parameters)
         shown = list(map(Shown, names, parameters, backup, averages, map(private.version_of, averages)))
         loaded: set[int] = set()
+        mask_again = watch_pruning(self._model)
         self._times_applied += 1
         outer = self._backups
         try:
@@ -265,6 +266,7 @@ class EMA:
             self._backups = outer
             patched.cancel()
             written = put_back(caller, self._model, shown, loaded)
+            mask_again()
         if written and not discard_writes:
             raise RuntimeError(
                 f"{caller}: {written[0]} was written while the model held the averages. The write has been "

@@ -1,6 +1,7 @@
 """Keeps the trained weights safe while a model holds its averages, inside `EMA.applied`."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,20 +45,30 @@ def put_back(caller: str, model: nn.Module | None, shown: list[Shown], loaded: s
                 written.append(name)
     finally:
         weights.write_weights(caller, [w for w, _ in restored.values()], [b for _, b in restored.values()])
-    _mask_again(model)
     return written
 
 
-def _mask_again(model: nn.Module) -> None:
-    """A pruned layer keeps the masked weight of its last call, and its next mask is chosen from that."""
-    for module in all_modules(model):
-        for hook in private.forward_pre_hooks(module).values():
-            if (
-                isinstance(hook, prune.BasePruningMethod)
-                and not private.pruned_by(hook, module).requires_grad
-            ):
-                with torch.no_grad():
+def watch_pruning(model: nn.Module | None) -> Callable[[], None]:
+    """A pruned layer keeps the masked weight of its last call, and its next mask is chosen from that. The
+    result computes that weight again, for each layer that has been called since.
+    """
+    pruned = [
+        (module, hook, weakref.ref(private.pruned_by(hook, module)))
+        for module in (() if model is None else all_modules(model))
+        for hook in private.forward_pre_hooks(module).values()
+        if isinstance(hook, prune.BasePruningMethod)
+    ]
+
+    def mask_again() -> None:
+        for module, hook, before in pruned:
+            is_sharded = any(map(sharding.is_dtensor, all_parameters(module)))  # its mask is not
+            if is_sharded or hook not in private.forward_pre_hooks(module).values():
+                continue
+            if (masked := private.pruned_by(hook, module)) is not before():
+                with torch.set_grad_enabled(masked.requires_grad):
                     hook(module, ())
+
+    return mask_again
 
 
 def replace_views(state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
