@@ -277,6 +277,17 @@ def test_steps_in_chunks_take_turns_with_steps_that_need_none(on, gives_state, e
 
 
 @on_both
+@pytest.mark.filterwarnings("ignore:.*ran in chunks")
+def test_without_swapping_the_weights_leave_less_room_for_whole_logits(on):
+    model = Language().to(on.name)
+    model.unused = nn.Parameter(torch.zeros(LOGITS // 4, device=on.name))
+    size = 2 * LOGITS + 3 * MiB  # above the weights
+    _, peaks, reports = train(on, within(on, size, True, swap=False), (ROWS,) * 5, model=model)
+    assert max(peaks) <= size
+    assert [report.moved_bytes for report in reports[2:]] == [0] * 3
+
+
+@on_both
 def test_evaluation(on):
     model, tokens = Language().to(on.name), torch.arange(ROWS, device=on.name)
     with torch.no_grad():

@@ -208,7 +208,7 @@ class Budget(Swapping):
 
         self._state = state = State(self._open(memory, memory.index, explain), memory, self._budget)
         sees_calls = self._counts_cpu_tensors and not self._only_measures
-        self._recomputer = Recomputer(state, make_step, self._exact) if sees_calls else None
+        self._recomputer = Recomputer(state, make_step, self._exact, self._may_swap) if sees_calls else None
         self._step = self._recomputer.step if self._recomputer else make_step(None)
         self._accounting = MemoryAccounting(state, self._step, self._model)
         has_optimizer = self._finds_all_state or bool(self._given_optimizers)

@@ -33,13 +33,14 @@ class Chunker:
         buffers: State,
         step: _core.Step,
         exact: bool | None,
+        may_swap: bool,
         record: Callable[[Any, Any, Any], Any],
         obstacles: Sequence[Callable[[], object]],
     ) -> None:
         """`record` runs a call through the tape. Nothing is deferred while any obstacle returns true."""
         self._buffers, self._swapper, self._memory = buffers, buffers.swapper, buffers.memory
         self._step, self._record, self._obstacles = step, record, obstacles
-        self.policy = Policy(self._swapper, buffers.budget, exact if self._memory.usage else True)
+        self.policy = Policy(self._swapper, buffers.budget, exact if self._memory.usage else True, may_swap)
         self.device = self._memory.device
         # In this step or the last. Once chunks have been needed it stays true, so no product goes unseen.
         self.has_deferred = False

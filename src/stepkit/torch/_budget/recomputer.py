@@ -49,7 +49,7 @@ class Recomputer:
     new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
-        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None
+        self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None, may_swap: bool
     ) -> None:
         self._swapper, memory = state.swapper, state.memory
         self._replays = ReplayParts(memory.device)
@@ -67,7 +67,7 @@ class Recomputer:
         self.tape = _core.Tape(state, weakref.proxy(self), parts)
         self.step = make_step(self.tape)
         self._mode = CallMode(self.step.noting_results(recorder := self.tape.recorder()))
-        self.chunker = Chunker(state, self.step, exact, recorder, obstacles)
+        self.chunker = Chunker(state, self.step, exact, may_swap, recorder, obstacles)
         seeing_products = weakref.WeakMethod(self._seeing_products)
         self.cutter = GraphCutter(state, self.step, exact, lambda: seeing_products()())  # type: ignore[misc]
         self.largest_product = foresight.LargestProduct()

@@ -48,8 +48,8 @@ Layers = dict[Kind, int]  # the number of rows for each kind
 
 
 class Policy:
-    def __init__(self, swapper: _core.Swapper, budget: int, exact: bool | None) -> None:
-        self._swapper, self.budget, self.exact = swapper, budget, exact
+    def __init__(self, swapper: _core.Swapper, budget: int, exact: bool | None, may_swap: bool) -> None:
+        self._swapper, self.budget, self.exact, self._may_swap = swapper, budget, exact, may_swap
         # Cached decisions, so that each is the same throughout a step, and in a checkpoint's second run.
         self.answers: dict[object, bool] = {}
         self.is_repeating = False
@@ -104,7 +104,8 @@ class Policy:
     def has_room(self, need: Need) -> bool:
         """Whether the need fits. Only memory sure to stay counts, so a step that may fit is unchanged."""
         lasting = sum(map(self._swapper.unmanaged.total, (_core.Kind.WEIGHTS, _core.Kind.OPTIMIZER)))
-        return max(self._swapper.unmovable_bytes() + need.forward, lasting + need.backward) <= self.budget
+        lasting += 0 if self._may_swap else self._swapper.state_bytes()
+        return max(self._swapper.unmovable_bytes() + need.forward, lasting + max(need)) <= self.budget
 
     def _has_too_many_rows(self, layers: Layers) -> bool:
         return any(rows >= self._too_many_rows.get(kind, sys.maxsize) for kind, rows in layers.items())
