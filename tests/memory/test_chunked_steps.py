@@ -478,3 +478,21 @@ def test_a_layer_that_is_no_longer_deferred_gets_room_under_an_earlier_step_s_pl
             optimizer.step()
             del x, scores, codes
         assert peak() <= size
+
+
+@on_cpu
+def test_a_length_that_was_deferred_long_ago_gets_room(on):
+    """Its plan is from the first step, which made the logits later, and the rest is too large to stay."""
+
+    class Deep(Language):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(*(nn.Tanh() for _ in range(320)))
+
+        def forward(self, tokens):
+            return (F.cross_entropy(self.head(self.body(self.table(tokens))), tokens),)
+
+    lengths, size = (ROWS, 16, 16, 16, ROWS), 3 * LOGITS + 3 * MiB
+    _, peaks, reports = train(on, within(on, size), lengths, model=Deep())
+    assert max(peaks) <= size
+    assert not any(report.approximations for report in reports)

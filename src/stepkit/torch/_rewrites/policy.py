@@ -18,6 +18,7 @@ _SMALLEST_RESULT = 1 << 20
 _MOST_COPIES = 6
 _COPIES_OF_LOSS = 3  # what a usual loss needs
 _CHUNKS_IN_BUDGET, _FEWEST_CHUNKS = 4, 8
+_MOST_REMEMBERED = 4096
 _FEWEST_ROWS, _ROWS_FOR_FULL_SPEED = 8, 512
 
 
@@ -57,13 +58,15 @@ class Policy:
         self._too_many_rows: Layers = {}  # row counts that are expected to exceed the budget
         self._largest_whole: tuple[float, Layers] = 0, {}  # the greatest need run whole this step
         self._two_largest: list[int] = []  # of this step's results that could be deferred, as float32 bytes
-        self._known_kinds = 0  # how many kinds `_needs` had at this step's start
-        self._has_new_needs = False  # whether the last step added a kind to `_needs`
+        # By kind and rows: whether the layer was deferred in the latest earlier step that had it.
+        self._was_deferred: dict[object, bool] = {}
         self._has_needed_chunks = False  # in any step
 
     def begin_step(self) -> None:
+        if len(self._was_deferred) > _MOST_REMEMBERED:
+            self._was_deferred.clear()
+        self._was_deferred |= self.answers
         self.answers, self._largest_whole, self._two_largest = {}, (0, {}), []
-        self._has_new_needs, self._known_kinds = len(self._needs) > self._known_kinds, len(self._needs)
 
     def end_step(self) -> bool:
         """Returns whether the next step may have to defer a layer. Any earlier kind of step may come again.
@@ -154,7 +157,7 @@ class Policy:
 
         if self._answer((kind, rows), may_be_too_large):
             return {kind: rows}
-        if self._has_new_needs and kind in self._needs:
+        if kind in self._needs and self._was_deferred.get((kind, rows), True):
             # The plan may come from a step that deferred this layer, and so reserved no room for it.
             self._swapper.expect_growth(int(self._needs[kind].forward * rows), despite_plan=True)
         return None
