@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._interrupts import uninterrupted
 from ..torch import EMA
-from ..torch._compat import patches, private, sharding
+from ..torch._compat import patches, pruning, sharding
 from ..torch._compat.events import Subscription
 from ..torch._compat.members import all_modules
 from ..torch._gradients import weights
@@ -57,7 +57,7 @@ def _without_unmasked(state: Mapping[str, Any], model: nn.Module) -> Mapping[str
     """A checkpoint whose pruning was made permanent still has the averages of the weights before masking."""
     saved, named = read_state(NAME, state)[0], weights.named_weights(model)
     pairs = zip(saved.names or (), saved.averages, strict=False)
-    gone = {name + private.unmasked_suffix for name in named}.intersection(saved.names or ()) - named.keys()
+    gone = {name + pruning.UNMASKED_SUFFIX for name in named}.intersection(saved.names or ()) - named.keys()
     kept = {name: average for name, average in pairs if name not in gone}
     return saved._replace(names=list(kept), averages=list(kept.values())).as_dict() if gone else state
 

@@ -70,7 +70,6 @@ _NAMES = {
 }
 tensor_type, parameter_type, module_type = torch.Tensor, torch.nn.Parameter, torch.nn.Module
 parameters_name, children_name = "_parameters", "_modules"  # of a module's own dicts
-unmasked_suffix = "_orig"  # of the parameter behind a pruned weight
 revive = getattr(torch.Tensor, "_fix_weakref", None)  # not needed after PyTorch 2.9
 top_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from PyTorch 2.8
 shows_saved_tensors = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")  # also from PyTorch 2.8
@@ -122,14 +121,6 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return _member(module, "_buffers", "nn.Module.")  # type: ignore[no-any-return]
-
-
-def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    return _member(module, "_forward_pre_hooks", "nn.Module.")  # type: ignore[no-any-return]
-
-
-def pruned_by(hook: Any, module: torch.nn.Module) -> torch.Tensor:
-    return getattr(module, _member(hook, "_tensor_name", "nn.utils.prune.BasePruningMethod."))  # type: ignore[no-any-return]
 
 
 def convert_own_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -15,8 +15,9 @@ from ..._frameworks.torch import inference_mode
 from ..._interrupts import block
 from .._compat import patches, private, sharding
 from .._compat.events import Subscription
+from .._compat.pruning import watch_pruning
 from . import weights
-from .ema_applied import Shown, put_back, replace_views, watch_pruning
+from .ema_applied import Shown, put_back, replace_views
 from .ema_state import EMAState, checked_decay, read_state, require_loadable, require_matching
 from .parameters import WIDER, Parameters, distinct, parameters_of
 
@@ -280,23 +281,18 @@ class EMA:
         if self._model is None:
             raise TypeError("EMA.model_state_dict: this EMA was given tensors; expected one given a module")
         self._follow()
-        try:
+        state = None
+        with contextlib.suppress(TypeError):  # an override may take no arguments
             state = self._model.state_dict(keep_vars=True)
-        except TypeError:  # an override may take no arguments
-            return self._state_dict_while_applied()
-        if not set(map(id, state.values())).issuperset(map(id, self._parameters)):
-            return self._state_dict_while_applied()  # a hook has changed the weights on their way
+        if state is None or not set(map(id, state.values())).issuperset(map(id, self._parameters)):
+            with self.applied(discard_writes=True):  # the state does not show which values are the weights
+                return self._model.state_dict()
         pairs = zip(self._parameters, self._averages, strict=True)
         copies = {id(p): average.to(p.dtype, copy=True) for p, average in pairs}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = copies.get(id(value), value.detach())
         return state
-
-    def _state_dict_while_applied(self) -> dict[str, Any]:
-        assert self._model is not None
-        with self.applied(discard_writes=True):
-            return self._model.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the averages. As in PyTorch, the tensors are the live ones, not copies."""

@@ -1,12 +1,9 @@
 """Keeps the trained weights safe while a model holds its averages, inside `EMA.applied`."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn.utils import prune
 
 from .._compat import private, sharding
 from .._compat.members import all_modules, all_parameters
@@ -46,29 +43,6 @@ def put_back(caller: str, model: nn.Module | None, shown: list[Shown], loaded: s
     finally:
         weights.write_weights(caller, [w for w, _ in restored.values()], [b for _, b in restored.values()])
     return written
-
-
-def watch_pruning(model: nn.Module | None) -> Callable[[], None]:
-    """A pruned layer keeps the masked weight of its last call, and its next mask is chosen from that. The
-    result computes that weight again, for each layer that has been called since.
-    """
-    pruned = [
-        (module, hook, weakref.ref(private.pruned_by(hook, module)))
-        for module in (() if model is None else all_modules(model))
-        for hook in private.forward_pre_hooks(module).values()
-        if isinstance(hook, prune.BasePruningMethod)
-    ]
-
-    def mask_again() -> None:
-        for module, hook, before in pruned:
-            is_sharded = any(map(sharding.is_dtensor, all_parameters(module)))  # its mask is not
-            if is_sharded or hook not in private.forward_pre_hooks(module).values():
-                continue
-            if (masked := private.pruned_by(hook, module)) is not before():
-                with torch.set_grad_enabled(masked.requires_grad):
-                    hook(module, ())
-
-    return mask_again
 
 
 def replace_views(state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
