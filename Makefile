@@ -6,7 +6,7 @@ PIP_BUILD := PATH="$(BIN):$$PATH" "$(BIN)/pip" install --quiet --no-build-isolat
 PYTEST := OMP_WAIT_POLICY=passive "$(BIN)/pytest" -q -n 2 --dist worksteal
 RELEASE_ARCHITECTURES := 75-real;80-real;90-real;100-real;120
 NUMPY_ONLY_TESTS := cli devices mpi numpy numpy_allocator overlap process profiler recompute_planner timing swap_planner swap_pool swap_report swap_trace
-WHOLE_MODELS := test_swap_models or test_swap_training or test_recompute_models or test_recompute_hazards or test_recompute_stacks or test_recompute_last_resorts or test_streamed_weights or test_cut_graphs or test_following or test_passive
+WHOLE_MODELS := test_swap_models or test_swap_training or test_recompute_models or test_recompute_hazards or test_recompute_stacks or test_recompute_last_resorts or test_recompute_lingering or test_streamed_weights or test_cut_graphs or test_following or test_passive
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-all bench simulate lint format stubs wheel test-wheel test-cpu-only test-sanitized test-engine test-machine-code test-planted gpu-check install clean

@@ -47,6 +47,12 @@ struct Call {
   Bytes other_bytes_besides(Bytes kept) const { return std::max<Bytes>(other_bytes - kept, 0); }
 };
 
+// A buffer that the program keeps after its last use, and might use again. It dies in the op `until`, or
+// outlives the step if there is no such op. Up to then it is held, or else what could make it again is.
+struct Lingering {
+  int buffer, until;
+};
+
 // A buffer lives from its first op to its last. A persistent buffer always lives, and the trace repeats.
 // A buffer that only calls use is a *temporary*: it counts in the ops' other_bytes, unless a plan holds it.
 struct Trace {
@@ -55,6 +61,9 @@ struct Trace {
   std::vector<int> persistent;
   std::vector<Call> calls{};
   std::vector<int> overwritten{};  // temporaries that cannot be held
+  // Only the engine sets these two; see engine/lingering.h.
+  std::vector<Lingering> lingering{};
+  int overlap = 0;  // the ops of the next step through which the buffers that outlive this one linger
 };
 
 struct Link {
@@ -88,6 +97,8 @@ struct Action {
 struct Plan {
   std::vector<Action> actions;
   std::vector<int> resident_at_start;
+  // Where buffers linger: all that replays have to be able to make, even if no action says so.
+  std::vector<int> recomputable{};
 };
 
 // What memory is for.

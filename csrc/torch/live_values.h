@@ -17,8 +17,9 @@ struct Sighting {
 
 class LiveValues {
  public:
-  // `settle` recomputes all that is discarded, and then calls `drop_recipes`.
-  LiveValues(Storages& storages, std::function<void()> settle)
+  // `settle` is called with a value that recipes can no longer rely on. It recomputes all that is discarded,
+  // and then calls `drop_recipes`.
+  LiveValues(Storages& storages, std::function<void(const Value&)> settle)
       : storages_(storages), settle_(std::move(settle)) {}
 
   // Nothing for a sparse tensor, an inference tensor and the like.
@@ -123,7 +124,8 @@ class LiveValues {
   // Bars replays from reading or making the value. The log, and so later plans, are affected only if the
   // value's backward pass has not ended.
   void spoil(Value& value) {
-    if (value.recipe || !value.held.expired()) settle_();
+    if (value.recipe || !value.held.expired()) settle_(value);
+    note_change(value);
     value.is_volatile = true;
     if (auto* entry = logged(value); entry && value.round == round)
       entry->can_be_read = entry->can_be_made = false;
@@ -133,7 +135,7 @@ class LiveValues {
   // from `first_call` on may read it: the first backward pass has finished with their outputs before that
   // function runs. A second pass may need them again, so those calls are last resorts.
   void expose(Value& value, int first_call) {
-    if (value.first_reader < first_call) settle_();
+    if (value.first_reader < first_call) settle_(value);
     value.readable_from = first_call;
     if (auto* entry = logged(value)) entry->readable_from = first_call;
   }
@@ -145,8 +147,9 @@ class LiveValues {
     if (value->is_saved) {
       spoil(*value);
     } else if (!value->held.expired()) {
-      settle_();
+      settle_(*value);
     }
+    note_change(*value);
     // A weight that is updated after backward has lasted for as long as any replay wanted it.
     if (auto* entry = logged(*value))
       (value->round == round ? entry->is_overwritten : entry->is_lasting) = true;
@@ -161,7 +164,10 @@ class LiveValues {
   // Values that outlive the step are logged as lasting: the program keeps them anyway.
   void end_step() {
     for (const ValueRef& value : all()) {
-      if (auto* entry = logged(*value)) entry->is_lasting = true;
+      const HandleRef handle = value->handle.lock();
+      const bool is_only_held =
+          handle && Storage::of(handle).is_only_for_replay && !handle->slot.is_held(true);
+      if (auto* entry = logged(*value); entry && !is_only_held) entry->is_lasting = true;
     }
     const auto storages = std::exchange(by_storage_, {});
     aliases_.clear();
@@ -179,6 +185,10 @@ class LiveValues {
     ValueRef value;
   };
 
+  void note_change(const Value& value) {
+    if (logged(value) && value.round != round) Swapper::Exclusive(storages_.swapper)->note_update();
+  }
+
   // Returns a copy, since dropping a recipe can free storages and so change the map.
   std::vector<ValueRef> all() const {
     std::vector<ValueRef> found;
@@ -188,7 +198,7 @@ class LiveValues {
   }
 
   Storages& storages_;
-  const std::function<void()> settle_;
+  const std::function<void(const Value&)> settle_;
   std::unordered_map<PyObject*, Entry> by_storage_;
   std::vector<py::weakref> aliases_;  // of weights, since the last backward pass began
 };

@@ -26,7 +26,9 @@ struct Value {
   bool has_alias = false;      // an alias such as `.data`, which has its own version counter
   int readable_from = -1;      // see LiveValues::expose
   int first_reader = kNoCall;  // the first call in the log whose recipe reads it
-  int last_resort = -1;  // the call that made it, if that is a last resort and no other kind has read it
+  int last_resort = -1;       // the call that made it, if that is a last resort and no other kind has read it
+  int needed_until = -1;      // the op that the last planned replay which reads or makes it serves
+  bool is_abandoned = false;  // see budget/engine/lingering.h
   std::weak_ptr<Handle> handle;
   std::weak_ptr<KeptView> held;  // the view that keeps it for replays, if it is not recomputed
 

@@ -12,6 +12,10 @@ constexpr const char* kOtherBits =
     "count, autocast had cached a weight that has changed since, another thread drew from the same random "
     "generator, or a kernel is not deterministic";
 
+constexpr const char* kAbandoned =
+    "its graph was kept past an update or the end of its step, and the weights or inputs have changed since. "
+    "With swap=False there was no room to keep it whole";
+
 std::string name_of(const Recipe& recipe) {
   return py::str(py::getattr(recipe.function, "__name__", recipe.function));
 }
@@ -85,11 +89,12 @@ class Replayer::Scope {
 
 class Replayer::Burst {
  public:
-  Burst(Replayer& owner, const ValueRef& wanted) : owner_(owner), storages_(*owner.storages_) {
+  Burst(Replayer& owner, const ValueRef& wanted)
+      : owner_(owner), storages_(*owner.storages_), is_abandoned_(wanted->is_abandoned) {
     for (std::vector<ValueRef> absent{wanted}; !absent.empty();) {
       const ValueRef value = std::move(absent.back());
       absent.pop_back();
-      if (!value->recipe) owner.fail("an earlier replay that it depends on has failed");
+      if (!value->recipe) fail_by_change("an earlier replay that it depends on has failed");
       const auto [place, is_new] = replays_.try_emplace(value->recipe->order, Replay{value->recipe});
       Replay& replay = place->second;
       replay.last_output = std::max(replay.last_output, static_cast<size_t>(value->place));
@@ -131,6 +136,8 @@ class Replayer::Burst {
   };
   using Outputs = std::vector<std::pair<ValueRef, py::object>>;
 
+  void fail_by_change(const std::string& cause) const { owner_.fail(is_abandoned_ ? kAbandoned : cause); }
+
   // Whether the call writes in place to a temporary that no later replay reads, and so needs no copy of it.
   bool writes_over_temporary(const Replay& replay) const {
     if (!replay.recipe->is_in_place || replay.sources[0]) return false;
@@ -165,7 +172,7 @@ class Replayer::Burst {
       }
       if (storages_.layout.memory_of(inputs[i]).bytes != input.value->bytes ||
           (input.held && input.held->has_changed()))
-        owner_.fail("an input of " + name_of(recipe) + " was changed where that could not be seen");
+        fail_by_change("an input of " + name_of(recipe) + " was changed where that could not be seen");
     }
     for (const py::object& storage : in_other_streams)
       storages_.memory.attr("keep_for_current_stream")(storage);
@@ -225,7 +232,7 @@ class Replayer::Burst {
     ValueRef spent;  // outlives the engine's lock, since dropping a recipe can remove buffers
     const Swapper::Exclusive engine(storages_.swapper);
     if (!storages_.checks.compare(*record.checksum, storages_.layout.memory_of(storage)))
-      owner_.fail(kOtherBits);
+      fail_by_change(kOtherBits);
     engine->refill(record.id);
     record.receive(storage);
     record.checksum.reset();
@@ -234,6 +241,7 @@ class Replayer::Burst {
 
   Replayer& owner_;
   Storages& storages_;
+  const bool is_abandoned_;
   std::map<int64_t, Replay> replays_;  // in the order of their first runs
   std::unordered_map<const Value*, Temporary> temporaries_;
 };
@@ -348,6 +356,7 @@ void Replayer::recompute(const HandleRef& handle, bool before_op) {
   if (!is_discarded(handle)) return;  // another thread has made it
   std::vector<uint64_t> keys;
   std::exception_ptr failure;
+  has_unchecked_abandoned_ |= swapper.device != kCpu && Storage::of(handle).value->is_abandoned;
   Swapper::Exclusive(*handle->swapper)->pause(before_op);
   try {
     Burst(*this, Storage::of(handle).value).run(keys);
@@ -365,9 +374,10 @@ void Replayer::recompute(const HandleRef& handle, bool before_op) {
 
 void Replayer::finish_checks() {
   const std::vector<uint64_t> keys = std::exchange(unchecked_, {});
+  const bool was_abandoned = std::exchange(has_unchecked_abandoned_, false);
   if (storages_->checks.finish()) return;
   suspects.insert(suspects.end(), keys.begin(), keys.end());
-  fail(kOtherBits);
+  fail(was_abandoned ? kAbandoned : kOtherBits);
 }
 
 }  // namespace stepkit::torch

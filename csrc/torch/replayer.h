@@ -48,6 +48,7 @@ class Replayer {
   py::object settings_;
   std::recursive_mutex mutex_;
   std::vector<uint64_t> unchecked_;  // the keys of the replays that await `finish_checks`
+  bool has_unchecked_abandoned_ = false;
 };
 
 }  // namespace stepkit::torch

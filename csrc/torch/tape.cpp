@@ -40,7 +40,8 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       is_in_function_(parts.attr("is_in_function")),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
-      values_(*storages_, [this] { settle(); }) {
+      values_(*storages_,
+              [this](const Value& value) { abandon_if_past(value.needed_until) ? void() : settle(); }) {
   // Once a storage is discarded, only its record and the recipes that read it may keep its value alive.
   storages_->on_discard = [this](py::handle storage) { values_.forget(storage); };
 }
@@ -58,7 +59,8 @@ void Tape::settle() {
   const DeferredSignals deferred;
   for (const HandleRef& handle : swapper->handles()) {
     try {
-      if (Storage::of(handle).checksum) replayer.recompute(handle, false);
+      const Storage& record = Storage::of(handle);
+      if (record.checksum && !record.value->is_abandoned) replayer.recompute(handle, false);
     } catch (const py::error_already_set& error) {
       if (!error.matches(error_type_)) throw;
     }
@@ -68,6 +70,24 @@ void Tape::settle() {
   for (const HandleRef& handle : swapper->handles()) {
     if (!Storage::of(handle).checksum) const ValueRef last = std::move(Storage::of(handle).value);
   }
+}
+
+void Tape::settle_at_end() {
+  const budget::CallPlan* const plan = swapper->engine().call_plan();
+  if (!plan || !abandon_if_past(*std::max_element(plan->last_replay.begin(), plan->last_replay.end())))
+    settle();
+}
+
+// If the plan may abandon values and `op` has begun, abandons all that no planned replay needs any more.
+bool Tape::abandon_if_past(int op) {
+  const budget::CallPlan* const plan = swapper->engine().call_plan();
+  const int now = swapper->engine().op();
+  if (!plan || !plan->abandons || now < op) return false;
+  if (std::exchange(abandoned_in_op_, now) == now) return true;
+  for (const HandleRef& handle : swapper->handles()) {
+    if (const ValueRef& value = Storage::of(handle).value) value->is_abandoned |= value->needed_until <= now;
+  }
+  return true;
 }
 
 bool Tape::begin() {
@@ -84,7 +104,7 @@ bool Tape::begin() {
 void Tape::end() {
   early_recipe_.reset();
   values_.end_step();
-  node_after_function_ = -1;
+  node_after_function_ = abandoned_in_op_ = -1;
   is_logging = is_trying = is_early_ = logs_last_resorts_ = replayer.is_in_backward = false;
 }
 
@@ -140,10 +160,12 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_) ||
                        (role.is_in_place && PyTuple_GET_SIZE(args) == 0);
   RunningCall call;
-  const bool is_logged = is_logging && !escapes && !arguments.tensors.empty() &&
+  const bool is_logged = is_logging && !escapes &&
+                         (!arguments.tensors.empty() || (role.is_factory && logs_last_resorts_)) &&
                          values_.log->calls.size() < kMostCalls &&
                          ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function(role));
-  call.entry.is_last_resort = role.is_last_resort || !(call.has_gradients || role.is_library_layer);
+  call.entry.is_last_resort =
+      role.is_last_resort || arguments.tensors.empty() || !(call.has_gradients || role.is_library_layer);
   call.is_in_place = role.is_in_place || arguments.has(inplace_name_);
   call.is_attention = role.is_attention;
   call.entry.can_replay =
@@ -153,7 +175,10 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
     if (!is_logged && !escapes && !is_target && !role.has_statistics) break;
     std::optional<Sighting> seen = values_.sight(tensor);
     if (!seen) {
-      call.entry.can_replay = false;
+      // A recipe takes a sparse matrix as a constant, and does not see it change.
+      call.entry.can_replay &=
+          logs_last_resorts_ && !is_target && ask("is_sparse_constant", py::handle(tensor)).cast<bool>();
+      call.entry.is_last_resort = true;
       call.is_in_place &= !is_target;
     } else if (escapes || (role.has_statistics && is_statistic(tensor))) {
       values_.spoil(*values_.of(*seen));
@@ -237,7 +262,7 @@ size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {
   if (PyObject* const known = PyDict_GetItem(serials_.ptr(), function)) return PyLong_AsSize_t(known);
   const py::object found = ask("role_of", py::handle(function), py::handle(args), or_none(kwargs));
   if (found.is_none()) return 0;  // another library's function: caching would keep it alive
-  const auto flags = found.cast<std::array<bool, 16>>();
+  const auto flags = found.cast<std::array<bool, 17>>();
   roles_.push_back(std::apply([](auto... each) { return Role{each...}; }, flags));
   serials_[function] = roles_.size() - 1;
   return roles_.size() - 1;

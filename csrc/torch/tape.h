@@ -47,6 +47,8 @@ class Tape {
   bool has_recipes() const { return !any_recipe_.expired(); }
   // Recomputes all that is discarded, and forgets every recipe. A failure raises at its tensor's use.
   void settle();
+  // Settles before the step ends, unless the plan abandons what is left.
+  void settle_at_end();
 
   const std::shared_ptr<Swapper> swapper;
   Replayer replayer;
@@ -60,7 +62,8 @@ class Tape {
   struct Role {
     bool is_ignored{}, escapes{}, is_in_place{}, is_random{}, has_statistics{}, can_replay{},
         drops_arguments{}, is_convolution{}, is_product{}, is_attention{}, leaves_unwritten{},
-        is_last_resort{}, is_library_layer{}, makes_alias{}, is_indexed_write{}, replaces_data{};
+        is_last_resort{}, is_library_layer{}, makes_alias{}, is_indexed_write{}, replaces_data{},
+        is_factory{};
   };
   struct Operand {
     Sighting seen;
@@ -99,6 +102,7 @@ class Tape {
     const OutsideCompiler untraced;
     return owner_.attr(method)(details...);
   }
+  bool abandon_if_past(int op);
   void announce_writes(const Role& role, PyObject* args, PyObject* kwargs);
   void log_early(const CallArguments& arguments);
   void keep_early_recipe(RunningCall& call);
@@ -119,8 +123,8 @@ class Tape {
   std::shared_ptr<Recipe> write_recipe(const RunningCall& call, const Role& role, py::handle function,
                                        const CallArguments& arguments);
   std::shared_ptr<KeptView> hold(const Operand& input, bool stay);
-  void give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& recipe,
-                   const budget::CallPlan& plan);
+  void give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& recipe, const budget::CallPlan& plan,
+                   size_t call);
   void keep_recipe(RunningCall& call);
   void enter_mask(RunningCall& call);
   void keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& packed);
@@ -137,6 +141,7 @@ class Tape {
   std::vector<py::object> input_stand_ins_;
   std::weak_ptr<char> any_recipe_;
   int64_t recipes_ = 0;
+  int abandoned_in_op_ = -1;
   bool is_early_ = false;
   // Set only once a plan has been refused, because calls that vary inside a Function make each step a new
   // kind.

@@ -67,6 +67,7 @@ void bind_tape(py::module_& module) {
       .def("before_write", &Tape::before_write, "tensors"_a)
       .def("taint", &Tape::taint, "value"_a)
       .def("distrust_suspects", &Tape::distrust_suspects)
+      .def("settle_at_end", &Tape::settle_at_end)
       .def("settle", &Tape::settle);
 }
 

@@ -36,8 +36,10 @@ std::shared_ptr<Recipe> Tape::write_recipe(const RunningCall& call, const Role& 
       while (input_stand_ins_.size() <= i) input_stand_ins_.push_back(make_input_(input_stand_ins_.size()));
       return input_stand_ins_[i];
     }
-    return ask("copy_statistic", py::handle(tensor));
+    return storage_of(tensor) ? ask("copy_statistic", py::handle(tensor))
+                              : py::reinterpret_borrow<py::object>(tensor);
   });
+  if (arguments.tensors.empty()) recipe->kwargs = ask("with_device", recipe->kwargs);
   recipe->settings = replayer.read_settings();
   recipe->function = role.leaves_unwritten ? ask("zeroing_unwritten", function)
                                            : py::reinterpret_borrow<py::object>(function);
@@ -68,11 +70,12 @@ std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
 
 // Does nothing unless the plan recomputes the value.
 void Tape::give_recipe(const ValueRef& value, const std::shared_ptr<Recipe>& recipe,
-                       const budget::CallPlan& plan) {
+                       const budget::CallPlan& plan, size_t call) {
   if (!is_flagged(plan.is_recomputed, *value) || !values_.logged(*value)->can_be_made) return;
   if (!recipe->alive) recipe->alive = any_recipe_.lock();
   if (!recipe->alive) any_recipe_ = recipe->alive = std::make_shared<char>();
   value->recipe = recipe;
+  value->needed_until = plan.last_replay[call];
   value->discards_left = plan.discards[static_cast<size_t>(value->number)];
   offer_for_discard(value);
 }
@@ -85,6 +88,7 @@ void Tape::keep_recipe(RunningCall& call) {
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     Value& value = *call.inputs[i].value;
     value.first_reader = std::min(value.first_reader, static_cast<int>(number));
+    value.needed_until = std::max(value.needed_until, plan->last_replay[number]);
     if (value.recipe) continue;
     call.recipe->inputs[i].held = hold(call.inputs[i], is_flagged(plan->index->is_lasting, value));
     if (!(plan = plan_for(number, call.entry.key))) return;  // another thread may have replaced the plan
@@ -92,7 +96,7 @@ void Tape::keep_recipe(RunningCall& call) {
   call.recipe->growth = call.entry.growth;
   for (const Made& made : call.made) {
     if (made.value->number != call.entry.mask || !plan->packs_masks)
-      give_recipe(made.value, call.recipe, *plan);
+      give_recipe(made.value, call.recipe, *plan, number);
   }
 }
 
@@ -111,9 +115,10 @@ void Tape::give_early_recipe() {
     return values_.logged(*input.value)->can_be_read && input.value->readable_from <= 0;
   };
   if (!std::all_of(recipe->inputs.begin(), recipe->inputs.end(), can_be_read)) return;
-  for (const Recipe::Input& input : recipe->inputs) input.value->first_reader = 0;
+  for (const Recipe::Input& input : recipe->inputs)
+    input.value->first_reader = 0, input.value->needed_until = plan->last_replay[0];
   for (const Recipe::Output& output : recipe->outputs) {
-    if (const ValueRef value = output.value.lock()) give_recipe(value, recipe, *plan);
+    if (const ValueRef value = output.value.lock()) give_recipe(value, recipe, *plan, 0);
   }
 }
 
@@ -155,7 +160,7 @@ void Tape::keep_mask(RunningCall& call, const ValueRef& mask, const ValueRef& pa
   recipe->key = call.entry.key;
   recipe->order = ++recipes_;
   mask->place = 0;
-  if ((plan = plan_for(number, call.entry.key))) give_recipe(mask, recipe, *plan);
+  if ((plan = plan_for(number, call.entry.key))) give_recipe(mask, recipe, *plan, number);
 }
 
 }  // namespace stepkit::torch

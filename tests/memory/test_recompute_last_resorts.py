@@ -112,6 +112,20 @@ def assigned_rows(x, rows):
     return result
 
 
+def summed_into_zeros(x):
+    return torch.zeros(x.shape, device=x.device).add_(x)
+
+
+def with_a_default_device(x):
+    with torch.device(x.device):
+        return x + torch.rand(x.shape)
+
+
+@functools.cache
+def neighbours(rows, device):
+    return (torch.eye(rows).roll(1, 0) / 2).to_sparse().to(device)
+
+
 MADE_AGAIN = {
     "saves its input": function(swish, swish_gradient),
     "saves its result": function(exp, lambda ctx, gradient: gradient * ctx.saved_tensors[0]),
@@ -122,6 +136,12 @@ MADE_AGAIN = {
     "an indexed copy": reversed_rows,
     "an indexed assignment": lambda x: assigned_rows(x, torch.arange(len(x), device=x.device).flip(0)),
     "an empty tensor that is half filled": lambda x: x.new_empty(2, *x.shape)[0].copy_(x),
+    "noise from no tensor": lambda x: x * torch.randn(*x.shape, device=x.device),
+    "noise on the default device": with_a_default_device,
+    "a reparameterised sample": lambda x: torch.distributions.Normal(x, x.sigmoid()).rsample(),
+    "a sum into zeros": summed_into_zeros,
+    "a sparse product": lambda x: torch.sparse.mm(neighbours(len(x), x.device), x),
+    "a sparse product by its operator": lambda x: neighbours(len(x), x.device) @ x,
 }
 ONLY_READ_AGAIN = {
     "marks its input as dirty": lambda x: function(doubled_in_place)(x * 1),

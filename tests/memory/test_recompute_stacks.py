@@ -240,16 +240,6 @@ def test_a_followed_step_that_only_swaps_runs_without_the_tape_s_mode(on):
     assert set(seen) == {False}
 
 
-def test_a_refusal_names_a_graph_that_is_retained_for_nothing(on):
-    def step(model, batch, block, number):
-        with block:
-            (loss := model(batch)).backward(retain_graph=True)
-        return [loss.detach()]
-
-    with pytest.raises(BudgetError, match=r"outlives its last use.*retain_graph=True"):
-        on.compare(layers(), step, shares=(0.5,), swap=False)
-
-
 def test_a_refusal_names_tensors_that_cannot_be_recomputed(on):
     def exposing(x, layer):
         for tensor in (x, *layer.parameters()):

@@ -33,7 +33,7 @@ class CallWriter {
       const auto found = numbers.find(value(v).buffer);
       if (found != numbers.end() && item(index_.values, item(buffer_of_, v) = found->second) < 0)
         item(index_.values, found->second) = v;
-      index_.is_lasting.push_back(value(v).is_lasting);
+      index_.is_lasting.push_back(value(v).is_lasting && item(buffer_of_, v) < 0);
     }
   }
 
@@ -170,8 +170,10 @@ CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace
     : index(std::move(of_trace)),
       packs_masks(with_packed_masks),
       is_replayed(index->keys.size()),
+      last_replay(index->keys.size(), -1),
       is_recomputed(index->is_lasting.size()),
-      discards(index->is_lasting.size()) {
+      discards(index->is_lasting.size()),
+      is_discarded_after_use(trace.sizes.size()) {
   std::vector<int> maker(trace.sizes.size()), last_op(trace.sizes.size(), -1);
   for (size_t c = 0; c < trace.calls.size(); ++c) {
     for (const int buffer : trace.calls[c].writes) item(maker, buffer) = index->sources[c];
@@ -182,14 +184,22 @@ CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace
   for (const CallIndex::Mask& mask : index->masks) {
     if (mask.buffer >= 0) item(is_unpacked, mask.buffer) = packs_masks;
   }
+  const auto recompute = [&](int buffer) {
+    if (!item(is_unpacked, buffer)) item(is_replayed, item(maker, buffer)) = true;
+    if (const int v = item(index->values, buffer); v >= 0) item(is_recomputed, v) = true;
+  };
   for (const Action& action : plan.actions) {
     const int v = item(index->values, action.buffer);
-    if (action.kind == Action::kRecompute && !item(is_unpacked, action.buffer))
-      item(is_replayed, item(maker, action.buffer)) = true;
-    if (v < 0) continue;
-    if (action.kind == Action::kRecompute) item(is_recomputed, v) = true;
-    if (action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))
+    if (action.kind == Action::kRecompute)
+      recompute(action.buffer), item(last_replay, item(maker, action.buffer)) = action.before_op;
+    if (v >= 0 && action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))
       ++item(discards, v);
+  }
+  std::for_each(plan.recomputable.begin(), plan.recomputable.end(), recompute);
+  for (const auto& [buffer, until] : trace.lingering) {
+    const int v = item(index->values, buffer);
+    if (v >= 0 && item(is_recomputed, v))
+      item(is_discarded_after_use, buffer) = true, item(discards, v) = INT_MAX;
   }
 }
 

@@ -71,9 +71,12 @@ struct CallPlan {
 
   std::shared_ptr<const CallIndex> index;
   bool packs_masks;                 // if not, replays draw them again
-  std::vector<char> is_replayed;    // by call of the log
+  bool abandons = false;            // see lingering.h
+  std::vector<char> is_replayed;    // by call of the log, even if only for a lingering buffer
+  std::vector<int> last_replay;     // by call of the log: the op that its last planned replay serves, or -1
   std::vector<char> is_recomputed;  // by value
   std::vector<int> discards;        // by value: how often it is discarded before its last use
+  std::vector<char> is_discarded_after_use;  // by buffer of the trace
 };
 
 // Adds the calls that can be replayed to a trace of the step's buffers, which are given by number. `work_ms`

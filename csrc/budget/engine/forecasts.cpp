@@ -5,6 +5,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "budget/engine/lingering.h"
 #include "budget/engine/plan_cache.h"
 #include "budget/planner/dataflow.h"
 #include "core/errors.h"
@@ -73,32 +74,42 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
   for (Call& call : trace.calls) call.ms *= factor;
 }
 
+// Plans a trace that may swap. Where much lingers, `other` is planned too, and replaces `trace` if it wins.
+Forecast quicker_with_lingering(Trace& trace, Trace other, const KeptState& state, Limits limits, Link link) {
+  const auto cost = [&](const Forecast& made) {
+    const bool logs = !made.timeline.replays.empty() || !made.plan.recomputable.empty();
+    return made.predicted_ms() + (logs ? limits.logging_ms : 0);
+  };
+  Forecast best = state.plan(trace, limits, link);
+  if (lingering_bytes(other) <= limits.budget / 16) return best;
+  try {
+    if (Forecast made = state.plan(other, limits, link); cost(made) <= cost(best))
+      best = std::move(made), trace = std::move(other);
+  } catch (const BudgetError&) {  // what lingers, and is held, cannot be swapped
+  }
+  return best;
+}
+
 // Names the saved tensors that cannot be recomputed, if they are much of the reason for a refusal.
 BudgetError with_cause(const BudgetError& error, const Trace& trace, const Recording& run) {
   const Dataflow flow(trace, 0);
-  Bytes lingering = 0;
   std::vector<Bytes> change(trace.ops.size() + 1);  // of the unrepeatable bytes that are alive, at each op
   for (int buffer = run.inherited; buffer < static_cast<int>(run.ids.size()); ++buffer) {
     const Dataflow::Node& value = flow.values[buffer];
-    if (run.life_of(buffer).is_state) continue;
-    if (value.persistent) {
-      lingering += value.size;
-    } else if (value.first_op >= 0 && (value.maker < 0 || !flow.can_replay[value.maker])) {
-      change[static_cast<size_t>(value.first_op)] += value.size;
-      change[static_cast<size_t>(value.last_op) + 1] -= value.size;
-    }
+    if (run.life_of(buffer).is_state || value.first_op < 0) continue;
+    if (value.maker >= 0 && flow.can_replay[value.maker]) continue;
+    change[static_cast<size_t>(value.first_op)] += value.size;
+    change[static_cast<size_t>(std::max(value.last_op, value.lingers_until)) + 1] -= value.size;
   }
   std::partial_sum(change.begin(), change.end(), change.begin());
-  const Bytes most = std::max(lingering, *std::max_element(change.begin(), change.end()));
-  if (most <= error.min_budget / (most == lingering ? 2 : 4)) return error;
-  const char* const cause =
-      most == lingering
-          ? " outlives its last use, and is never recomputed: perhaps the last backward pass has "
-            "retain_graph=True, or a forward pass with no backward lacks torch.no_grad()"
-          : " of the saved tensors cannot be recomputed: perhaps they come from a backward pass with "
-            "create_graph=True, a custom op, compiled code, an RNN, vmap or fake quantisation, or from a "
-            "tensor whose address or NumPy view is taken, or that changes before backward";
-  return {concat(error.what(), ". ", size_text(most), cause), error.min_budget};
+  const Bytes most = *std::max_element(change.begin(), change.end());
+  if (most <= error.min_budget / 4) return error;
+  return {
+      concat(error.what(), ". ", size_text(most),
+             " of the saved tensors cannot be recomputed: perhaps they come from a backward pass with "
+             "create_graph=True, a custom op, compiled code, an RNN, vmap or fake quantisation, or from a "
+             "tensor whose address or NumPy view is taken, or that changes before backward"),
+      error.min_budget};
 }
 
 }  // namespace
@@ -208,11 +219,20 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
   if (cached.fits) trace.calls.clear();
   Limits limits{kUnlimited};
   const Trace whole = std::move(trace);
-  const bool has_last_resorts = !whole.calls.empty() && !measured.calls->last_resorts.empty();
+  const auto lingering = [&](Trace given, Linger which) {
+    return with_lingering(std::move(given), *cached.recording, which);
+  };
+  const bool can_abandon = !policy_.may_swap && lingering_bytes(lingering(whole, Linger::kAlways)) >
+                                                    lingering_bytes(lingering(whole, Linger::kUntilUpdate));
+  const bool has_last_resorts =
+      !whole.calls.empty() && (can_abandon || !measured.calls->last_resorts.empty());
   bool packs_masks = true;
   bool& uses_last_resorts = cached.uses_last_resorts = false;
   const auto plan_trace = [&] {
     if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
+    if (limits.may_swap)
+      return quicker_with_lingering(trace, lingering(trace, Linger::kIfMade), state, limits, link);
+    trace = lingering(std::move(trace), uses_last_resorts ? Linger::kAlways : Linger::kUntilUpdate);
     return state.plan(trace, limits, link);
   };
   const auto plan_with = [&](Bytes margin, bool may_swap) {
@@ -224,15 +244,15 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     if (policy_.is_on_cpu && cached.runs >= 2 && !whole.calls.empty())
       limits.logging_ms = measured.calls->logging_ms;
     cached.margin = cached.fits ? 0 : margin;
-    trace = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
-    packs_masks = true;
+    const Trace fitting = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
+    trace = fitting, packs_masks = true;
     try {
       return plan_trace();
     } catch (const BudgetError& with_packed) {
       // In a deep model the packed masks add up, and checkpointing holds none.
       if (may_swap || trace.calls.empty() || measured.calls->masks.empty()) throw;
       packs_masks = false;
-      trace = without_packed_masks(trace, *measured.calls);
+      trace = without_packed_masks(fitting, *measured.calls);
       try {
         return plan_trace();
       } catch (const BudgetError& without) {
@@ -255,15 +275,17 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
         uses_last_resorts = true, kept = margin;
       } else {
-        cached.refusal = with_cause(error, whole, *cached.recording), uses_last_resorts = false;
+        cached.refusal = with_cause(error, trace, *cached.recording), uses_last_resorts = false;
         has_refused_ |= !lacks_calls(cached);
         forecast = plan_with(margin, true);
       }
     }
   }
   cached.calls.reset();
-  if (!forecast->timeline.replays.empty())
-    cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks);
+  if (!forecast->timeline.replays.empty() || !forecast->plan.recomputable.empty())
+    cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks).abandons =
+        uses_last_resorts && can_abandon;
+  cached.needed_calls = cached.calls.has_value();
   cached.replayed_share = cached.calls ? forecast->timeline.recompute_ms / calls_ms_of(whole) : 0;
   if (policy_.is_on_cpu && measured.calls && (cached.calls || cached.runs < 2)) {
     const double most_ms = work_ms_of(whole) * kMostLoggingShare / (1 - kMostLoggingShare);

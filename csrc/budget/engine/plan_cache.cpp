@@ -148,7 +148,7 @@ bool PlanCache::wants_calls(const CachedPlan* current, const Recording& step) co
   if (current->is_scaled())
     return !current->fits || of_same_pattern(op, step.entries[op], step).size() < kEnoughToScaleFrom;
   const auto needs_calls = [&](const std::shared_ptr<CachedPlan>& cached) {
-    const bool replays = cached->calls || (!cached->forecast && cached->replayed_share > 0);
+    const bool replays = cached->calls || (!cached->forecast && cached->needed_calls);
     return !cached->fits && cached->runs >= 2 && begins_with(*cached, op, step.entries[op]) &&
            starts_near(*cached, step.baseline) &&
            (replays || lacks_calls(*cached) || is_power_of_two(cached->runs + 1));
@@ -189,6 +189,7 @@ std::shared_ptr<CachedPlan> PlanCache::insert(const std::shared_ptr<Recording>& 
     plans_.front() = entry_for(recording, limits_.budget);
     plans_.front()->runs = runs, plans_.front()->followed = repeated->followed;
     plans_.front()->replayed_share = repeated->replayed_share;
+    plans_.front()->needed_calls = repeated->needed_calls;
     if (repeated->forecast && repeated->forecast->timeline.recomputed_bytes == recording->recomputed_bytes)
       plans_.front()->recorded_replayed_share = repeated->replayed_share;
     if (runs > 2) plans_.front()->earlier_work_ms = latest_work_ms(*repeated);

@@ -32,6 +32,7 @@ struct CachedPlan {
   std::shared_ptr<Recording> reference{};  // a run that followed this plan, and kept the budget
   FollowedRuns followed{};                 // on a GPU
   bool fits = false, uses_last_resorts = false;
+  bool needed_calls = false;     // the latest forecast for this kind did
   bool forbids_passive = false;  // since a passive run has departed from it
   int64_t runs = 1;
   std::vector<double> earlier_work_ms{};  // the ops' total time in each of the latest few timed runs

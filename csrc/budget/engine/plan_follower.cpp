@@ -50,7 +50,9 @@ void PlanFollower::follow(std::shared_ptr<CachedPlan> cached, int op, const Reco
     if (action.kind == Action::kRecompute) {
       drop(*id);
     } else if (action.kind == Action::kDiscard) {
-      if (!is_past_use) add_pending(action.kind, *id);
+      if (!is_past_use ||
+          (cached->calls && cached->calls->is_discarded_after_use[static_cast<size_t>(action.buffer)]))
+        add_pending(action.kind, *id);
     } else {
       const bool for_next_step = action.kind == Action::kCopyIn && is_past_use && state.count(*id) &&
                                  !(cached->calls && static_cast<size_t>(action.before_op) < cached->ops());

@@ -27,8 +27,7 @@ bool Engine::begin_calls(std::shared_ptr<CallLog> log) {
 
 std::optional<Moment> Engine::now() const {
   if (!recording_ || !recording_->complete || recording_->entries.empty()) return std::nullopt;
-  const std::vector<Recording::Entry>& entries = recording_->entries;
-  Moment moment{{}, static_cast<int>(entries.size()) - 1, static_cast<int>(entries.back().pauses.size())};
+  Moment moment{{}, op(), static_cast<int>(recording_->entries.back().pauses.size())};
   if (!is_following()) moment.mark.set(store_.queue());
   return moment;
 }

@@ -13,8 +13,8 @@ void Engine::begin_step() {
   state_.begin_step();
   recording_ = std::make_shared<Recording>();
   for (const Id id : store_.ids()) {
-    if (!store_.at(id).is_only_for_replay)
-      recording_->add_buffer(id, store_.at(id).bytes, store_.at(id).is_state);
+    if (const Buffer& buffer = store_.at(id); !buffer.is_only_for_replay)
+      recording_->add_buffer(id, buffer.discarded ? 0 : buffer.bytes, buffer.is_state);
   }
   recording_->inherited = static_cast<int>(recording_->ids.size());
   recording_->inherited_bytes = store_.state_bytes();

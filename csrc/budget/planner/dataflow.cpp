@@ -15,6 +15,7 @@ Dataflow::Dataflow(const Trace& whole, Bytes budget) : trace(whole), values(whol
   for (int v = 0; v < values.count(); ++v) values[v].size = trace.sizes[static_cast<size_t>(v)];
   for (const int v : trace.persistent) values[v].persistent = true;
   for (const int v : trace.overwritten) values[v].overwritten = true;
+  for (const auto& [v, until] : trace.lingering) values[v].lingers_until = std::min(until, ops() - 1);
   for (int k = 0; k < ops(); ++k) {
     total_ms += op(k).ms;
     op(k).for_each_buffer([&](int v) {
@@ -41,7 +42,11 @@ Dataflow::Dataflow(const Trace& whole, Bytes budget) : trace(whole), values(whol
   }
   find_levels();
   find_gaps(budget);
-  for (Node& value : values) value.can_recompute &= value.is_temporary() || value.has_gap;
+  for (Node& value : values) {
+    value.has_gap |= value.can_recompute && value.size > 0 && value.lingers_until >= 0;
+    value.can_recompute &= value.is_temporary() || value.has_gap;
+    can_discard |= value.has_gap;
+  }
 }
 
 Recomputed Dataflow::nothing() const {
@@ -73,7 +78,17 @@ void Dataflow::find_levels() {
 // uses an older buffer, which shows that the backward pass has gone on to earlier layers.
 void Dataflow::find_gaps(Bytes budget) {
   Table<int> over_before{0}, oldest(trace.ops.size(), INT_MAX), previous(values.size(), -1);
-  for (const Bytes bytes : level) over_before.push_back(over_before.back() + (bytes > budget));
+  Table<Bytes> changes(trace.ops.size() + 1);
+  for (const auto& [v, until] : trace.lingering) {
+    changes[values[v].last_op + 1] += values[v].size, changes[values[v].lingers_until + 1] -= values[v].size;
+    if (until == ops()) changes[0] += values[v].size, changes[trace.overlap] -= values[v].size;
+  }
+  Bytes lingering = 0;
+  for (int k = 0; k < ops(); ++k) {
+    const Bytes bytes = level[k] + (lingering += changes[k]);
+    peak = std::max(peak, bytes);
+    over_before.push_back(over_before.back() + (bytes > budget));
+  }
   for (int k = 0; k < ops(); ++k) {
     op(k).for_each_buffer([&](int v) {
       Node& value = values[v];

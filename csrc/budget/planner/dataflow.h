@@ -14,6 +14,7 @@ struct Dataflow {
     Bytes size = 0;
     int maker = -1, last_reader = -1;  // calls
     int first_op = -1, last_op = -1;
+    int lingers_until = -1;  // an op
     bool persistent = false, overwritten = false;
     bool has_gap = false;  // idle at some time when discarding it would help
     bool can_recompute = false;
@@ -47,6 +48,8 @@ struct Dataflow {
   // By op, with nothing moved or discarded: the memory in use during the op, and just before the op.
   Table<Bytes> level, level_before;
   Bytes persistent_bytes = 0;
+  Bytes peak = 0;  // the highest level, with the buffers that linger
+  bool can_discard = false;
   double total_ms = 0;
 
  private:

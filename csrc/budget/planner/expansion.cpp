@@ -94,20 +94,33 @@ void Expansion::burst(int buffer, int op) {
 
 void Expansion::hold_inputs() {
   Table<int> until(flow_.values.size(), -1);
+  const auto need = [&](int v, int step) {
+    int& end = (*choice_)[v] ? needed_until_[flow_.values[v].maker] : until[v];
+    end = std::max(end, step);
+  };
+  discards_lingering_ = false;
+  const int next_step = steps_.count();  // stands for any time after the last op
+  for (const auto& [v, op] : flow_.trace.lingering) {
+    need(v, op < flow_.ops() ? step_of_op_[op] : next_step);
+    if (!(*choice_)[v]) continue;
+    const int last = step_of_op_[flow_.values[v].last_op];
+    stays_.push_back({Stay::kHeld, v, last, last, last});  // ends in a discard
+    discards_lingering_ = true;
+  }
   for (int c = flow_.calls() - 1; c >= 0; --c) {
     if (needed_until_[c] < 0) continue;
-    for (const int input : flow_.call(c).reads) {
-      int& end = (*choice_)[input] ? needed_until_[flow_.values[input].maker] : until[input];
-      end = std::max(end, needed_until_[c]);
-    }
+    for (const int input : flow_.call(c).reads) need(input, needed_until_[c]);
   }
   changes_.assign(steps_.size() + 1, 0);
   for (int v = 0; v < until.count(); ++v) {
     const Dataflow::Node& value = flow_.values[v];
     if (until[v] < 0 || value.persistent) continue;
-    const int held_in = !value.is_temporary()
-                            ? value.last_op
-                            : std::min(flow_.call(value.last_reader).op, steps_[first_read_[v]].op - 1);
+    if (until[v] == next_step && flow_.trace.overlap > 0)
+      changes_[0] += value.size, changes_[step_of_op_[flow_.trace.overlap - 1] + 1] -= value.size;
+    until[v] = std::min(until[v], next_step - 1);
+    int held_in = value.is_temporary() ? flow_.call(value.last_reader).op : value.last_op;
+    if (value.is_temporary() && is_read_by_replay(v))
+      held_in = std::min(held_in, steps_[first_read_[v]].op - 1);
     const int from = step_of_op_[held_in];
     if (from >= until[v]) continue;
     stays_.push_back({Stay::kHeld, v, from, until[v], std::max(from, last_read_[v])});
@@ -216,6 +229,15 @@ Plan Expansion::plan(Limits limits, Link link) const {
   std::stable_sort(actions.begin(), actions.end(), [&](auto& a, auto& b) { return order(a) < order(b); });
   for (Action& action : actions)
     action.before_op = action.before_op < steps_.count() ? steps_[action.before_op].op : flow_.ops();
+  if (!discards_lingering_) return plan;
+  Table<char> is_needed(flow_.values.size());
+  for (const Lingering& each : flow_.trace.lingering) is_needed[each.buffer] = true;
+  for (int c = 0; c < flow_.calls(); ++c) {
+    for (const int input : flow_.call(c).reads) is_needed[input] |= needed_until_[c] >= 0;
+  }
+  for (int v = 0; v < is_needed.count(); ++v) {
+    if (is_needed[v] && (*choice_)[v]) plan.recomputable.push_back(v);
+  }
   return plan;
 }
 

@@ -4,6 +4,8 @@
 // all inputs that are absent too, in their original order. Every discarded buffer that they make is kept. A
 // temporary is freed after the burst's last use of it. An input that is not recomputed is held until the last
 // burst that depends on it has ended. csrc/torch/replayer.cpp follows the same rules in a real step.
+//
+// A lingering buffer is treated as the input of a burst that comes when it dies, and that takes nothing.
 #pragma once
 
 #include "budget/planner/dataflow.h"
@@ -30,6 +32,7 @@ class Expansion {
   const Table<Step>& steps() const { return steps_; }
   double replay_ms() const { return replay_ms_; }
   bool is_read_by_replay(int buffer) const { return first_read_[buffer] >= 0; }
+  bool needs_calls() const { return replay_ms_ > 0 || discards_lingering_; }
   // Computes each Step's `idle` and idle_buffer_bytes(), which only a plan that may swap needs.
   void count_idle();
   // The size of the buffer that a typical idle byte is in.
@@ -62,6 +65,7 @@ class Expansion {
   Table<int> step_of_op_;
   Table<char> is_discarded_;
   Bytes discarded_bytes_ = 0;
+  bool discards_lingering_ = false;
   double replay_ms_ = 0, idle_buffer_bytes_ = 0;
   // By call: the end of the last burst that replays it or depends on it, or -1.
   Table<int> needed_until_;

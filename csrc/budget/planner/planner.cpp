@@ -57,13 +57,14 @@ class RecomputeSearch {
 
   Forecast run() {
     estimate(flow_.nothing());
-    if (!flow_.returns.empty()) search();
+    if (flow_.can_discard) search();
     if (is_stuck() && least_peak_ - limits_.budget <= limits_.budget / 16) search_with_equal_times();
     if (limits_.may_swap) {
       plan(flow_.nothing());
       for (const Candidate& candidate : best_) plan(candidate.choice);
+      if (!planned_) throw *refusal_;
       // Stalls suggest that the estimate was wrong, so search again with the other kSlowdowns.
-      while (++goal_ + 1 < kEstimates && stalls_much() && !flow_.returns.empty() && limits_.effort >= 1) {
+      while (++goal_ + 1 < kEstimates && stalls_much() && flow_.can_discard && limits_.effort >= 1) {
         search();
         for (const Candidate& candidate : best_) plan(candidate.choice);
       }
@@ -83,7 +84,7 @@ class RecomputeSearch {
   int attempts_for(double work) const { return static_cast<int>(limits_.effort * work / size_); }
   const Candidate& goal() const { return best_[goal_]; }
   bool is_stuck() const {
-    return !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1 && !flow_.returns.empty();
+    return !limits_.may_swap && least_peak_ > limits_.budget && limits_.effort >= 1 && flow_.can_discard;
   }
   bool stalls_much() const {
     const Timeline& timeline = planned_->timeline;
@@ -246,7 +247,7 @@ class RecomputeSearch {
     Neighbours neighbours(flow_);
     Estimate current = estimate(goal().choice);
     neighbours.move_to(goal().choice, expansion_);
-    const Bytes to_free = *std::max_element(flow_.level.begin(), flow_.level.end()) - limits_.budget;
+    const Bytes to_free = flow_.peak - limits_.budget;
     const double start_ms = current.ms,
                  mean_price = start_ms / static_cast<double>(std::max<Bytes>(to_free, 1));
     const double work = std::clamp(kAnnealingWorkPerMs * flow_.total_ms * limits_.runs, kLeastAnnealingWork,
@@ -280,7 +281,7 @@ class RecomputeSearch {
 
   void plan(const Recomputed& choice) {
     if (!planned_choices_.insert(choice).second || !expansion_.expand(choice)) return;
-    const double logging_ms = expansion_.replay_ms() > 0 ? limits_.logging_ms : 0;
+    const double logging_ms = expansion_.needs_calls() ? limits_.logging_ms : 0;
     if (planned_ && flow_.total_ms + expansion_.replay_ms() + logging_ms >= planned_cost_) return;
     try {
       Forecast made{expansion_.plan(limits_, link_), {}, flow_.total_ms};
@@ -290,8 +291,10 @@ class RecomputeSearch {
       const double cost = made.predicted_ms() + logging_ms + kLeastDrag * made.timeline.copying_ms();
       if (planned_ && cost >= planned_cost_) return;
       planned_ = std::move(made), planned_cost_ = cost, planned_choice_ = choice;
-    } catch (const BudgetError&) {
-      if (!planned_) throw;  // with a plan in hand, the error only means that a replay does not fit
+    } catch (const BudgetError& error) {
+      // Another choice may fit if this one fails only by its replays, or by holding what lingers.
+      if (!planned_ && (!limits_.may_swap || flow_.trace.lingering.empty())) throw;
+      refusal_ = error;
     }
   }
 
@@ -306,6 +309,7 @@ class RecomputeSearch {
   Bytes least_peak_ = kUnlimited;
   std::set<Recomputed> planned_choices_;
   std::optional<Forecast> planned_;
+  std::optional<BudgetError> refusal_;
   Recomputed planned_choice_;
   double planned_cost_ = kNever;
 };

@@ -19,6 +19,7 @@ from .._compat.modes import CallMode
 from .._search import kind_of, model_names
 from .largest import LargestTensors
 from .memory import State, is_plain
+from .optimizer_state import state_tensors
 from .stored import extras_of, is_wrapper
 
 _Kind = _core.Kind
@@ -52,10 +53,6 @@ def tensors_in(value: object) -> Iterable[object]:
     if isinstance(value, dict):
         return dict.values(value)
     return value if isinstance(value, (tuple, list)) else [value]
-
-
-def _state_of(optimizer: Any) -> Iterable[Any]:
-    return (value for own in optimizer.state.values() if isinstance(own, dict) for value in own.values())
 
 
 class MemoryAccounting:
@@ -178,11 +175,12 @@ class MemoryAccounting:
 
     def _see_optimizer(self, optimizer: Any) -> None:
         self._see_parameters(p for group in optimizer.param_groups for p in group["params"])
-        self._see(_state_of(optimizer), _Kind.OPTIMIZER)
+        self._see(state_tensors(optimizer.state.values()), _Kind.OPTIMIZER)
 
     def unseen_state_bytes(self, optimizers: Iterable[Any]) -> int:
         """The bytes of optimizer state made since the last update, such as SAM's copies of the weights."""
-        values = (value for each in optimizers for value in _state_of(each) if type(value) is Tensor)
+        entries = (own for each in optimizers for own in each.state.values())
+        values = (value for value in state_tensors(entries) if type(value) is Tensor)
         distinct = {id(each.untyped_storage()): size for each in values if (size := self.lasting_bytes(each))}
         return sum(distinct.values())
 
@@ -217,7 +215,10 @@ class MemoryAccounting:
 
     def after_update(self, optimizer: Any) -> None:
         if not self.state.swapper.is_following and self.step.is_here():
-            self._see_optimizer(optimizer)
+            with (
+                private.without_modes()
+            ):  # to the tape, a weight whose storage is taken is unsafe to replay from
+                self._see_optimizer(optimizer)
 
     def note_input(self, tensor: Tensor) -> None:
         self.batch = len(tensor) if tensor.ndim and not tensor.is_nested else None

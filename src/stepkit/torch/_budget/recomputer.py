@@ -45,14 +45,14 @@ class Recomputer:
     """
 
     complete, may_write_twice = staticmethod(roles.complete), staticmethod(roles.may_write_twice)
-    copy_statistic = Statistic
+    copy_statistic, is_sparse_constant = Statistic, staticmethod(roles.is_sparse_constant)
     new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
         self, state: State, make_step: Callable[[_core.Tape], _core.Step], exact: bool | None, may_swap: bool
     ) -> None:
         self._swapper, memory = state.swapper, state.memory
-        self._replays = ReplayParts(memory.device)
+        self._device, self._replays = memory.device, ReplayParts(memory.device)
         obstacles = (
             private.count_dispatch_modes,
             private.tracing_state,
@@ -71,7 +71,7 @@ class Recomputer:
         seeing_products = weakref.WeakMethod(self._seeing_products)
         self.cutter = GraphCutter(state, self.step, exact, lambda: seeing_products()())  # type: ignore[misc]
         self.largest_product = foresight.LargestProduct()
-        self._is_in_step = self._is_updating = False
+        self._is_in_step = self.is_updating = False
         self._verifier = verifier = ReplayVerifier(state, self.step, self.tape, self._replays.generator)
         self.watch, self.watch_afresh = verifier.watch, verifier.watch_afresh
         self.note_buffer, self.note_hidden = verifier.note_buffer, verifier.note_hidden
@@ -105,7 +105,7 @@ class Recomputer:
             self._mode.is_on = self._is_in_step = False
             if succeeded and self.tape.is_on:
                 self._verifier.check_all()
-                self.tape.settle()
+                self.tape.settle_at_end()
         finally:
             self._patches.cancel()
             self.tape.may_log_early = False
@@ -124,13 +124,11 @@ class Recomputer:
         self.enter_model()
 
     def enter_model(self) -> None:
-        self._is_updating = False
+        self.is_updating = False
         self.update_mode()
 
     def update_mode(self) -> None:
-        sees_products = not self._is_updating and (
-            self.chunker.has_deferred or not self._swapper.is_following
-        )
+        sees_products = not self.is_updating and (self.chunker.has_deferred or not self._swapper.is_following)
         awaits_first_layer = self.tape.may_log_early and self._swapper.has_tight_step()
         wanted = self.tape.is_logging or self.tape.has_recipes() or sees_products or awaits_first_layer
         wanted = wanted and self._is_in_step and not self.step.hides_calls()
@@ -199,8 +197,12 @@ class Recomputer:
             groups = update.optimizer.param_groups if is_in_forward and self.tape.is_on else ()
             self.tape.before_write(p for group in groups for p in group["params"] if p.grad is not None)
         if is_in_forward:
-            self.tape.is_logging, self._is_updating = False, True
+            self.tape.is_logging, self.is_updating = False, True
             self.update_mode()
+
+    def with_device(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """For the recipe of a call that takes no tensor. Replays run outside the mode of a default device."""
+        return kwargs | {"device": self._device}
 
     def generator_state(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The generator's state for a random call's recipe; None if the call draws nothing. The copy is in

@@ -118,5 +118,6 @@ def is_pytorchs_own(function: Any) -> bool:
         "._C._linalg",
         "._C._special",
         "._C._fft",
+        "._C._sparse",
     )
     return getattr(function, "__module__", None) in [f"torch{home}" for home in homes]

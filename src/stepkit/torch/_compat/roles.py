@@ -43,6 +43,8 @@ class Role(NamedTuple):
     """The call is `x[index] = value`, which is a last resort if `may_write_twice`."""
     replaces_data: bool = False
     """The call escapes, and gives new values to its first argument, which may be a list of tensors."""
+    is_factory: bool = False
+    """The call can make a tensor from none. That is a last resort, since native kernels often fill it."""
 
 
 _IGNORED = re.compile(
@@ -53,7 +55,7 @@ _IGNORED = re.compile(
 )
 _ESCAPES = re.compile(
     r"data_ptr|const_data_ptr|numpy|\w*storage|as_subclass|set_|resize\w*|share_memory_|apply_|map2?_|from_\w+|as_?(tensor|array)"
-    r"|\w*fake_quant\w*|_(?!grouped_mm)[a-z]\w*|__(array\w*|dlpack\w*|reduce_ex|deepcopy|setstate)__"
+    r"|\w*fake_quant\w*|_(?!grouped_mm|sparse_mm$)[a-z]\w*|__(array\w*|dlpack\w*|reduce_ex|deepcopy|setstate)__"
 )
 _ESCAPING_ATTRIBUTES = ("data", "__cuda_array_interface__", None)  # a Python property has no name
 _IN_PLACE = re.compile(
@@ -74,7 +76,8 @@ _UNREPEATABLE = re.compile(r"index_put_?|put_?|embedding_bag|ctc_loss|lstm|gru|r
 _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cumsum_?|bincount|histc")
 # An empty tensor may be filled by a native kernel, and an indexed write is repeatable only if no index is
 # there twice. A trial can miss either.
-_LAST_RESORT = re.compile(r"empty_like|new_empty|index_copy_?")
+_LAST_RESORT = re.compile(r"empty|empty_like|new_empty|index_copy_?")
+_FACTORY = re.compile(r"zeros|ones|full|eye|arange|linspace|randn?|randint|normal")
 _LIBRARY_LAYERS = (("torch._ops.bitsandbytes", "gemm_4bit.default"),)
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 
@@ -104,7 +107,11 @@ def role_of(
     if _LAST_RESORT.fullmatch(name):
         is_empty = "empty" in name
         return Role(
-            is_ignored=is_empty, is_in_place=is_in_place(name), leaves_unwritten=is_empty, is_last_resort=True
+            is_ignored=is_empty,
+            is_in_place=is_in_place(name),
+            leaves_unwritten=is_empty,
+            is_last_resort=True,
+            is_factory=is_empty,
         )
     if _IGNORED.fullmatch(name):
         return Role(is_ignored=True, drops_arguments=drops)
@@ -122,6 +129,7 @@ def role_of(
         leaves_unwritten=name == "_grouped_mm",
         is_indexed_write=name == "__setitem__",
         replaces_data=bool(_LIST_WRITE.fullmatch(name)),
+        is_factory=bool(_FACTORY.fullmatch(name)),
     )
 
 
@@ -132,6 +140,12 @@ def may_write_twice(args: tuple[Any, ...]) -> bool:
         isinstance(part, (list, tuple))
         or (isinstance(part, torch.Tensor) and part.ndim > 0 and part.dtype != torch.bool)
         for part in (index if isinstance(index, tuple) else (index,))
+    )
+
+
+def is_sparse_constant(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc) and not tensor.requires_grad
     )
 
 

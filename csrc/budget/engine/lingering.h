@@ -1,0 +1,25 @@
+// Restates the saved buffers that outlive their last use, as those of a retained or unused graph do. A
+// measured trace calls them persistent, which leaves a plan no choice but to keep or swap them. As
+// *lingering* buffers they can be discarded too, as long as a replay could still make them.
+//
+// That is safe until an update changes the weights or the step ends. The front end then recomputes all that
+// is discarded, which costs more than a swap. So a plan lets buffers linger beyond that point only as a last
+// resort, and there the front end *abandons* them: if the program does use one, its replay is checked as any
+// other, and raises an error if its inputs have changed.
+#pragma once
+
+#include "budget/engine/recording.h"
+
+namespace stepkit::budget {
+
+enum class Linger {
+  kIfMade,       // buffers that die before the next update, and that a call can make; others can be swapped
+  kUntilUpdate,  // all that die before the next update
+  kAlways,
+};
+
+// Moves such buffers from the `persistent` list of `run`'s trace to its `lingering` list.
+Trace with_lingering(Trace trace, const Recording& run, Linger which);
+Bytes lingering_bytes(const Trace& trace);
+
+}  // namespace stepkit::budget

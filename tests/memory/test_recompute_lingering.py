@@ -1,0 +1,206 @@
+"""Graphs that outlive their last backward pass, or that have none. Checkpointing keeps little of them."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.parametrize(
+    "tier", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True
+)
+STEPS = 8
+
+
+class Stack(nn.Module):
+    is_checkpointed = False
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(16), nn.Linear(16, 96), nn.GELU(), nn.Dropout(0.1), nn.Linear(96, 16), nn.Tanh()
+            )
+            for _ in range(8)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + (checkpoint(block, x, use_reentrant=False) if self.is_checkpointed else block(x))
+        return x
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Stack(), Stack()
+        self.kept = None  # as a script's variable, which lives until the next step assigns it
+
+    def update(self, stack):
+        torch.optim.SGD(stack.parameters(), 1e-2).step()
+
+    def loss(self, batch):
+        return self.first(batch).square().mean()
+
+
+def build():
+    return Pair(), torch.randn(256, 16)
+
+
+def retained_and_dropped(pair, batch):
+    pair.loss(batch).backward(retain_graph=True)
+    pair.update(pair.first)
+
+
+def retained_past_the_update(pair, batch):
+    (loss := pair.loss(batch)).backward(retain_graph=True)
+    pair.update(pair.first)
+    return loss.detach()
+
+
+def retained_into_the_next_step(pair, batch):
+    pair.kept = pair.loss(batch)
+    pair.kept.backward(retain_graph=True)
+    pair.update(pair.first)
+
+
+def retained_past_an_update_by_hand(pair, batch):
+    pair.kept = pair.loss(batch)
+    pair.kept.backward(retain_graph=True)
+    for weight in pair.first.parameters():
+        weight.data.add_(weight.grad, alpha=-1e-2)
+
+
+def a_teacher_with_gradients(pair, batch):
+    target = pair.second(batch).detach()
+    (pair.first(batch) - target).square().mean().backward()
+    pair.update(pair.first)
+
+
+def an_unused_branch(pair, batch):
+    loss, unused = pair.loss(batch), pair.second(batch)
+    loss.backward()
+    return unused.detach().sum()
+
+
+def an_evaluation_with_gradients(pair, batch):
+    pair.kept = pair.loss(batch)
+    return pair.kept.detach()
+
+
+def adversaries(pair, batch):
+    fake = pair.first(batch)
+    pair.second(fake).square().mean().backward(retain_graph=True)
+    pair.update(pair.second)
+    pair.second(fake).mean().backward()
+    pair.update(pair.first)
+
+
+PROGRAMS = [
+    retained_and_dropped,
+    retained_past_the_update,
+    retained_into_the_next_step,
+    retained_past_an_update_by_hand,
+    a_teacher_with_gradients,
+    an_unused_branch,
+    an_evaluation_with_gradients,
+    adversaries,
+]
+
+
+def step_of(program, after=lambda pair, number: None):
+    def step(pair, batch, block, number):
+        with block:
+            result = program(pair, batch)
+        after(pair, number)
+        return [] if result is None else [result]
+
+    return step
+
+
+def at_checkpointing_s_peak(on, step, gives_model=False, **options):
+    """Returns the run under a budget, whose results must be the plain run's."""
+
+    def unbudgeted():
+        return on.run(build, step, lambda pair: contextlib.nullcontext(), STEPS)
+
+    def checkpointed():
+        pair, batch = build()
+        pair.first.is_checkpointed = pair.second.is_checkpointed = True
+        return pair, batch
+
+    plain, theirs = unbudgeted(), on.run(checkpointed, step, lambda pair: contextlib.nullcontext(), 3)
+    growth = theirs.peaks[-1] - theirs.before
+    assert growth < (plain.peaks[-1] - plain.before) / 2
+    if on.tier.name == "cuda":
+        growth += growth // 8  # its allocator does not tell the peak within a call
+    gc.collect()
+    ours = on.run(
+        build, step, lambda pair: on.budget(on.level() + growth, *[pair][:gives_model], **options), STEPS
+    )
+    assert ours.results == plain.results
+    assert max(ours.peaks[2:]) <= ours.reports[-1].budget
+    ours.moved = [report.moved_bytes for report in ours.reports]
+    return ours
+
+
+@pytest.mark.parametrize("gives_model", [False, True])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_checkpointing_s_peak_is_met_without_swapping(on, program, gives_model):
+    run = at_checkpointing_s_peak(on, step_of(program), gives_model, swap=False)
+    assert run.moved[3:] == [0] * (STEPS - 3)
+
+
+@pytest.mark.parametrize("program", [retained_and_dropped, a_teacher_with_gradients, an_unused_branch])
+def test_by_default_a_graph_that_dies_before_the_update_need_not_be_swapped(on, program):
+    run = at_checkpointing_s_peak(on, step_of(program))
+    assert max(run.moved[3:]) < run.moved[0] / 8
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_a_graph_that_the_plan_takes_for_dead_can_still_be_used(on, with_backward, swap):
+    def step(pair, batch, block, number):
+        with block:
+            loss = pair.loss(batch)
+            if with_backward:
+                loss.backward(retain_graph=True)
+            if number in (4, 6):
+                loss.backward()
+            del loss
+            pair.second(batch).mean().backward()
+        return []
+
+    at_checkpointing_s_peak(on, step, swap=swap)
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_backward_can_follow_the_block(on, closes):
+    def step(pair, batch, block, number):
+        with block:
+            loss = pair.loss(batch)
+        if closes and number == STEPS - 1 and not isinstance(block, contextlib.nullcontext):
+            block.close()
+        loss.backward()
+        return [loss.detach()]
+
+    on.compare(build, step, shares=(0.4,), steps=STEPS, swap=False)
+
+
+def used_late(pair, number):
+    """Plain PyTorch allows this, since a linear layer does not save its bias."""
+    if number == 5:
+        pair.first.blocks[1][1].bias.data.add_(1)
+        pair.kept.backward()
+
+
+def test_by_default_a_graph_survives_changes_after_its_step(on):
+    on.compare(build, step_of(an_evaluation_with_gradients, used_late), shares=(0.3,), steps=7)
+
+
+def test_an_abandoned_graph_whose_weights_have_changed_is_an_error(on):
+    step = step_of(an_evaluation_with_gradients, used_late)
+    with pytest.raises(RuntimeError, match=r"could not be recomputed.*kept past"):
+        on.compare(build, step, shares=(0.3,), steps=7, swap=False)
