@@ -302,8 +302,9 @@ def test_without_a_budget_autograd_is_as_under_python(tmp_path):
 
 
 @pytest.mark.slow
-def test_without_a_budget_the_report_is_that_of_a_budget_that_fits(tmp_path):
-    loop = "model = stack()\nfor _ in range(4): model(torch.ones(2048, 256)).square().sum().backward()"
+@pytest.mark.parametrize("call", ["model(torch.ones(2048, 256))", "torch.vmap(model)(torch.ones(2048, 256))"])
+def test_without_a_budget_the_report_is_that_of_a_budget_that_fits(tmp_path, call):
+    loop = f"model = stack()\nfor _ in range(4): {call}.square().sum().backward()"
     (tmp_path / "train.py").write_text(COMMON + loop)
 
     def figures(*options):

@@ -183,6 +183,32 @@ def test_several_models_and_optimizers(on):
     assert {name.partition(".")[0] for name in report.peak_by_layer} >= {"Sequential#1", "Sequential#2"}
 
 
+@pytest.mark.parametrize("gives_state", [False, True])
+def test_a_model_is_replayed_after_its_update_in_the_same_step(on, gives_state):
+    """As a discriminator is. The generator's recipes keep the tape on through that update."""
+
+    def train(size):
+        torch.manual_seed(0)
+        first, second = (layers(depth=6)()[0].to(on.name) for _ in range(2))
+        optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (first, second)]
+        batch = torch.randn(512, 32, device=on.name)
+        state = ([first, second], optimizers)[: 2 * gives_state]
+        block = on.budget(on.level() + size, *state, swap=False) if size else contextlib.nullcontext()
+        moved = []
+        for _ in range(6):
+            with block:
+                fake = batch * first(batch)
+                second(fake.detach()).backward()
+                optimizers[1].step()
+                second(fake).backward()
+                optimizers[0].step()
+                del fake
+            moved.append(size and block.report().moved_bytes)
+        return [digest(p) for each in (first, second) for p in each.parameters()], moved[3:]
+
+    assert train(1750 << 10) == train(0)
+
+
 def test_long_steps_that_take_turns_all_get_plans_of_their_own(on):
     weight, budget = torch.ones(1, device=on.name, requires_grad=True), on.budget(on.level() + (64 << 20))
     followed = []

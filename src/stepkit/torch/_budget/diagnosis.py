@@ -203,8 +203,9 @@ class Diagnosis:
             advice.reuse_state(new_state),
             *self._free(lasting),
             advice.free_unneeded(earlier, hint),
-            *self._changes_to_calls(needed - fixed - earlier, temporaries, accounting.batch),
         ]
+        if not (self._recomputer and self._recomputer.is_updating):  # no batch changes what an update needs
+            changes += self._changes_to_calls(needed - fixed - earlier, temporaries, accounting.batch)
         if self._given.exact:
             changes.append(advice.chunk_logits(sum(each.size for each in notes if each.is_logits)))
             changes.append(advice.cut_graph(self._recomputer.cutter.uncut_bytes if self._recomputer else 0))

@@ -3,6 +3,7 @@
 Tensors are updated in place, even on the host: an update does too little work on each byte to hide a copy.
 """
 
+import contextlib
 import math
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,12 +17,13 @@ from torch.optim import Optimizer
 
 from ... import _core
 from ..._interrupts import uninterrupted
-from .._compat import sharding
+from .._compat import private, sharding
 from .._compat.events import Subscription, Update
 from .._gradients.guard import dropping_scale_on_error
 from .._gradients.parameters import address_range
 from .._optimizer.adamw import AdamW, is_fused, state_bits_of
 from .memory import State, is_plain
+from .optimizer_state import state_tensors, watch_new_entries
 from .sliced_groups import SlicedGroups, can_be_sliced, has_own_step, make_groups_whole
 
 _SLICES_IN_BUDGET = 8
@@ -101,11 +103,12 @@ class UpdateHooks:
     def __init__(self, state: State, optimizer: Optimizer, owner: object) -> None:
         self._state, self._weak_optimizer = state, weakref.ref(optimizer)
         self._has_sliced = False
-        self._made = 0
+        self._made = 0  # bytes of new state, since room was last made
         self._failure: Exception | None = None
         self._subscription = Subscription()
         self._subscription.add_updates(optimizer, self._before_step, self._after_step)
-        self._subscription.add_handle(optimizer.register_load_state_dict_pre_hook(self._before_load))
+        with contextlib.suppress(AttributeError):  # a wrapper may have set up only the hooks of `step`
+            self._subscription.add_handle(optimizer.register_load_state_dict_pre_hook(self._before_load))
         self._owner: object = weakref.ref(owner, self.remove)
 
     @property
@@ -120,15 +123,11 @@ class UpdateHooks:
         self._subscription.cancel()
         if (optimizer := self._weak_optimizer()) is not None:
             make_groups_whole(optimizer)
+            watch_new_entries(optimizer, None)
 
     def _tensors(self, parameters: Any) -> Iterator[Tensor]:
-        for own in map(self._optimizer.state.get, parameters):
-            if isinstance(own, dict):
-                for value in own.values():
-                    if type(value) is Tensor:
-                        yield value
-                    elif isinstance(value, Tensor):
-                        yield sharding.local(value)
+        entries = (own for own in map(self._optimizer.state.get, parameters) if isinstance(own, dict))
+        return (each if type(each) is Tensor else sharding.local(each) for each in state_tensors(entries))
 
     def adopt(self) -> int:
         if (optimizer := self._weak_optimizer()) is None:
@@ -195,11 +194,24 @@ class UpdateHooks:
                 _bytes(p) * (1 if optimizer.state.get(p) else 3) for p in parameters if p.grad is not None
             )
         self._state.swapper.before_update(0, coming)
+        if not (expects_slices or compiled or self._state.memory.only_measures):
+            watch_new_entries(optimizer, self._before_entry)
         if may_slice:
             vars(optimizer)["param_groups"] = SlicedGroups(optimizer.param_groups, self._slices)
 
+    def _before_entry(self) -> None:
+        """Moves the new state of an update that is not sliced, whenever a slice's worth has been made."""
+        if self._weak_optimizer() is None or not self._optimizer.state or self._is_left_alone():
+            return
+        with private.without_modes():
+            latest = self._tensors([next(reversed(self._optimizer.state))])
+            self._made += self._state.adopt(latest, _core.Kind.OPTIMIZER)
+            if self._made > (most := self._state.budget // (2 * _SLICES_IN_BUDGET)):
+                self._make_room(self._made + most)
+
     def _after_step(self, optimizer: Optimizer) -> None:
         make_groups_whole(optimizer)
+        watch_new_entries(optimizer, None)
         if optimizer is not self._weak_optimizer() or self._is_left_alone():
             return
         with dropping_scale_on_error(optimizer):
@@ -249,8 +261,13 @@ class UpdateHooks:
     def _slices(self) -> Iterator[dict[str, Any]]:
         self._has_sliced = True
         make_groups_whole(self._optimizer)
+        watch_new_entries(self._optimizer, None)
         for group in self._optimizer.param_groups:
-            for part in self._cut(group):
+            with (
+                private.without_modes()
+            ):  # to the tape, a weight whose address is taken is unsafe to replay from
+                parts = list(self._cut(group))
+            for part in parts:
                 self._make_room_for(part, group)
                 yield {**group, "params": part.parameters}
                 self._made = self._state.adopt(self._tensors(part.parameters), _core.Kind.OPTIMIZER)

@@ -420,6 +420,8 @@ def printed_in_short(tensor: torch.Tensor) -> str:
 
 def node_of(tensor: torch.Tensor) -> Any:
     """The tensor's node, or for a view its base's. Reading a view's may rebuild it, and reorder backward."""
+    while _this.is_functorch_wrapper(tensor):  # under `vmap`, the node belongs to the whole batch
+        tensor = find("_C._functorch.get_unwrapped")(tensor)
     return (tensor if (base := _this.base_of(tensor)) is None else base).grad_fn
 
 

@@ -137,8 +137,19 @@ def unwrapped(optimizer: Any) -> torch.optim.Optimizer | None:
 
 
 def with_hooks(caller: str, optimizer: Any) -> torch.optim.Optimizer:
-    if (found := unwrapped(optimizer)) is not None:
+    """The optimizer, or the one that it wraps under any name."""
+    inner = [
+        each
+        for each in getattr(optimizer, "__dict__", {}).values()
+        if isinstance(each, torch.optim.Optimizer)
+    ]
+    if (found := unwrapped(optimizer)) is not None or (len(inner) == 1 and (found := unwrapped(*inner))):
         return found
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"{caller}: {type(optimizer).__name__} has not called Optimizer.__init__, so it runs no hooks. "
+            "Pass the optimizer that it wraps"
+        )
     raise TypeError(
         f"{caller}: optimizer is of type {type(optimizer).__name__}; expected a torch.optim.Optimizer"
     )
