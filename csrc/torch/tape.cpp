@@ -181,7 +181,8 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
       call.entry.is_last_resort = true;
       call.is_in_place &= !is_target;
     } else if (escapes || (role.has_statistics && is_statistic(tensor))) {
-      values_.spoil(*values_.of(*seen));
+      // An update's calls, such as `_foreach_add_`, leave weights that later calls may be replayed from.
+      if (const ValueRef value = values_.of(*seen); is_logging || value->number >= 0) values_.spoil(*value);
     } else if (!is_target && values_.is_alias(*seen)) {
       call.entry.can_replay = false;
     } else if (is_logged || is_target) {

@@ -183,14 +183,15 @@ def test_several_models_and_optimizers(on):
     assert {name.partition(".")[0] for name in report.peak_by_layer} >= {"Sequential#1", "Sequential#2"}
 
 
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("gives_state", [False, True])
-def test_a_model_is_replayed_after_its_update_in_the_same_step(on, gives_state):
+def test_a_model_is_replayed_after_its_update_in_the_same_step(on, gives_state, options):
     """As a discriminator is. The generator's recipes keep the tape on through that update."""
 
     def train(size):
         torch.manual_seed(0)
         first, second = (layers(depth=6)()[0].to(on.name) for _ in range(2))
-        optimizers = [torch.optim.SGD(each.parameters(), 0.01) for each in (first, second)]
+        optimizers = [torch.optim.SGD(each.parameters(), 0.01, **options) for each in (first, second)]
         batch = torch.randn(512, 32, device=on.name)
         state = ([first, second], optimizers)[: 2 * gives_state]
         block = on.budget(on.level() + size, *state, swap=False) if size else contextlib.nullcontext()
