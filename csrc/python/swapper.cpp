@@ -342,9 +342,8 @@ void bind_swapper(py::module_& module) {
       .def("expects_repeat", [](Swapper& self) { return Exclusive(self)->plans().expects_repeat(); })
       .def("may_recompute", [](Swapper& self) { return Exclusive(self)->plans().may_recompute(); })
       .def("has_tight_step", [](Swapper& self) { return Exclusive(self)->plans().has_tight_step(); })
-      .def(
-          "temporaries_since", [](Swapper& self, int op) { return Exclusive(self)->temporaries_since(op); },
-          "op"_a)
+      .def("begin_call", [](Swapper& self) { Exclusive(self)->begin_call(); })
+      .def("call_growth", [](const Swapper& self) { return self.engine().call_growth(); })
       .def_property_readonly("is_following", [](const Swapper& self) { return self.engine().is_following(); })
       .def_property_readonly("is_passive", [](const Swapper& self) { return self.engine().is_passive(); })
       .def("forget_plans", [](Swapper& self) { Exclusive(self)->plans().clear(); })

@@ -14,7 +14,7 @@ constexpr const char* kOtherBits =
 
 constexpr const char* kAbandoned =
     "its graph was kept past an update or the end of its step, and the weights or inputs have changed since. "
-    "With swap=False there was no room to keep it whole";
+    "To keep such a graph, leave out swap=False";
 
 std::string name_of(const Recipe& recipe) {
   return py::str(py::getattr(recipe.function, "__name__", recipe.function));

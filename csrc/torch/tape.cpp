@@ -40,8 +40,9 @@ Tape::Tape(std::shared_ptr<Storages> storages, py::object owner, const py::objec
       is_in_function_(parts.attr("is_in_function")),
       constant_types_(parts.attr("constant_types")),
       obstacles_(parts.attr("obstacles")),
-      values_(*storages_,
-              [this](const Value& value) { abandon_if_past(value.needed_until) ? void() : settle(); }) {
+      values_(*storages_, [this](const Value& value) {
+        if (!abandon_if_past(value.needed_until)) settle();
+      }) {
   // Once a storage is discarded, only its record and the recipes that read it may keep its value alive.
   storages_->on_discard = [this](py::handle storage) { values_.forget(storage); };
 }
@@ -74,8 +75,7 @@ void Tape::settle() {
 
 void Tape::settle_at_end() {
   const budget::CallPlan* const plan = swapper->engine().call_plan();
-  if (!plan || !abandon_if_past(*std::max_element(plan->last_replay.begin(), plan->last_replay.end())))
-    settle();
+  if (!plan || !abandon_if_past(plan->last_replay_of_all)) settle();
 }
 
 // If the plan may abandon values and `op` has begun, abandons all that no planned replay needs any more.
@@ -161,7 +161,9 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
                        (role.is_in_place && PyTuple_GET_SIZE(args) == 0);
   RunningCall call;
   const bool is_logged = is_logging && !escapes &&
-                         (!arguments.tensors.empty() || (role.is_factory && logs_last_resorts_)) &&
+                         (!arguments.tensors.empty() ||
+                          (role.is_factory && logs_last_resorts_ &&
+                           ask("is_large_factory", py::handle(args), or_none(kwargs)).cast<bool>())) &&
                          values_.log->calls.size() < kMostCalls &&
                          ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function(role));
   call.entry.is_last_resort =
@@ -175,10 +177,11 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
     if (!is_logged && !escapes && !is_target && !role.has_statistics) break;
     std::optional<Sighting> seen = values_.sight(tensor);
     if (!seen) {
-      // A recipe takes a sparse matrix as a constant, and does not see it change.
+      // A recipe takes a sparse matrix as a constant, so a write to any may concern it.
       call.entry.can_replay &=
           logs_last_resorts_ && !is_target && ask("is_sparse_constant", py::handle(tensor)).cast<bool>();
       call.entry.is_last_resort = true;
+      if (is_target && logs_last_resorts_ && has_recipes()) settle();
       call.is_in_place &= !is_target;
     } else if (escapes || (role.has_statistics && is_statistic(tensor))) {
       // An update's calls, such as `_foreach_add_`, leave weights that later calls may be replayed from.
@@ -249,8 +252,22 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
 
 void Tape::before_write(const py::iterable& tensors) {
   for (const py::handle tensor : tensors) {
-    if (const std::optional<Sighting> seen = values_.sight(tensor)) values_.overwrite(*seen);
+    const std::optional<Sighting> seen = values_.sight(tensor);
+    if (!seen) continue;
+    // An update in a gradient's hook usually comes after the last replay that reads its weight.
+    if (replayer.is_in_backward && !may_be_read_later(*values_.of(*seen))) {
+      Swapper::Exclusive(*swapper)->note_update();
+    } else {
+      values_.overwrite(*seen);
+    }
   }
+}
+
+bool Tape::may_be_read_later(const Value& value) const {
+  const budget::CallPlan* const plan = swapper->engine().call_plan();
+  if (value.held.expired()) return false;
+  return !plan || value.needed_until > swapper->engine().op() ||
+         (plan->discards_lingering && !plan->abandons);
 }
 
 void Tape::taint(Value& value) {
@@ -327,6 +344,7 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   const auto accept = [&](const Verdict& given) {
     entry.can_replay &= (entry.growth = given.growth) >= 0;
     if (entry.can_replay) call.verdict = given;
+    entry.is_last_resort |= given.is_untried;
   };
   if (!is_new) accept(verdict->second);
   is_trying |= is_new && entry.can_replay;
@@ -368,10 +386,9 @@ PyObject* Tape::run_logged(RunningCall& call, size_t serial, PyObject* function,
   enter_outputs(call, watches);
   entry.moments.push_back(std::move(*end));
   if (call.needs_verdict) {
-    const int first_op = entry.moments.front().op;
-    const auto [growth, mask_position, has_own_generator] =
-        ask("end_trial", call.recipe, first_op).cast<std::tuple<double, int, bool>>();
-    accept(verdicts_[entry.key] = {growth, mask_position, call.saves, has_own_generator});
+    const auto [growth, mask_position, has_own_generator, is_untried] =
+        ask("end_trial", call.recipe).cast<std::tuple<double, int, bool, bool>>();
+    accept(verdicts_[entry.key] = {growth, mask_position, call.saves, has_own_generator, is_untried});
   }
   if (call.recipe)
     call.recipe->has_own_generator = call.verdict.has_own_generator && call.saves == call.verdict.saves;

@@ -75,6 +75,7 @@ class Tape {
     int mask_position = -1;          // among the tensors that it saves
     int saves = 0;                   // tensors saved in the trial; the position holds only for this count
     bool has_own_generator = false;  // as in Recipe
+    bool is_untried = false;         // there was no room for a trial, so the call is a last resort
   };
   struct Made {
     ValueRef value;
@@ -103,6 +104,7 @@ class Tape {
     return owner_.attr(method)(details...);
   }
   bool abandon_if_past(int op);
+  bool may_be_read_later(const Value& value) const;
   void announce_writes(const Role& role, PyObject* args, PyObject* kwargs);
   void log_early(const CallArguments& arguments);
   void keep_early_recipe(RunningCall& call);

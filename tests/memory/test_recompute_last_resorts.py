@@ -33,6 +33,9 @@ def causal(kind, **options):
     ("kind", "options"),
     [
         ("bloom", {}),
+        # The attention's scores are so large that the first step has little or no room for their trials.
+        ("mvp", {"decoder_layers": 5, "decoder_attention_heads": 4, "decoder_ffn_dim": 96}),
+        ("roformer", {"is_decoder": True}),
         pytest.param("mixtral", {"num_local_experts": 4, "num_key_value_heads": 2}, marks=needs_grouped_mm),
     ],
 )
@@ -200,6 +203,28 @@ def test_calls_that_vary_inside_a_function_cost_nothing_where_no_plan_needs_them
         layers(lambda x, layer: function(iterate)(x)), step, shares=(0.7,), steps=6, swap=False
     )
     assert moved_once_planned(run) == {0}
+
+
+def test_small_factory_calls_may_vary(on):
+    pick = random.Random(0)
+
+    def middle(x, layer):
+        for _ in range(pick.randrange(3)):
+            torch.zeros(1)
+        return MADE_AGAIN["rounds"](x.repeat(1, 2))[:, :64]
+
+    (run,) = on.compare(layers(middle, depth=12, rows=256), shares=(0.3,), steps=6, swap=False)
+    assert moved_once_planned(run) == {0}
+
+
+def test_a_sparse_matrix_that_changes_is_not_replayed_from(on):
+    def middle(x, layer):
+        shrinking = torch.eye(len(x), 64).to_sparse().to(x.device)
+        x = MADE_AGAIN["rounds"]((x + shrinking.to_dense()).repeat(1, 2))[:, :64]
+        shrinking.mul_(0.5)
+        return x
+
+    on.compare(layers(middle, depth=12, rows=256), shares=(0.35,), steps=6, swap=False)
 
 
 def test_an_empty_tensor_has_what_deterministic_mode_fills_it_with(on):

@@ -176,6 +176,21 @@ def test_a_graph_that_the_plan_takes_for_dead_can_still_be_used(on, with_backwar
     at_checkpointing_s_peak(on, step, swap=swap)
 
 
+@pytest.mark.parametrize("second_passes", [[5], range(STEPS)], ids=["once", "always"])
+def test_an_update_in_a_gradient_s_hook_comes_between_two_passes(on, second_passes):
+    def step(pair, batch, block, number):
+        optimizer = torch.optim.SGD([bias := pair.first.blocks[1][1].bias], 0.1)
+        with block, bias.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
+            (loss := pair.loss(batch)).backward(retain_graph=True)
+            if number in second_passes:
+                loss.backward()
+            del loss
+            pair.second(batch).mean().backward()
+        return []
+
+    on.compare(build, step, shares=(0.3,), steps=STEPS)
+
+
 @pytest.mark.parametrize("closes", [False, True])
 def test_backward_can_follow_the_block(on, closes):
     def step(pair, batch, block, number):

@@ -191,10 +191,12 @@ CallPlan::CallPlan(std::shared_ptr<const CallIndex> of_trace, const Trace& trace
   for (const Action& action : plan.actions) {
     const int v = item(index->values, action.buffer);
     if (action.kind == Action::kRecompute)
-      recompute(action.buffer), item(last_replay, item(maker, action.buffer)) = action.before_op;
+      recompute(action.buffer),
+          item(last_replay, item(maker, action.buffer)) = last_replay_of_all = action.before_op;
     if (v >= 0 && action.kind == Action::kDiscard && action.before_op <= item(last_op, action.buffer))
       ++item(discards, v);
   }
+  discards_lingering = !plan.recomputable.empty();
   std::for_each(plan.recomputable.begin(), plan.recomputable.end(), recompute);
   for (const auto& [buffer, until] : trace.lingering) {
     const int v = item(index->values, buffer);

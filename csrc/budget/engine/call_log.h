@@ -70,8 +70,9 @@ struct CallPlan {
            bool with_packed_masks);
 
   std::shared_ptr<const CallIndex> index;
-  bool packs_masks;                 // if not, replays draw them again
-  bool abandons = false;            // see lingering.h
+  bool packs_masks;                                   // if not, replays draw them again
+  int last_replay_of_all = -1;                        // the op that it serves
+  bool discards_lingering = false, abandons = false;  // see lingering.h
   std::vector<char> is_replayed;    // by call of the log, even if only for a lingering buffer
   std::vector<int> last_replay;     // by call of the log: the op that its last planned replay serves, or -1
   std::vector<char> is_recomputed;  // by value

@@ -322,6 +322,7 @@ void Engine::note_op_peak() {
   Recording::Entry& entry = recording_->entries.back();
   const Bytes in_buffers = entry.resident + level_from_pauses_;
   entry.other_bytes = std::max(entry.other_bytes, level->most - in_buffers);
+  call_peak_ = std::max(call_peak_, level->most - in_buffers + entry.saved_so_far);
   sure_other_ = std::max(sure_other_, level->surely - in_buffers);
   entry.uncertainty = entry.other_bytes - sure_other_;
 }

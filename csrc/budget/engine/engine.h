@@ -115,13 +115,18 @@ class Engine {
   bool begin_calls(std::shared_ptr<CallLog> log);
   bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
   // Says that a tensor which was read before the last backward pass may have changed; see lingering.h.
-  void note_update() { recording_ ? void(++recording_->updates) : void(); }
+  void note_update() {
+    if (recording_) ++recording_->updates;
+  }
   // The number of the op that is running, or -1.
   int op() const { return recording_ ? static_cast<int>(recording_->entries.size()) - 1 : -1; }
   // Nothing once the step has grown too long to record.
   std::optional<Moment> now() const;
-  // How far the memory outside buffers has been above its present level, at most, since `op` began.
-  Bytes temporaries_since(int op) const;
+  // The most that the program has allocated at once since `begin_call`. Call both during a pause.
+  void begin_call() {
+    call_start_ = call_peak_ = meter_.other() + (recording_ ? recording_->saved_so_far : 0);
+  }
+  Bytes call_growth() const { return call_peak_ - call_start_; }
   // Null unless the step follows a plan that recomputes.
   const CallPlan* call_plan() const;
   // Replays run between `pause` and `resume`, and count as no part of the op. With `before_op` they serve the
@@ -229,8 +234,9 @@ class Engine {
   bool is_before_op_ = false;                     // whether the current pause serves the next op
   std::optional<Recording::Pause> replay_;        // the one that is being timed
   Bytes level_at_pause_ = 0;
-  Bytes level_from_pauses_ = 0;  // by how much pauses have raised the level during this op
-  Bytes sure_other_ = 0;         // the least that this op's other bytes can be
+  Bytes level_from_pauses_ = 0;           // by how much pauses have raised the level during this op
+  Bytes call_start_ = 0, call_peak_ = 0;  // other bytes, plus all that the step has saved
+  Bytes sure_other_ = 0;                  // the least that this op's other bytes can be
   bool closed_ = false;
   bool strict_ = false;   // an unmet budget is an error
   bool ran_out_ = false;  // the device has run out of memory since the last step that succeeded

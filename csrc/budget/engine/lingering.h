@@ -2,10 +2,10 @@
 // measured trace calls them persistent, which leaves a plan no choice but to keep or swap them. As
 // *lingering* buffers they can be discarded too, as long as a replay could still make them.
 //
-// That is safe until an update changes the weights or the step ends. The front end then recomputes all that
-// is discarded, which costs more than a swap. So a plan lets buffers linger beyond that point only as a last
-// resort, and there the front end *abandons* them: if the program does use one, its replay is checked as any
-// other, and raises an error if its inputs have changed.
+// That is safe until an update changes the weights or the step ends normally. The front end then recomputes
+// all that is discarded, which costs more than a swap. So a plan lets buffers linger beyond that point only
+// as a last resort, and there the front end *abandons* them: if the program does use one, its replay is
+// checked as any other, and raises an error if its inputs have changed.
 #pragma once
 
 #include "budget/engine/recording.h"

@@ -32,13 +32,6 @@ std::optional<Moment> Engine::now() const {
   return moment;
 }
 
-Bytes Engine::temporaries_since(int op) const {
-  Bytes most = 0;
-  for (auto i = static_cast<size_t>(op); recording_ && i < recording_->entries.size(); ++i)
-    most = std::max(most, recording_->entries[i].other_bytes - meter_.other());
-  return most;
-}
-
 const CallPlan* Engine::call_plan() const {
   const CachedPlan* const plan = mover_.follower.plan().get();
   return plan && plan->calls ? &*plan->calls : nullptr;

@@ -215,9 +215,8 @@ class MemoryAccounting:
 
     def after_update(self, optimizer: Any) -> None:
         if not self.state.swapper.is_following and self.step.is_here():
-            with (
-                private.without_modes()
-            ):  # to the tape, a weight whose storage is taken is unsafe to replay from
+            # To the tape, a weight whose storage is taken is unsafe to replay from.
+            with private.without_modes():
                 self._see_optimizer(optimizer)
 
     def note_input(self, tensor: Tensor) -> None:

@@ -9,7 +9,10 @@ from torch.optim import Optimizer
 
 
 def state_tensors(entries: Iterable[Any], depth: int = 3) -> Iterator[Tensor]:
-    """The tensors in values of `optimizer.state`, also in lists, where Shampoo and L-BFGS keep theirs."""
+    """The tensors in values of `optimizer.state`, also inside containers, such as Shampoo's lists.
+
+    `depth` bounds the nesting, since a container may refer to itself.
+    """
     for entry in entries:
         if isinstance(entry, Tensor):
             yield entry

@@ -46,6 +46,7 @@ class Recomputer:
 
     complete, may_write_twice = staticmethod(roles.complete), staticmethod(roles.may_write_twice)
     copy_statistic, is_sparse_constant = Statistic, staticmethod(roles.is_sparse_constant)
+    is_large_factory = staticmethod(roles.is_large_factory)
     new_bytes = staticmethod(masks.new_bytes)
 
     def __init__(
@@ -194,7 +195,7 @@ class Recomputer:
         with private.without_modes():
             if self.tape.has_recipes() or self.tape.is_trying:
                 self._verifier.check_all()
-            groups = update.optimizer.param_groups if is_in_forward and self.tape.is_on else ()
+            groups = update.optimizer.param_groups if self.tape.is_on else ()
             self.tape.before_write(p for group in groups for p in group["params"] if p.grad is not None)
         if is_in_forward:
             self.tape.is_logging, self.is_updating = False, True

@@ -153,7 +153,9 @@ class UpdateHooks:
             return alias
 
         state = {
-            key: {name: taken(value) for name, value in own.items()} if isinstance(own, dict) else own
+            key: {name: private.map_leaves(taken, value) for name, value in own.items()}
+            if isinstance(own, dict)
+            else own
             for key, own in saved["state"].items()
         }
         return {**saved, "state": state}
@@ -263,9 +265,8 @@ class UpdateHooks:
         make_groups_whole(self._optimizer)
         watch_new_entries(self._optimizer, None)
         for group in self._optimizer.param_groups:
-            with (
-                private.without_modes()
-            ):  # to the tape, a weight whose address is taken is unsafe to replay from
+            # To the tape, a weight whose address is taken is unsafe to replay from.
+            with private.without_modes():
                 parts = list(self._cut(group))
             for part in parts:
                 self._make_room_for(part, group)

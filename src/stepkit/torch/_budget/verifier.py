@@ -30,6 +30,7 @@ class _Verdict(NamedTuple):
     growth: float  # the most that a replay allocates for each byte of the outputs
     mask_position: int = -1  # of its dropout mask, among the tensors that it saves
     has_own_generator: bool = False  # its bits repeat under the dispatch mode `OwnGenerator`
+    is_untried: bool = False  # there was no room for a trial
 
 
 _DISTRUSTED = _Verdict(-1)
@@ -163,8 +164,10 @@ class ReplayVerifier:
         if kind in self._verdicts:
             return False
         with self._untraced():
+            self._swapper.begin_call()
             if recipe.is_in_place:
                 if not self._swapper.make_room(storages[0].nbytes()):
+                    self._known = _Verdict(1, is_untried=True)
                     return False
                 copy = storages[0].clone()  # type: ignore[no-untyped-call]
                 storages = [copy if storage is storages[0] else storage for storage in storages]
@@ -176,30 +179,35 @@ class ReplayVerifier:
             self._candidate.hidden[position] = self._fingerprint(storage)
 
     @uninterrupted
-    def end_call(self, recipe: _core.Recipe, first_op: int) -> _Verdict:
+    def end_call(self, recipe: _core.Recipe) -> _Verdict:
         if not self._candidate:
             return self._known
         size = sum(sizes := [size for *_, size in recipe.outputs()])
         self._swapper.pause(False)
         try:
-            # Cap the estimate: the ops' other bytes may be earlier calls', or outputs not yet saved.
-            # A call without room is never replayed, so the lower cap decides.
-            measured, largest = self._swapper.temporaries_since(first_op), max(sizes, default=0)
-            has_room = any(
-                self._swapper.make_room(size + min(measured, cap)) for cap in (2 * largest, largest)
-            )
-            found = self._try_out(recipe, self._candidate) if has_room else None
+            # A GPU's figure is an upper bound, so it is capped. The lower cap decides whether there is room.
+            needed, largest = max(self._swapper.call_growth(), size), max(sizes, default=0)
+            if any(self._swapper.make_room(min(needed, size + cap)) for cap in (2 * largest, largest)):
+                found = self._try_out(recipe, self._candidate)
+            else:
+                draws_unseen = recipe.generator_state is None and self._has_drawn(self._candidate)
+                found = None if draws_unseen else _Verdict(1, is_untried=True)
         finally:
             kind, self._candidate = self._candidate.kind, None
             growth = self._swapper.resume()
+        growth = needed if found and found.is_untried else growth
         verdict = _DISTRUSTED if found is None else found._replace(growth=growth / size if size else 1)
         self._verdicts[kind] = verdict
         return verdict
 
+    def _has_drawn(self, real: _Candidate) -> bool:
+        with private.without_modes(), private.without_transforms():
+            return not torch.equal(self._generator().get_state(), real.generator_state)
+
     def _try_out(self, recipe: _core.Recipe, real: _Candidate) -> _Verdict | None:
         """Returns the verdict without its growth, or None if the call's bits do not repeat."""
         with private.without_modes(), private.without_transforms():
-            has_drawn = not torch.equal(self._generator().get_state(), real.generator_state)
+            has_drawn = self._has_drawn(real)
             is_random = recipe.generator_state is not None
             if has_drawn and self._memory.index == CPU:
                 finder = MaskFinder(recipe.generator_state if is_random else real.generator_state)

@@ -4,6 +4,7 @@ A name only says what to watch for. Whether a call repeats its bits is found out
 """
 
 import inspect
+import math
 import re
 import sys
 import types
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import private
 from .modes import is_pytorchs_own
 
 
@@ -77,7 +79,8 @@ _UNREPEATABLE_ON_GPU = re.compile(r"(index|scatter)_(add|reduce)_?|scatter_?|cum
 # An empty tensor may be filled by a native kernel, and an indexed write is repeatable only if no index is
 # there twice. A trial can miss either.
 _LAST_RESORT = re.compile(r"empty|empty_like|new_empty|index_copy_?")
-_FACTORY = re.compile(r"zeros|ones|full|eye|arange|linspace|randn?|randint|normal")
+_FACTORY = re.compile(r"zeros|ones|full|randn?|randint|normal")
+_FEWEST_FACTORY_ELEMENTS = 1024
 _LIBRARY_LAYERS = (("torch._ops.bitsandbytes", "gemm_4bit.default"),)
 _BACKWARD = ("torch.autograd", "backward"), ("torch.autograd", "grad")
 
@@ -144,9 +147,15 @@ def may_write_twice(args: tuple[Any, ...]) -> bool:
 
 
 def is_sparse_constant(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc) and not tensor.requires_grad
-    )
+    is_sparse = tensor.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+    return is_sparse and not (tensor.requires_grad or tensor.is_inference() or private.version_of(tensor))
+
+
+def is_large_factory(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+    """Small ones are not logged: if their number varied, as in rejection sampling, no step would repeat."""
+    shapes = [each for each in (*args, (kwargs or {}).get("size")) if isinstance(each, (tuple, list))]
+    shape = shapes[0] if shapes else args
+    return all(type(size) is int for size in shape) and math.prod(shape) >= _FEWEST_FACTORY_ELEMENTS
 
 
 def is_attention_without_dropout(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

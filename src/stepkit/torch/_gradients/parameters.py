@@ -138,11 +138,8 @@ def unwrapped(optimizer: Any) -> torch.optim.Optimizer | None:
 
 def with_hooks(caller: str, optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer, or the one that it wraps under any name."""
-    inner = [
-        each
-        for each in getattr(optimizer, "__dict__", {}).values()
-        if isinstance(each, torch.optim.Optimizer)
-    ]
+    members = vars(optimizer).values() if isinstance(optimizer, torch.optim.Optimizer) else ()
+    inner = [each for each in members if isinstance(each, torch.optim.Optimizer)]
     if (found := unwrapped(optimizer)) is not None or (len(inner) == 1 and (found := unwrapped(*inner))):
         return found
     if isinstance(optimizer, torch.optim.Optimizer):
