@@ -26,6 +26,7 @@ struct Slot {
   virtual bool repoint(const budget::HostBlock&, budget::Bytes, const budget::Client::Copying&) {
     return false;
   }
+  virtual bool is_left_to_replays() { return false; }
   virtual bool prepare_discard() { return false; }
   virtual bool is_frozen() { return false; }
   virtual void watch_frozen() {}
@@ -114,6 +115,7 @@ class Swapper : public budget::Client, public std::enable_shared_from_this<Swapp
   std::optional<budget::Bytes> take_peak() override;
   void limit_spare(std::optional<budget::Bytes> bytes) override;
   budget::ByKind unmanaged_bytes() override;
+  bool is_left_to_replays(budget::Id id) override { return slots_.at(id)->is_left_to_replays(); }
   bool prepare_discard(budget::Id id) override { return slots_.at(id)->prepare_discard(); }
   budget::Temporaries temporaries(budget::Bytes at_start, budget::Bytes at_peak) override {
     return find_temporaries ? find_temporaries(at_start, at_peak) : nullptr;

@@ -130,6 +130,7 @@ class Storage : public Slot {
   std::pair<Address, Bytes> locate() override {
     return {reinterpret_cast<Address>(memory().data), memory().bytes};
   }
+  bool is_left_to_replays() override { return is_only_for_replay = views_ == 1 && !replays_view.expired(); }
   bool prepare_discard() override {
     if (!value) return false;
     checksum = storages->checks.take(memory());
@@ -139,9 +140,10 @@ class Storage : public Slot {
 
   const py::object object;
   const std::shared_ptr<Storages> storages;
-  bool is_only_for_replay = false;   // see Engine::Origin::kForReplay
-  std::shared_ptr<Value> value;      // while it may be discarded: what it is recomputed from
-  std::optional<Checksum> checksum;  // while it is discarded
+  bool is_only_for_replay = false;       // see Engine::Origin::kForReplay
+  std::weak_ptr<KeptView> replays_view;  // the view that holds it for replays
+  std::shared_ptr<Value> value;          // while it may be discarded: what it is recomputed from
+  std::optional<Checksum> checksum;      // while it is discarded
 
  protected:
   bool has_other_holder(size_t expected_tensors) {

@@ -64,7 +64,9 @@ std::shared_ptr<KeptView> Tape::hold(const Operand& input, bool stay) {
   const HandleRef known = storages_->find(input.seen.storage);
   held->attach(known || stay || value.bytes < kSmallestOutput ? known : storages_->hold(input.seen.storage));
   values_.logged(value)->is_replay_input = true;
-  if (held->handle()) values_.logged(value)->buffer = held->handle()->slot.id;
+  if (!held->handle()) return held;
+  values_.logged(value)->buffer = held->handle()->slot.id;
+  Storage::of(held->handle()).replays_view = held;
   return held;
 }
 

@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+from same_bits import layers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -174,6 +175,19 @@ def test_a_graph_that_the_plan_takes_for_dead_can_still_be_used(on, with_backwar
         return []
 
     at_checkpointing_s_peak(on, step, swap=swap)
+
+
+def test_a_replay_input_that_only_a_dropped_branch_has_saved(on):
+    """As the initial state of a linear attention, whose final state goes unused in training."""
+
+    def attend(x):
+        state = torch.ones(64, device=x.device)
+        result = x + state
+        state = state * x[0]  # saves the initial state
+        return result
+
+    (run,) = on.compare(layers(lambda x, layer: attend(x)), shares=(0.55,), swap=False)
+    assert [report.moved_bytes for report in run.reports[1:]] == [0] * 3
 
 
 @pytest.mark.parametrize("second_passes", [[5], range(STEPS)], ids=["once", "always"])

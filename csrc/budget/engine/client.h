@@ -74,6 +74,8 @@ class Client {
   virtual std::string explain(Bytes /*needed*/, bool /*op_has_ended*/) { return {}; }
   // How much more memory the host can spare. Asked only before the tier grows.
   virtual Bytes host_room() { return kUnlimited; }
+  // Whether nothing but replays would still read the buffer, as after its branch of a graph was dropped.
+  virtual bool is_left_to_replays(Id) { return false; }
   // Whether the front end could recompute a resident buffer. If so, it is discarded next.
   virtual bool prepare_discard(Id) { return false; }
   // Runs `wait`, which may block for long, and which calls no other method of the client.

@@ -152,6 +152,12 @@ Engine::Borrowed Engine::take_borrowed(Id id) {
 void Engine::admit_borrowed(const std::vector<Use>& uses, std::vector<Use> own, OpKind kind) {
   const std::vector<Id> freed = poll_borrowed(Origin::kBorrowed, uses);
   for (auto next = freed.begin(); next != freed.end(); ++next) {
+    // A step that replays nothing would not have this buffer any more, and both must have the same ops.
+    if (client_.is_left_to_replays(*next)) {
+      borrowed_polls_.remove(*next), borrowed_.at(*next).origin = Origin::kForReplay;
+      if (!is_following()) replay_input_polls_.add(*next, borrowed_.at(*next).bytes);
+      continue;
+    }
     const Borrowed found = take_borrowed(*next);
     admit(*next, found.bytes, kSaved, found.alloc_stream, true);
     own.push_back({*next, true});
