@@ -55,41 +55,6 @@ bool Tape::distrust_suspects() {
   return true;
 }
 
-void Tape::settle() {
-  const OutsideCompiler untraced;
-  const DeferredSignals deferred;
-  for (const HandleRef& handle : swapper->handles()) {
-    try {
-      const Storage& record = Storage::of(handle);
-      if (record.checksum && !record.value->is_abandoned) replayer.recompute(handle, false);
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(error_type_)) throw;
-    }
-  }
-  early_recipe_.reset();
-  values_.drop_recipes();
-  for (const HandleRef& handle : swapper->handles()) {
-    if (!Storage::of(handle).checksum) const ValueRef last = std::move(Storage::of(handle).value);
-  }
-}
-
-void Tape::settle_at_end() {
-  const budget::CallPlan* const plan = swapper->engine().call_plan();
-  if (!plan || !abandon_if_past(plan->last_replay_of_all)) settle();
-}
-
-// If the plan may abandon values and `op` has begun, abandons all that no planned replay needs any more.
-bool Tape::abandon_if_past(int op) {
-  const budget::CallPlan* const plan = swapper->engine().call_plan();
-  const int now = swapper->engine().op();
-  if (!plan || !plan->abandons || now < op) return false;
-  if (std::exchange(abandoned_in_op_, now) == now) return true;
-  for (const HandleRef& handle : swapper->handles()) {
-    if (const ValueRef& value = Storage::of(handle).value) value->is_abandoned |= value->needed_until <= now;
-  }
-  return true;
-}
-
 bool Tape::begin() {
   if (verdicts_.size() > kMostVerdicts) verdicts_.clear(), values_.tainted.clear();
   may_log_early = false;
@@ -160,10 +125,11 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   const bool escapes = role.escapes || arguments.has(out_name_) || arguments.has(max_norm_name_) ||
                        (role.is_in_place && PyTuple_GET_SIZE(args) == 0);
   RunningCall call;
-  const bool is_logged = is_logging && !escapes &&
-                         (!arguments.tensors.empty() ||
-                          (role.is_factory && logs_last_resorts_ &&
-                           ask("is_large_factory", py::handle(args), or_none(kwargs)).cast<bool>())) &&
+  const auto is_large_factory = [&] {
+    return role.is_factory && logs_last_resorts_ &&
+           ask("is_large_factory", py::handle(args), or_none(kwargs)).cast<bool>();
+  };
+  const bool is_logged = is_logging && !escapes && (!arguments.tensors.empty() || is_large_factory()) &&
                          values_.log->calls.size() < kMostCalls &&
                          ((call.has_gradients = holds(is_grad_enabled_)) || is_logged_in_function(role));
   call.entry.is_last_resort =
@@ -172,6 +138,15 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
   call.is_attention = role.is_attention;
   call.entry.can_replay =
       role.can_replay && arguments.are_plain && !(role.is_convolution && holds(is_tuning_));
+  sight_inputs(call, role, arguments, is_logged, escapes);
+  if (is_logged) return run_logged(call, serial, function, args, kwargs, arguments);
+  if (call.is_in_place) check_last_resort(call.inputs[0].value), overwrite(call.inputs[0]);
+  return PyObject_Call(function, args, kwargs);
+}
+
+// Finds the call's inputs, and spoils the values that it may write to unseen.
+void Tape::sight_inputs(RunningCall& call, const Role& role, const CallArguments& arguments, bool is_logged,
+                        bool escapes) {
   for (PyObject* const tensor : arguments.tensors) {
     const bool is_target = call.is_in_place && tensor == arguments.tensors[0];
     if (!is_logged && !escapes && !is_target && !role.has_statistics) break;
@@ -194,9 +169,6 @@ PyObject* Tape::record(PyObject* function, PyObject* args, PyObject* kwargs) {
     }
   }
   call.is_in_place &= !call.inputs.empty();
-  if (is_logged) return run_logged(call, serial, function, args, kwargs, arguments);
-  if (call.is_in_place) check_last_resort(call.inputs[0].value), overwrite(call.inputs[0]);
-  return PyObject_Call(function, args, kwargs);
 }
 
 // Whether to log a call that runs without gradients, as those in a custom Function's forward do. A custom
@@ -248,32 +220,6 @@ void Tape::note_saved(py::handle tensor, const HandleRef& handle) {
     if (!call) values_.expose(*value, first_safe_reader());
     link(value, handle);
   }
-}
-
-void Tape::before_write(const py::iterable& tensors) {
-  for (const py::handle tensor : tensors) {
-    const std::optional<Sighting> seen = values_.sight(tensor);
-    if (!seen) continue;
-    // An update in a gradient's hook usually comes after the last replay that reads its weight.
-    if (replayer.is_in_backward && !may_be_read_later(*values_.of(*seen))) {
-      Swapper::Exclusive(*swapper)->note_update();
-    } else {
-      values_.overwrite(*seen);
-    }
-  }
-}
-
-bool Tape::may_be_read_later(const Value& value) const {
-  const budget::CallPlan* const plan = swapper->engine().call_plan();
-  if (value.held.expired()) return false;
-  return !plan || value.needed_until > swapper->engine().op() ||
-         (plan->discards_lingering && !plan->abandons);
-}
-
-void Tape::taint(Value& value) {
-  values_.tainted.insert(value.key);
-  value.round = values_.round;
-  values_.spoil(value);
 }
 
 size_t Tape::role_of(PyObject* function, PyObject* args, PyObject* kwargs) {

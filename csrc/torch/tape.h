@@ -110,6 +110,8 @@ class Tape {
   void keep_early_recipe(RunningCall& call);
   void give_early_recipe();
   size_t role_of(PyObject* function, PyObject* args, PyObject* kwargs);
+  void sight_inputs(RunningCall& call, const Role& role, const CallArguments& arguments, bool is_logged,
+                    bool escapes);
   bool is_logged_in_function(const Role& role);
   int first_safe_reader() const;
   void overwrite(const Operand& target);

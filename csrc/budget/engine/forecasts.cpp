@@ -2,13 +2,10 @@
 // is given up before a budget without swapping is refused.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <tuple>
 
-#include "budget/engine/lingering.h"
+#include "budget/engine/attempts.h"
 #include "budget/engine/plan_cache.h"
-#include "budget/planner/dataflow.h"
-#include "core/errors.h"
 #include "cpu/parallel.h"
 
 namespace stepkit::budget {
@@ -23,20 +20,6 @@ constexpr size_t kMostEarlierTimes = 4;
 constexpr double kMostLoggingShare = 0.25;
 // A scaled plan is made while its step waits, and serves only that step.
 constexpr double kEffortOfScaledPlans = 0.1;
-
-// Adds `margin` to each op's other bytes, but caps them so that the op fits. They are an upper bound, which
-// may not fit although the step does; the plan then evicts all it can. `budget` is raised if an op's buffers
-// alone exceed it, which happens only if the program shrank a storage.
-Trace fitted(Trace trace, Bytes& budget, Bytes margin) {
-  for (Op& op : trace.ops) {
-    Bytes room = budget;
-    op.for_each_buffer([&](int buffer) { room -= trace.sizes[static_cast<size_t>(buffer)]; });
-    if (room < 0) budget -= room;
-    if (op.other_bytes > 0) op.other_bytes = std::clamp<Bytes>(room, 0, op.other_bytes + margin);
-    op.other_at_start = std::min(op.other_at_start + margin, op.other_bytes);
-  }
-  return trace;
-}
 
 double work_ms_of(const Trace& trace) {
   double total_ms = 0;
@@ -72,44 +55,6 @@ void scale_to_usual_speed(Trace& trace, std::vector<double> work_ms) {
   const double factor = work_ms[(work_ms.size() - 1) / 2] / own_ms;
   for (Op& op : trace.ops) op.ms *= factor;
   for (Call& call : trace.calls) call.ms *= factor;
-}
-
-// Plans a trace that may swap. Where much lingers, `other` is planned too, and replaces `trace` if it wins.
-Forecast quicker_with_lingering(Trace& trace, Trace other, const KeptState& state, Limits limits, Link link) {
-  const auto cost = [&](const Forecast& made) {
-    const bool logs = !made.timeline.replays.empty() || !made.plan.recomputable.empty();
-    return made.predicted_ms() + (logs ? limits.logging_ms : 0);
-  };
-  Forecast best = state.plan(trace, limits, link);
-  if (lingering_bytes(other) <= limits.budget / 16) return best;
-  try {
-    if (Forecast made = state.plan(other, limits, link); cost(made) <= cost(best))
-      best = std::move(made), trace = std::move(other);
-  } catch (const BudgetError&) {  // what lingers, and is held, cannot be swapped
-  }
-  return best;
-}
-
-// Names the saved tensors that cannot be recomputed, if they are much of the reason for a refusal.
-BudgetError with_cause(const BudgetError& error, const Trace& trace, const Recording& run) {
-  const Dataflow flow(trace, 0);
-  std::vector<Bytes> change(trace.ops.size() + 1);  // of the unrepeatable bytes that are alive, at each op
-  for (int buffer = run.inherited; buffer < static_cast<int>(run.ids.size()); ++buffer) {
-    const Dataflow::Node& value = flow.values[buffer];
-    if (run.life_of(buffer).is_state || value.first_op < 0) continue;
-    if (value.maker >= 0 && flow.can_replay[value.maker]) continue;
-    change[static_cast<size_t>(value.first_op)] += value.size;
-    change[static_cast<size_t>(std::max(value.last_op, value.lingers_until)) + 1] -= value.size;
-  }
-  std::partial_sum(change.begin(), change.end(), change.begin());
-  const Bytes most = *std::max_element(change.begin(), change.end());
-  if (most <= error.min_budget / 4) return error;
-  return {
-      concat(error.what(), ". ", size_text(most),
-             " of the saved tensors cannot be recomputed: perhaps they come from a backward pass with "
-             "create_graph=True, a custom op, compiled code, an RNN, vmap or fake quantisation, or from a "
-             "tensor whose address or NumPy view is taken, or that changes before backward"),
-      error.min_budget};
 }
 
 }  // namespace
@@ -217,79 +162,47 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
     cached.followed.set_pace(trace, measured.waits_ms, cached.runs);
   }
   if (cached.fits) trace.calls.clear();
-  Limits limits{kUnlimited};
-  const Trace whole = std::move(trace);
-  const auto lingering = [&](Trace given, Linger which) {
-    return with_lingering(std::move(given), *cached.recording, which);
-  };
-  const bool can_abandon = !policy_.may_swap && lingering_bytes(lingering(whole, Linger::kAlways)) >
-                                                    lingering_bytes(lingering(whole, Linger::kUntilUpdate));
-  const bool has_last_resorts =
-      !whole.calls.empty() && (can_abandon || !measured.calls->last_resorts.empty());
-  bool packs_masks = true;
-  bool& uses_last_resorts = cached.uses_last_resorts = false;
-  const auto plan_trace = [&] {
-    if (has_last_resorts && !uses_last_resorts) drop_last_resorts(trace, *measured.calls);
-    if (limits.may_swap)
-      return quicker_with_lingering(trace, lingering(trace, Linger::kIfMade), state, limits, link);
-    trace = lingering(std::move(trace), uses_last_resorts ? Linger::kAlways : Linger::kUntilUpdate);
-    return state.plan(trace, limits, link);
-  };
-  const auto plan_with = [&](Bytes margin, bool may_swap) {
-    // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
-    if (!cached.fits) limits = limits_, limits.may_swap = may_swap;
-    limits.runs = static_cast<double>(cached.runs);  // the next plan is made after as many runs again
-    if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
-    // A step's second run is logged whatever its plan, and a GPU works on while the host logs.
-    if (policy_.is_on_cpu && cached.runs >= 2 && !whole.calls.empty())
-      limits.logging_ms = measured.calls->logging_ms;
-    cached.margin = cached.fits ? 0 : margin;
-    const Trace fitting = cached.fits ? whole : fitted(whole, limits.budget, plan_margin_of(margin));
-    trace = fitting, packs_masks = true;
-    try {
-      return plan_trace();
-    } catch (const BudgetError& with_packed) {
-      // In a deep model the packed masks add up, and checkpointing holds none.
-      if (may_swap || trace.calls.empty() || measured.calls->masks.empty()) throw;
-      packs_masks = false;
-      trace = without_packed_masks(fitting, *measured.calls);
-      try {
-        return plan_trace();
-      } catch (const BudgetError& without) {
-        throw without.min_budget < with_packed.min_budget ? without : with_packed;
-      }
-    }
-  };
+  const Attempts attempts(trace, *cached.recording, measured.calls.get(), state, link);
+  // A persistent buffer is counted from the start, so the trace can need more than a step that fits did.
+  Limits limits = cached.fits ? Limits{kUnlimited} : limits_;
+  limits.may_swap = cached.fits || policy_.may_swap;
+  limits.runs = static_cast<double>(cached.runs);  // the next plan is made after as many runs again
+  if (cached.is_scaled()) limits.effort = kEffortOfScaledPlans;
+  // A step's second run is logged whatever its plan, and a GPU works on while the host logs.
+  if (policy_.is_on_cpu && cached.runs >= 2 && !trace.calls.empty())
+    limits.logging_ms = measured.calls->logging_ms;
+
   // Without swapping, the margin is given up before the budget is refused: checkpointing leaves none either.
   // Last resorts come after that. A scaled plan has no need of them, since its step swaps and is not refused.
-  const Bytes margin = policy_.margin(limits_.budget, whole.ops.size());
-  std::optional<Forecast> forecast;
+  const Bytes margin = cached.fits ? 0 : policy_.margin(limits_.budget, trace.ops.size());
+  std::optional<Attempts::Result> result;
   cached.refusal.reset();
-  for (Bytes kept = margin; !forecast;) {
+  for (cached.margin = margin, cached.uses_last_resorts = false; !result;) {
     try {
-      forecast = plan_with(kept, policy_.may_swap);
+      result = attempts.plan(limits, plan_margin_of(cached.margin), cached.uses_last_resorts);
     } catch (const BudgetError& error) {
-      if (policy_.may_swap) throw;
-      if (kept > 0) {
-        kept = next_smaller_margin(kept, margin, policy_.is_on_cpu);
-      } else if (has_last_resorts && !uses_last_resorts && !cached.is_scaled()) {
-        uses_last_resorts = true, kept = margin;
+      if (limits.may_swap) throw;
+      if (cached.margin > 0) {
+        cached.margin = next_smaller_margin(cached.margin, margin, policy_.is_on_cpu);
+      } else if (attempts.has_last_resorts() && !cached.uses_last_resorts && !cached.is_scaled()) {
+        cached.margin = margin, cached.uses_last_resorts = true;
       } else {
-        cached.refusal = with_cause(error, trace, *cached.recording), uses_last_resorts = false;
+        cached.refusal = attempts.with_cause(error);
         has_refused_ |= !lacks_calls(cached);
-        forecast = plan_with(margin, true);
+        cached.margin = margin, cached.uses_last_resorts = false, limits.may_swap = true;
       }
     }
   }
+  Forecast& forecast = result->forecast;
   cached.calls.reset();
-  if (!forecast->timeline.replays.empty() || !forecast->plan.recomputable.empty())
-    cached.calls.emplace(measured.calls, trace, forecast->plan, packs_masks).abandons =
-        uses_last_resorts && can_abandon;
+  if (forecast.needs_calls())
+    cached.calls.emplace(measured.calls, result->trace, forecast.plan, result->packs_masks).abandons =
+        result->abandons;
   cached.needed_calls = cached.calls.has_value();
-  cached.replayed_share = cached.calls ? forecast->timeline.recompute_ms / calls_ms_of(whole) : 0;
+  cached.replayed_share = cached.calls ? forecast.timeline.recompute_ms / calls_ms_of(trace) : 0;
   if (policy_.is_on_cpu && measured.calls && (cached.calls || cached.runs < 2)) {
-    const double most_ms = work_ms_of(whole) * kMostLoggingShare / (1 - kMostLoggingShare);
-    forecast->logging_ms = std::min(measured.calls->logging_ms, most_ms);
+    const double most_ms = work_ms_of(trace) * kMostLoggingShare / (1 - kMostLoggingShare);
+    forecast.logging_ms = std::min(measured.calls->logging_ms, most_ms);
   }
   cached.uses.assign(trace.sizes.size(), {-1, -1});
   for (size_t op = 0; op < trace.ops.size(); ++op) {
@@ -299,7 +212,7 @@ void PlanCache::make_forecast(CachedPlan& cached, Trace trace, const Measured& m
       if (first < 0) first = last;
     });
   }
-  cached.forecast = std::make_shared<Forecast>(std::move(*forecast));
+  cached.forecast = std::make_shared<Forecast>(std::move(forecast));
 }
 
 }  // namespace stepkit::budget

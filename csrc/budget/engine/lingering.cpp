@@ -5,16 +5,16 @@
 namespace stepkit::budget {
 
 Trace with_lingering(Trace trace, const Recording& run, Linger which) {
-  if (trace.calls.empty()) return trace;
+  const auto is_new = [&](int buffer) { return buffer >= run.inherited && !run.life_of(buffer).is_state; };
+  if (trace.calls.empty() || std::none_of(trace.persistent.begin(), trace.persistent.end(), is_new))
+    return trace;
   const Table<Dataflow::Node> buffers = Dataflow(trace, kUnlimited).values;
   const int ops = static_cast<int>(trace.ops.size()), count = static_cast<int>(run.ids.size());
   // The op in which a buffer dies, or `ops` if it outlives the step.
   const auto end_of = [&](int buffer) {
     return static_cast<int>(std::min(run.life_of(buffer).ended_before, trace.ops.size() + 1)) - 1;
   };
-  const auto is_saved_in_step = [&](int buffer) {
-    return buffer >= run.inherited && !run.life_of(buffer).is_state && buffers[buffer].last_op >= 0;
-  };
+  const auto is_saved_in_step = [&](int buffer) { return is_new(buffer) && buffers[buffer].last_op >= 0; };
   // What replays have read lives on after its last use anyway. It lingers if it dies together with a graph.
   std::set<int> graph_ends;
   for (const int buffer : trace.persistent) {

@@ -1,5 +1,6 @@
 // The start and the end of a step.
 #include "budget/engine/engine.h"
+#include "budget/engine/lingering.h"
 
 namespace stepkit::budget {
 
@@ -97,7 +98,10 @@ void Engine::end_step(Ending ending, Bytes request) {
 Summary Engine::summarise(const EndedStep& step) {
   plans_.prepare(*step.plan);
   client_.while_waiting([&] { step.recording->measure(); });
-  const Trace& trace = step.recording->measure().trace;
+  Trace trace = step.recording->measure().trace;
+  if (const std::optional<CallPlan>& calls = step.plan->calls; calls && calls->discards_lingering)
+    trace = with_lingering(std::move(trace), *step.recording,
+                           calls->abandons ? Linger::kAlways : Linger::kUntilUpdate);
   return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_,
           policy_.may_swap ? trace : KeptState(*step.recording, client_).all_kept(trace)};
 }

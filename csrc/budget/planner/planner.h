@@ -12,6 +12,7 @@ struct Forecast {
   double logging_ms = 0;  // to log the calls, if the trace's times do not include that
 
   double predicted_ms() const { return timeline.total_ms + drag_ms + logging_ms; }
+  bool needs_calls() const { return !timeline.replays.empty() || !plan.recomputable.empty(); }
 };
 
 // Decides whether to keep, swap or recompute each buffer. With `limits.may_swap`, throws BudgetError only if
