@@ -104,7 +104,11 @@ class LiveValues {
 
   // Gives the value a number in the log, unless it has one. `salt` tells it from the call's other values.
   budget::CallLog::LoggedValue& enter(Value& value, uint64_t call_key, int64_t salt) {
-    value.round = round;
+    // A graph that saved the value has been dropped, as that of `x.norm().item()` is.
+    if (std::exchange(value.round, round) == round && value.is_saved && value.handle.expired()) {
+      value.is_saved = value.is_watched = false;
+      if (auto* entry = logged(value)) entry->buffer = -1;
+    }
     if (value.number < 0) {
       value.number = static_cast<int>(log->values.size());
       value.key = mix_hash(call_key, salt);

@@ -151,7 +151,8 @@ def at_checkpointing_s_peak(on, step, gives_model=False, **options):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_checkpointing_s_peak_is_met_without_swapping(on, program, gives_model):
     run = at_checkpointing_s_peak(on, step_of(program), gives_model, swap=False)
-    assert run.moved[3:] == [0] * (STEPS - 3)
+    # A graph that is kept into the next step was left by the previous plan, which may have held a little more.
+    assert max(run.moved[3:]) < run.moved[0] / 50
 
 
 @pytest.mark.parametrize("program", [retained_and_dropped, a_teacher_with_gradients, an_unused_branch])
@@ -175,6 +176,25 @@ def test_a_graph_that_the_plan_takes_for_dead_can_still_be_used(on, with_backwar
         return []
 
     at_checkpointing_s_peak(on, step, swap=swap)
+
+
+DROPPED_AT_ONCE = {
+    "a check": lambda x: x if x.isfinite().all() else x.nan_to_num(),
+    "a check of any array": lambda x: x if torch.as_tensor(x).isfinite().all() else x.nan_to_num(),
+    "a metric": lambda x: (x.norm().item(), x)[1],
+    "a metric after the last use": lambda x: (x + 1, x.norm().item())[0],
+    "a stable softmax": lambda x: x - x.amax(-1, keepdim=True).detach(),
+    "a scale": lambda x: x / x.std(-1, keepdim=True).detach(),
+    "a later save": lambda x: x / x.std(-1, keepdim=True).detach() + x.sin(),
+    "straight through": lambda x: x + (x.clamp(-0.5, 0.5) - x).detach(),
+}
+
+
+@pytest.mark.parametrize("name", DROPPED_AT_ONCE)
+def test_what_a_dropped_graph_has_saved_can_still_be_recomputed(on, name):
+    build = layers(lambda x, layer: DROPPED_AT_ONCE[name](x.repeat(1, 2))[:, :64], depth=12, rows=256)
+    (run,) = on.compare(build, shares=(0.3,), steps=6, swap=False)
+    assert [report.moved_bytes for report in run.reports[1:]] == [0] * 5
 
 
 def test_a_replay_input_that_only_a_dropped_branch_has_saved(on):

@@ -44,7 +44,9 @@ Dataflow::Dataflow(const Trace& whole, Bytes budget) : trace(whole), values(whol
   find_gaps(budget);
   for (Node& value : values) {
     value.has_gap |= value.can_recompute && value.size > 0 && value.lingers_until >= 0;
-    value.can_recompute &= value.is_temporary() || value.has_gap;
+    // A buffer that dies in forward, with a dropped graph, is like a temporary to any replay.
+    const bool dies_early = calls() > 0 && value.last_op <= call(calls() - 1).op;
+    value.can_recompute &= value.is_temporary() || value.has_gap || dies_early;
     can_discard |= value.has_gap;
   }
 }

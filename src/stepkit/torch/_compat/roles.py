@@ -56,7 +56,7 @@ _IGNORED = re.compile(
     r"|allclose|__(len|iter|bool|int|float|index|repr|format|hash)__"
 )
 _ESCAPES = re.compile(
-    r"data_ptr|const_data_ptr|numpy|\w*storage|as_subclass|set_|resize\w*|share_memory_|apply_|map2?_|from_\w+|as_?(tensor|array)"
+    r"data_ptr|const_data_ptr|numpy|\w*storage|as_subclass|set_|resize\w*|share_memory_|apply_|map2?_|from_\w+|asarray"
     r"|\w*fake_quant\w*|_(?!grouped_mm|sparse_mm$)[a-z]\w*|__(array\w*|dlpack\w*|reduce_ex|deepcopy|setstate)__"
 )
 _ESCAPING_ATTRIBUTES = ("data", "__cuda_array_interface__", None)  # a Python property has no name
