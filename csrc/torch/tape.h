@@ -104,7 +104,7 @@ class Tape {
     return owner_.attr(method)(details...);
   }
   bool abandon_if_past(int op);
-  bool may_be_read_later(const Value& value) const;
+  void before_write_in_backward(const Sighting& seen);
   void announce_writes(const Role& role, PyObject* args, PyObject* kwargs);
   void log_early(const CallArguments& arguments);
   void keep_early_recipe(RunningCall& call);

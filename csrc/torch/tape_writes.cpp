@@ -40,22 +40,20 @@ bool Tape::abandon_if_past(int op) {
 
 void Tape::before_write(const py::iterable& tensors) {
   for (const py::handle tensor : tensors) {
-    const std::optional<Sighting> seen = values_.sight(tensor);
-    if (!seen) continue;
-    // An update in a gradient's hook usually comes after the last replay that reads its weight.
-    if (replayer.is_in_backward && !may_be_read_later(*values_.of(*seen))) {
-      Swapper::Exclusive(*swapper)->note_update();
-    } else {
-      values_.overwrite(*seen);
-    }
+    if (const std::optional<Sighting> seen = values_.sight(tensor))
+      replayer.is_in_backward ? before_write_in_backward(*seen) : values_.overwrite(*seen);
   }
 }
 
-bool Tape::may_be_read_later(const Value& value) const {
+// An update in a gradient's hook usually comes after the last replay that reads its weight. If it does not,
+// no later plan replays from that weight.
+void Tape::before_write_in_backward(const Sighting& seen) {
+  const ValueRef value = values_.of(seen);
+  Swapper::Exclusive(*swapper)->note_update();
+  if (value->needed_until > swapper->engine().op()) return taint(*value);
+  if (value->held.expired() || abandon_if_past(value->needed_until)) return;
   const budget::CallPlan* const plan = swapper->engine().call_plan();
-  if (value.held.expired()) return false;
-  return !plan || value.needed_until > swapper->engine().op() ||
-         (plan->discards_lingering && !plan->abandons);
+  if (!plan || plan->discards_lingering) settle();
 }
 
 void Tape::taint(Value& value) {

@@ -1,5 +1,6 @@
 """On the CPU, a dropout mask is kept as bits, and a replay draws no random numbers."""
 
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from stepkit.swap import BudgetError
 from stepkit.torch._budget.masks import KnownMask
 from stepkit.torch._budget.recomputer import Recomputer
 from stepkit.torch._budget.replays import ReplayParts
@@ -188,3 +190,16 @@ def test_replays_work_after_ctrl_c_in_the_first_of_a_process(tier):
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
     assert done.stdout.split() == ["interrupted", "True"], done.stderr
+
+
+def test_the_trial_of_dropout_in_place_needs_no_larger_budget_than_swapping(on):
+    def middle(x, layer):
+        return F.dropout(x.repeat(1, 6), 0.1, inplace=True).view(-1, 6, 64).sum(1)
+
+    def least_share(**options):
+        for percent in range(16, 40):
+            with contextlib.suppress(BudgetError):
+                on.compare(layers(middle), shares=(percent / 100,), steps=2, **options)
+                return percent
+
+    assert least_share() <= least_share(recompute=False)

@@ -5,7 +5,7 @@ import gc
 
 import pytest
 import torch
-from same_bits import layers
+from same_bits import layers, plain_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -151,7 +151,7 @@ def at_checkpointing_s_peak(on, step, gives_model=False, **options):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_checkpointing_s_peak_is_met_without_swapping(on, program, gives_model):
     run = at_checkpointing_s_peak(on, step_of(program), gives_model, swap=False)
-    # A graph that is kept into the next step was left by the previous plan, which may have held a little more.
+    # A graph that is kept from the previous step had that step's plan, which may have held a little more.
     assert max(run.moved[3:]) < run.moved[0] / 50
 
 
@@ -223,6 +223,17 @@ def test_an_update_in_a_gradient_s_hook_comes_between_two_passes(on, second_pass
         return []
 
     on.compare(build, step, shares=(0.3,), steps=STEPS)
+
+
+def test_plans_stop_replaying_from_a_weight_that_a_hook_updates_too_early(on):
+    def step(model, batch, block, number):
+        optimizer = torch.optim.SGD([bias := model.layers[-1].up.bias], 0.1)
+        model.middle = lambda x, layer: x + bias.detach() if layer is model.layers[1] else x
+        with bias.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
+            return plain_step(model, batch, block, number)
+
+    (run,) = on.compare(layers(depth=10), step, shares=(0.35,), steps=STEPS, swap=False)
+    assert [report.moved_bytes for report in run.reports[-3:]] == [0] * 3
 
 
 @pytest.mark.parametrize("closes", [False, True])

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 
@@ -45,9 +46,19 @@ class _Watch(NamedTuple):
 class _Candidate(NamedTuple):
     kind: object
     storages: list[UntypedStorage]
+    overwritten: Tensor | None  # the bytes of the first storage, if the call writes to that in place
     generator_state: Tensor
     hidden: dict[int, Fingerprint]  # tensors that the call saves but does not return, by order of saving
     shown: dict[_core.Value, Fingerprint]
+
+
+def _uncounted_copy(storage: UntypedStorage) -> Tensor:
+    """The copy is in NumPy's memory. As a tensor it would be taken for a need of the program's.
+
+    It goes through DLPack, since `Tensor.numpy` would mark the storage as shared for good.
+    """
+    on_host = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()
+    return torch.from_numpy(np.from_dlpack(on_host).copy())
 
 
 class ReplayVerifier:
@@ -165,13 +176,11 @@ class ReplayVerifier:
             return False
         with self._untraced():
             self._swapper.begin_call()
-            if recipe.is_in_place:
-                if not self._swapper.make_room(storages[0].nbytes()):
-                    self._known = _Verdict(1, is_untried=True)
-                    return False
-                copy = storages[0].clone()  # type: ignore[no-untyped-call]
-                storages = [copy if storage is storages[0] else storage for storage in storages]
-            self._candidate = _Candidate(kind, storages, self._generator().get_state(), {}, {})
+            if recipe.is_in_place and not self._swapper.make_room(storages[0].nbytes()):
+                self._known = _Verdict(1, is_untried=True)
+                return False
+            before = _uncounted_copy(storages[0]) if recipe.is_in_place else None
+            self._candidate = _Candidate(kind, storages, before, self._generator().get_state(), {}, {})
         return True
 
     def note_hidden(self, position: int, storage: UntypedStorage) -> None:
@@ -186,7 +195,8 @@ class ReplayVerifier:
         self._swapper.pause(False)
         try:
             # A GPU's figure is an upper bound, so it is capped. The lower cap decides whether there is room.
-            needed, largest = max(self._swapper.call_growth(), size), max(sizes, default=0)
+            copied = 0 if self._candidate.overwritten is None else len(self._candidate.overwritten)
+            needed, largest = max(self._swapper.call_growth() + copied, size), max(sizes, default=0)
             if any(self._swapper.make_room(min(needed, size + cap)) for cap in (2 * largest, largest)):
                 found = self._try_out(recipe, self._candidate)
             else:
@@ -195,7 +205,7 @@ class ReplayVerifier:
         finally:
             kind, self._candidate = self._candidate.kind, None
             growth = self._swapper.resume()
-        growth = needed if found and found.is_untried else growth
+        growth = needed - copied if found and found.is_untried else growth
         verdict = _DISTRUSTED if found is None else found._replace(growth=growth / size if size else 1)
         self._verdicts[kind] = verdict
         return verdict
@@ -229,8 +239,13 @@ class ReplayVerifier:
                 if finder:
                     finder.note_saved(position, kept[-1])
 
+        storages = real.storages
+        if real.overwritten is not None:
+            copy = real.overwritten.to(self._memory.device, copy=True).untyped_storage()
+            storages = [copy if each is storages[0] else each for each in storages]
+            self._swapper.make_room(0)  # the replay's growth is measured from here
         try:
-            results = self._tape.try_out(recipe, real.storages, on_save, finder)
+            results = self._tape.try_out(recipe, storages, on_save, finder)
             # A call that writes in place has that argument as its output at position -1.
             return hidden == real.hidden and all(
                 self._checksum(results[position + recipe.is_in_place].untyped_storage()) == real.shown[value]
