@@ -277,6 +277,15 @@ def test_steps_in_chunks_take_turns_with_steps_that_need_none(on, gives_state, e
 
 
 @on_both
+@pytest.mark.parametrize("gives_model", [False, True])
+def test_without_swapping_the_weights_count_once_against_whole_logits(on, gives_model):
+    model = Language().to(on.name)
+    model.unused = nn.Parameter(torch.zeros(LOGITS, device=on.name))
+    _, _, reports = train(on, within(on, 5 * LOGITS, gives_model, swap=False), (ROWS,) * 3, model=model)
+    assert not any(report.approximations for report in reports)
+
+
+@on_both
 @pytest.mark.filterwarnings("ignore:.*ran in chunks")
 def test_without_swapping_the_weights_leave_less_room_for_whole_logits(on):
     model = Language().to(on.name)

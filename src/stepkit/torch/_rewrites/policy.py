@@ -106,8 +106,8 @@ class Policy:
 
     def has_room(self, need: Need) -> bool:
         """Whether the need fits. Only memory sure to stay counts, so a step that may fit is unchanged."""
-        lasting = sum(map(self._swapper.unmanaged.total, (_core.Kind.WEIGHTS, _core.Kind.OPTIMIZER)))
-        lasting += 0 if self._may_swap else self._swapper.state_bytes()
+        unmanaged = sum(map(self._swapper.unmanaged.total, (_core.Kind.WEIGHTS, _core.Kind.OPTIMIZER)))
+        lasting = unmanaged if self._may_swap else self._swapper.state_bytes()  # which includes those
         return max(self._swapper.unmovable_bytes() + need.forward, lasting + max(need)) <= self.budget
 
     def _has_too_many_rows(self, layers: Layers) -> bool:
