@@ -129,7 +129,6 @@ class LiveValues {
   // value's backward pass has not ended.
   void spoil(Value& value) {
     if (value.recipe || !value.held.expired()) settle_(value);
-    note_change(value);
     value.is_volatile = true;
     if (auto* entry = logged(value); entry && value.round == round)
       entry->can_be_read = entry->can_be_made = false;
@@ -153,7 +152,6 @@ class LiveValues {
     } else if (!value->held.expired()) {
       settle_(*value);
     }
-    note_change(*value);
     // A weight that is updated after backward has lasted for as long as any replay wanted it.
     if (auto* entry = logged(*value))
       (value->round == round ? entry->is_overwritten : entry->is_lasting) = true;
@@ -188,10 +186,6 @@ class LiveValues {
     WeakRef life;
     ValueRef value;
   };
-
-  void note_change(const Value& value) {
-    if (logged(value) && value.round != round) Swapper::Exclusive(storages_.swapper)->note_update();
-  }
 
   // Returns a copy, since dropping a recipe can free storages and so change the map.
   std::vector<ValueRef> all() const {

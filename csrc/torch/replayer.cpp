@@ -13,7 +13,7 @@ constexpr const char* kOtherBits =
     "generator, or a kernel is not deterministic";
 
 constexpr const char* kAbandoned =
-    "its graph was kept past an update or the end of its step, and the weights or inputs have changed since. "
+    "its graph was kept past backward or the end of its step, and the weights or inputs have changed since. "
     "To keep such a graph, leave out swap=False";
 
 std::string name_of(const Recipe& recipe) {

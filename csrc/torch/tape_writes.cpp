@@ -49,7 +49,6 @@ void Tape::before_write(const py::iterable& tensors) {
 // no later plan replays from that weight.
 void Tape::before_write_in_backward(const Sighting& seen) {
   const ValueRef value = values_.of(seen);
-  Swapper::Exclusive(*swapper)->note_update();
   if (value->needed_until > swapper->engine().op()) return taint(*value);
   if (value->held.expired() || abandon_if_past(value->needed_until)) return;
   const budget::CallPlan* const plan = swapper->engine().call_plan();

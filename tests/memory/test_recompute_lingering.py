@@ -155,9 +155,8 @@ def test_checkpointing_s_peak_is_met_without_swapping(on, program, gives_model):
     assert max(run.moved[3:]) < run.moved[0] / 50
 
 
-@pytest.mark.parametrize("program", [retained_and_dropped, a_teacher_with_gradients, an_unused_branch])
-def test_by_default_a_graph_that_dies_before_the_update_need_not_be_swapped(on, program):
-    run = at_checkpointing_s_peak(on, step_of(program))
+def test_by_default_a_graph_that_dies_before_backward_need_not_be_swapped(on):
+    run = at_checkpointing_s_peak(on, step_of(a_teacher_with_gradients))
     assert max(run.moved[3:]) < run.moved[0] / 8
 
 
@@ -223,6 +222,20 @@ def test_an_update_in_a_gradient_s_hook_comes_between_two_passes(on, second_pass
         return []
 
     on.compare(build, step, shares=(0.3,), steps=STEPS)
+
+
+def test_by_default_a_retained_graph_survives_a_write_that_nothing_shows(on):
+    def step(pair, batch, block, number):
+        with block:
+            (loss := pair.loss(batch)).backward(retain_graph=True)
+            with torch._C.DisableTorchFunction():
+                pair.first.blocks[1][1].bias.data.add_(0.1)
+            if number == 5:
+                loss.backward()
+            del loss
+        return []
+
+    on.compare(build, step, shares=(0.3,), steps=7)
 
 
 def test_plans_stop_replaying_from_a_weight_that_a_hook_updates_too_early(on):

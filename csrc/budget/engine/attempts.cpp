@@ -27,7 +27,7 @@ Attempts::Attempts(const Trace& trace, const Recording& run, const CallIndex* ca
       state_(state),
       link_(link),
       can_abandon_(lingering_bytes(with_lingering(trace, run, Linger::kAlways)) >
-                   lingering_bytes(with_lingering(trace, run, Linger::kUntilUpdate))) {}
+                   lingering_bytes(with_lingering(trace, run, Linger::kUntilBackward))) {}
 
 Attempts::Result Attempts::plan(Limits limits, Bytes margin, bool with_last_resorts) const {
   const Trace trace = limits.budget < kUnlimited ? fitted(trace_, limits.budget, margin) : trace_;
@@ -53,7 +53,7 @@ Attempts::Result Attempts::plan_fitted(Trace trace, Limits limits, bool with_las
   };
   if (!limits.may_swap)
     return planned(
-        with_lingering(std::move(trace), run_, with_last_resorts ? Linger::kAlways : Linger::kUntilUpdate));
+        with_lingering(std::move(trace), run_, with_last_resorts ? Linger::kAlways : Linger::kUntilBackward));
 
   // A buffer that lingers cannot be swapped after its last use. So where much could linger, both are tried.
   Trace lingering = with_lingering(trace, run_, Linger::kIfMade);

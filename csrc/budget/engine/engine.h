@@ -114,10 +114,6 @@ class Engine {
   // Call once the step has saved a buffer. Returns whether to log its calls, and if so keeps `log`.
   bool begin_calls(std::shared_ptr<CallLog> log);
   bool has_saved() const { return recording_ && recording_->saved_so_far > 0; }
-  // Says that a tensor which was read before the last backward pass may have changed; see lingering.h.
-  void note_update() {
-    if (recording_) ++recording_->updates;
-  }
   // The number of the op that is running, or -1.
   int op() const { return recording_ ? static_cast<int>(recording_->entries.size()) - 1 : -1; }
   // Nothing once the step has grown too long to record.

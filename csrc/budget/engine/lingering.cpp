@@ -20,11 +20,15 @@ Trace with_lingering(Trace trace, const Recording& run, Linger which) {
   for (const int buffer : trace.persistent) {
     if (is_saved_in_step(buffer)) graph_ends.insert(end_of(buffer));
   }
+  Table<int> next_restore(trace.ops.size() + 1, ops);
+  for (int op = ops - 1; op >= 0; --op)
+    next_restore[op] =
+        run.entries[static_cast<size_t>(op)].kind == OpKind::kRestore ? op : next_restore[op + 1];
   std::set<int> moved;
   for (int buffer = run.inherited; buffer < count; ++buffer) {
     const int end = end_of(buffer);
     if (!is_saved_in_step(buffer) || end <= buffers[buffer].last_op || !graph_ends.count(end)) continue;
-    const bool is_safe = !run.life_of(buffer).meets_update;
+    const bool is_safe = end < next_restore[buffers[buffer].first_op];
     if (which == Linger::kAlways || (is_safe && (which != Linger::kIfMade || buffers[buffer].maker >= 0)))
       moved.insert(buffer), trace.lingering.push_back({buffer, end});
   }

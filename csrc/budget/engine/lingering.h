@@ -2,10 +2,10 @@
 // measured trace calls them persistent, which leaves a plan no choice but to keep or swap them. As
 // *lingering* buffers they can be discarded too, as long as a replay could still make them.
 //
-// That is safe until an update changes the weights or the step ends normally. The front end then recomputes
-// all that is discarded, which costs more than a swap. So a plan lets buffers linger beyond that point only
-// as a last resort, and there the front end *abandons* them: if the program does use one, its replay is
-// checked as any other, and raises an error if its inputs have changed.
+// That is safe for a graph that dies before the next backward pass, since trials look for unseen writes up to
+// then. Later the weights usually change, and the front end would have to recompute all that is discarded. So
+// a plan lets buffers linger that long only as a last resort, and the front end then *abandons* them: if the
+// program does use one, its replay is checked as any other, and raises an error if its inputs have changed.
 #pragma once
 
 #include "budget/engine/recording.h"
@@ -13,8 +13,8 @@
 namespace stepkit::budget {
 
 enum class Linger {
-  kIfMade,       // buffers that die before the next update, and that a call can make; others can be swapped
-  kUntilUpdate,  // all that die before the next update
+  kIfMade,         // buffers that die before the next backward pass, and that a call can make
+  kUntilBackward,  // all that die before the next backward pass
   kAlways,
 };
 

@@ -55,14 +55,12 @@ void Recording::add_buffer(Id id, Bytes bytes, bool is_state) {
   if (!complete) return;
   numbers[id] = static_cast<int>(ids.size());
   ids.push_back(id);
-  lives_.push_back({bytes, SIZE_MAX, entries.size(), is_state, updates});
+  lives_.push_back({bytes, SIZE_MAX, entries.size(), is_state});
 }
 
 void Recording::remove_buffer(Id id) {
-  if (const auto found = numbers.extract(id)) {
-    Life& life = lives_[static_cast<size_t>(found.mapped())];
-    life.ended_before = entries.size(), life.meets_update = life.first_update != updates;
-  }
+  if (const auto found = numbers.extract(id))
+    lives_[static_cast<size_t>(found.mapped())].ended_before = entries.size();
 }
 
 void Recording::note_freed(const std::vector<Id>& borrowed) {

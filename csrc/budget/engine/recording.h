@@ -127,8 +127,6 @@ class Recording {
     size_t ended_before = SIZE_MAX;
     size_t first_op = 0;
     bool is_state = false;
-    int64_t first_update = 0;  // `updates` at its start
-    bool meets_update = true;  // it was alive at an update, or at the step's end
   };
 
   void add_buffer(Id id, Bytes bytes, bool is_state);
@@ -181,8 +179,7 @@ class Recording {
   std::shared_ptr<CallLog> calls;
   std::shared_ptr<Recording> earlier, reference;
   std::optional<Id> first_new_id;
-  Id new_ids = 0;       // of buffers made in the step, within the budget or not
-  int64_t updates = 0;  // see Engine::note_update
+  Id new_ids = 0;  // of buffers made in the step, within the budget or not
   bool op_is_open = false;
   int inherited = 0;          // buffers that the step inherits
   Bytes inherited_bytes = 0;  // of state

@@ -101,7 +101,7 @@ Summary Engine::summarise(const EndedStep& step) {
   Trace trace = step.recording->measure().trace;
   if (const std::optional<CallPlan>& calls = step.plan->calls; calls && calls->discards_lingering)
     trace = with_lingering(std::move(trace), *step.recording,
-                           calls->abandons ? Linger::kAlways : Linger::kUntilUpdate);
+                           calls->abandons ? Linger::kAlways : Linger::kUntilBackward);
   return {step.plan->forecast, step.plan->link, store_.host().capacity(), min_budget_so_far_,
           policy_.may_swap ? trace : KeptState(*step.recording, client_).all_kept(trace)};
 }
