@@ -149,3 +149,6 @@ def _compare_with_stock(framework, folder, sharded):
 
 if __name__ == "__main__":
     _compare_with_stock(sys.argv[1], sys.argv[3], sharded=sys.argv[2] == "fsdp2")
+    # Gloo's threads abort the process if they free a collective's tensors while Python is exiting.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
